@@ -9,11 +9,14 @@ from asynctrt.errors import (
     PoolClosedError,
     RequestCancelledError,
 )
+from asynctrt.memory.pinning import pinned, pinned_empty
+from asynctrt.memory.streams import Stream, synchronize
+from asynctrt.memory.tensor import Tensor
 from asynctrt.pool.opening import open_pool
 from asynctrt.pool.pool import Pool
 from asynctrt.pool.request import Request
 from asynctrt.pool.statistics import Statistics
-from asynctrt.spec import Decision, InputSpec, TensorSpec
+from asynctrt.spec import Decision, InputSpec, MemoryPlan, TensorSpec
 
 __all__ = [
     "AsyncTRTError",
@@ -21,6 +24,7 @@ __all__ = [
     "DeviceError",
     "InputError",
     "InputSpec",
+    "MemoryPlan",
     "ModelError",
     "OverloadedError",
     "Pool",
@@ -28,6 +32,11 @@ __all__ = [
     "Request",
     "RequestCancelledError",
     "Statistics",
+    "Stream",
+    "Tensor",
     "TensorSpec",
     "open_pool",
+    "pinned",
+    "pinned_empty",
+    "synchronize",
 ]

@@ -48,6 +48,52 @@ class Decision:
         return f"{'on' if self.enabled else 'off'}: {self.reason}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    """What a pool holds on its device, in bytes. Printing it gives a table.
+
+    A part that is None is not known, and is not counted.
+    """
+
+    weights: int | None
+    activations: int | None
+    """For each slot."""
+    buffers: int
+    """For each slot: its inputs and outputs, at their largest."""
+    pinned: int
+    """For each slot: host memory, which is not in the total."""
+    streams: int
+    limit: int | None
+
+    @property
+    def per_slot(self) -> int:
+        return (self.activations or 0) + self.buffers
+
+    @property
+    def total(self) -> int:
+        return (self.weights or 0) + self.streams * self.per_slot
+
+    def __str__(self) -> str:
+        rows = {
+            "weights": self.weights,
+            "activations, for each slot": self.activations,
+            "buffers, for each slot": self.buffers,
+            f"total, with {self.streams} slot{'s' * (self.streams != 1)}": self.total,
+            **({} if self.limit is None else {"limit": self.limit}),
+            **({"pinned on the host, for each slot": self.pinned} if self.pinned else {}),
+        }
+        return "\n".join(f"{label:<34}{format_size(size):>12}" for label, size in rows.items())
+
+
+def format_size(size: int | None) -> str:
+    if size is None:
+        return "not counted"
+    for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >> shift:
+            return f"{size / (1 << shift):,.2f} {unit}"
+    return f"{size} B"
+
+
 def format_range(low: Shape, high: Shape) -> str:
     """Write a range of shapes as in `(1..8, 4)`."""
     axes = (str(a) if a == b else f"{a}..{b}" for a, b in zip(low, high, strict=True))

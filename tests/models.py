@@ -3,6 +3,12 @@
 import numpy as np
 import onnx
 
+from asynctrt.backends.protocol import Options
+from asynctrt.backends.source import identify
+from asynctrt.backends.tensorrt.build import build_engine
+from asynctrt.backends.tensorrt.library import load_library
+from asynctrt.cuda.device import get_device
+
 
 def model(signature, body, **constants):
     header = '<ir_version: 9, opset_import: ["" : 19]>'
@@ -10,6 +16,14 @@ def model(signature, body, **constants):
     for name, value in constants.items():
         proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
     return proto.SerializeToString()
+
+
+def engine(model, max_batch=None):
+    """The model, built for the first GPU."""
+    device = get_device(0)
+    with device:
+        options = Options("cuda", streams=None, max_batch=max_batch, shapes={}, graphs=True)
+        return bytes(build_engine(load_library(), identify(model), options, device.capability)[0])
 
 
 def double(shape="n, 4"):
@@ -58,3 +72,7 @@ D = double()
 SOFTMAX_OVER_ROWS = rowwise("y = Softmax<axis = 0>(x)")
 NON_ZERO = model("(float[n] x) => (int64[1, k] y)", "y = NonZero(x)")
 ADD = model("(float[n, w] a, float[n, w] b) => (float[n, w] y)", "y = Add(a, b)")
+THREE = model(
+    "(float[n, 4] x) => (float[n, 4] negative, float[n, 4] doubled, float[n, 8] twice)",
+    "negative = Neg(x) doubled = Add(x, x) twice = Concat<axis = 1>(x, x)",
+)

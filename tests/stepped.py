@@ -19,10 +19,10 @@ class SteppedSlot:
         self.x = np.full(shapes[0], np.nan, np.float32)
         return [self.x]
 
-    def launch_is_quick(self):
+    def launch_is_quick(self, route):
         return True
 
-    def launch(self, rows):
+    def launch(self, rows, route):
         self.backend.on_launch()
         self.finished = False
         self.backend.running.append(self)
@@ -44,6 +44,7 @@ class SteppedSlot:
 class SteppedBackend:
     device = "cpu"
     device_name = "stepped"
+    gpu = None
     graphs = Decision(False, "stepped")
     graph_shapes = ()
     survives_bad_values = True

@@ -8,9 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from asynctrt.backends.protocol import Options
+from asynctrt.backends.planning import input_sizes, plan_memory
+from asynctrt.backends.protocol import Options, Route
 from asynctrt.backends.ranges import DeclaredInput, resolve_inputs
 from asynctrt.backends.source import Source
+from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError, ModelError
 from asynctrt.spec import FREE, Array, Decision, Shapes, TensorSpec
 
@@ -39,6 +41,7 @@ class CpuBackend:
         self._runtime = _import_runtime()
         self._session = self._load(source)
         self.device = "cpu"
+        self.gpu: Device | None = None
         self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
@@ -48,7 +51,16 @@ class CpuBackend:
         described = map(_describe, self._session.get_outputs())
         self.outputs = [TensorSpec(t.name, t.dtype, t.shape) for t in described]
         self._has_bfloat16 = any(t.dtype == _BFLOAT16 for t in (*self.inputs, *self.outputs))
-        self.slots = [CpuSlot(self) for _ in range(options.streams or DEFAULT_STREAMS)]
+        # ONNX Runtime allocates activations and outputs as it runs, so they cannot be planned.
+        self.memory = plan_memory(
+            options,
+            DEFAULT_STREAMS,
+            weights=source.size(),
+            activations=None,
+            buffers=sum(input_sizes(self.inputs)),
+            pinned=0,
+        )
+        self.slots = [CpuSlot(self) for _ in range(self.memory.streams)]
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         feed = {spec.name: array for spec, array in zip(self.inputs, arrays, strict=True)}
@@ -116,14 +128,17 @@ class CpuSlot:
         ]
         return self._staged
 
-    def launch_is_quick(self) -> bool:
+    def launch_is_quick(self, route: Route | None) -> bool:
         return False
 
-    def launch(self, rows: int | None) -> None:
+    def launch(self, rows: int | None, route: Route | None) -> None:
         if rows is not None:
             for array in self._staged:
                 array[rows:] = array[rows - 1]  # Zeros, or stale rows, might be invalid values.
         self._outputs = self._backend.run(self._staged)
+
+    def has_read_inputs(self) -> bool:
+        return True
 
     def done(self) -> bool:
         return True

@@ -24,6 +24,9 @@ class Source:
     def __str__(self) -> str:
         return repr(str(self.content)) if isinstance(self.content, Path) else "the model"
 
+    def size(self) -> int:
+        return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
+
     def read(self) -> bytes:
         return _read(self.content, -1) if isinstance(self.content, Path) else self.content
 

@@ -1,9 +1,12 @@
 """A GPU and its primary context."""
 
-import functools
+import threading
 
 from asynctrt.cuda.driver import api, call, initialise
 from asynctrt.errors import DeviceError
+
+opened: dict[int, "Device"] = {}
+_opening = threading.Lock()
 
 
 class Device:
@@ -21,18 +24,22 @@ class Device:
                 "check nvidia-smi and CUDA_VISIBLE_DEVICES"
             )
         handle = call("cuDeviceGet", ordinal)
-        attributes = api().CUdevice_attribute
+
+        def attribute(name: str) -> int:
+            key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call("cuDeviceGetAttribute", key, handle))
+
         self.ordinal = ordinal
         self.name: str = call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode()
-        major, minor = (
-            call("cuDeviceGetAttribute", attribute, handle)
-            for attribute in (
-                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            )
+        self.capability = (
+            attribute("COMPUTE_CAPABILITY_MAJOR"),
+            attribute("COMPUTE_CAPABILITY_MINOR"),
         )
-        self.capability: tuple[int, int] = (major, minor)
+        self.has_memory_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
         self._context = call("cuDevicePrimaryCtxRetain", handle)
+
+    def __str__(self) -> str:
+        return f"cuda:{self.ordinal}"
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent", self._context)
@@ -41,11 +48,19 @@ class Device:
         call("cuCtxPopCurrent")
 
 
-@functools.cache
 def get_device(ordinal: int) -> Device:
     """The device, for the life of the process.
 
     Its context is never released: TensorRT keeps process-wide state in it, which would
     dangle when the next pool opened.
     """
-    return Device(ordinal)
+    if ordinal not in opened:
+        with _opening:
+            if ordinal not in opened:
+                opened[ordinal] = Device(ordinal)
+    return opened[ordinal]
+
+
+def any_device() -> Device:
+    """One that is in use already, if there is one, because a context costs much GPU memory."""
+    return get_device(next(iter(opened), 0))

@@ -61,10 +61,10 @@ def call(name: str, *arguments: object) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-def release(name: str, handle: object) -> None:
+def release(name: str, *arguments: object) -> None:
     """Destroy a handle. A failure is only logged, so that the rest is still torn down."""
     try:
-        call(name, handle)
+        call(name, *arguments)
     except DeviceError as error:
         logger.info("%s", error)
 

@@ -2,15 +2,33 @@
 
 from asynctrt.cuda.driver import api, call, check, release
 
+LEGACY_STREAM = 1
+PER_THREAD_STREAM = 2
+_NOT_READY = 600
+
+
+def is_idle(stream: int) -> bool:
+    """Whether a stream, which may be another library's, has finished all its work."""
+    (status,) = api().cuStreamQuery(stream)
+    if status == _NOT_READY:
+        return False
+    check("cuStreamQuery", status)
+    return True
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(call("cuStreamIsCapturing", stream))
+
 
 class Stream:
     """A stream that neither waits for the default stream nor holds it up."""
 
     def __init__(self) -> None:
         self.handle = call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._number = int(self.handle)
 
     def __int__(self) -> int:
-        return int(self.handle)
+        return self._number
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.handle)
@@ -26,15 +44,18 @@ class Event:
         flags = api().CUevent_flags
         flag = flags.CU_EVENT_DEFAULT if timing else flags.CU_EVENT_DISABLE_TIMING
         self.handle = call("cuEventCreate", flag)
-        self._not_ready = api().CUresult.CUDA_ERROR_NOT_READY
 
-    def record(self, stream: Stream) -> None:
-        call("cuEventRecord", self.handle, stream.handle)
+    def record(self, stream: int) -> None:
+        call("cuEventRecord", self.handle, stream)
+
+    def hold_back(self, stream: int) -> None:
+        """Make the stream's later work wait for this point."""
+        call("cuStreamWaitEvent", stream, self.handle, 0)
 
     def done(self) -> bool:
         """Unlike the other calls, this one needs no current device."""
         (status,) = api().cuEventQuery(self.handle)
-        if status == self._not_ready:
+        if status == _NOT_READY:
             return False
         check("cuEventQuery", status)
         return True
@@ -59,10 +80,10 @@ class EventTimer:
             raise
 
     def __enter__(self) -> None:
-        self._start.record(self._stream)
+        self._start.record(int(self._stream))
 
     def __exit__(self, *exc_info: object) -> None:
-        self._end.record(self._stream)
+        self._end.record(int(self._stream))
 
     def seconds(self) -> float:
         """Block until the work has ended, and say how long it took."""

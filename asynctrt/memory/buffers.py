@@ -1,107 +1,92 @@
-"""Allocations on the host and the device."""
+"""Buffers: a share in a block of memory, and a range within it."""
 
-import ctypes
-import functools
-import logging
-from abc import ABC, abstractmethod
-from typing import Any
+import sys
+from collections.abc import Callable
+from functools import partial
 
-import numpy as np
+from asynctrt.cuda.device import Device
+from asynctrt.errors import InputError
+from asynctrt.memory.blocks import Block, device_block, pageable_block, pinned_block
+from asynctrt.spec import Array
 
-from asynctrt.cuda.driver import call, release
-from asynctrt.errors import DeviceError
-from asynctrt.spec import Array, Shape
-
-logger = logging.getLogger(__name__)
-
-# TensorRT refuses a null address even for an empty tensor.
-_SMALLEST = 256
+# The buffer's own reference to its block, and the one that getrefcount is given.
+_SOLE_OWNER = 2
 
 
-class Buffer(ABC):
-    """Memory that is freed when its owner has closed it and no stream holds a lock on it."""
+class Buffer:
+    """Its views, its arrays and the stream locks on it are further owners of its block.
 
-    address: int
-
-    def __init__(self, size: int) -> None:
-        self.size = max(size, _SMALLEST)
-        self._locks = 0
-        self._closed = False
-
-    @property
-    def locked(self) -> bool:
-        return self._locks > 0
-
-    def lock(self) -> None:
-        if self._closed:
-            raise RuntimeError("this buffer is closed")
-        self._locks += 1
-
-    def unlock(self) -> None:
-        self._locks -= 1
-        if self._closed and not self._locks:
-            self._free()
-
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            if not self._locks:
-                self._free()
-
-    @abstractmethod
-    def _free(self) -> None: ...
-
-
-class DeviceBuffer(Buffer):
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        self.address = int(call("cuMemAlloc", self.size))
-
-    def _free(self) -> None:
-        release("cuMemFree", self.address)
-
-
-class HostBuffer(Buffer):
-    """Pinned memory, or pageable memory where pinning fails.
-
-    A copy to or from pageable memory is still right, but it blocks its caller.
+    `LockingStream.allocate` makes the stream-ordered kind.
     """
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        self._memory: Any
-        self._last_view: Array | None = None
-        try:
-            self.address = int(call("cuMemHostAlloc", self.size, 0))
-        except DeviceError as error:
-            logger.info("%s", error)
-            _warn_of_pageable_memory()
-            self.pinned = False
-            self._memory = np.empty(self.size, np.uint8)
-            self.address = self._memory.ctypes.data
-        else:
-            self.pinned = True
-            pointer = ctypes.cast(self.address, ctypes.POINTER(ctypes.c_uint8))
-            self._memory = np.ctypeslib.as_array(pointer, (self.size,))
+    __slots__ = ("_allocate", "address", "block", "size")
 
-    def view(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """The start of the buffer as an array, which must not outlive the buffer."""
-        if self._closed or self._locks:
-            raise RuntimeError("this buffer is closed, or a stream is still using it")
-        view = self._last_view
-        if view is None or view.shape != shape or view.dtype is not dtype:
-            view = self._last_view = np.ndarray(shape, dtype, self._memory)
-        return view
+    def __init__(
+        self, block: Block, address: int, size: int, allocate: Callable[[int], Block] | None = None
+    ) -> None:
+        self.block = block
+        self.address = address
+        self.size = size
+        self._allocate = allocate
 
-    def _free(self) -> None:
-        self._memory = self._last_view = None
-        if self.pinned:
-            release("cuMemFreeHost", self.address)
+    @classmethod
+    def allocated(cls, allocate: Callable[[int], Block], size: int) -> "Buffer":
+        block = allocate(_checked(size))
+        return cls(block, block.address, size, allocate)
+
+    @classmethod
+    def pageable(cls, size: int) -> "Buffer":
+        return cls.allocated(pageable_block, size)
+
+    @classmethod
+    def pinned(cls, device: Device, size: int) -> "Buffer":
+        """Pageable after all, if pinning fails."""
+        return cls.allocated(partial(pinned_block, device), size)
+
+    @classmethod
+    def on_device(cls, device: Device, size: int) -> "Buffer":
+        return cls.allocated(partial(device_block, device), size)
+
+    @classmethod
+    def borrowed(cls, address: int, size: int, owner: object, device: Device | None) -> "Buffer":
+        """Memory that `owner` frees. We only keep `owner` alive."""
+        return cls(Block(address, size, owner, device), address, size)
+
+    @property
+    def capacity(self) -> int:
+        return self.block.address + self.block.size - self.address
+
+    def view(self, offset: int, size: int) -> "Buffer":
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise InputError(f"{size} bytes at offset {offset} are outside a buffer of {self.size}")
+        return Buffer(self.block, self.address + offset, size)
+
+    def bytes(self) -> Array:
+        if self.block.device is not None:
+            raise InputError(f"a buffer on {self.block.device} cannot be read as a host array")
+        start = self.address - self.block.address
+        return self.block.bytes()[start : start + self.size]
+
+    def resize(self, size: int) -> None:
+        """Contents are kept only if the block is: when it is large enough, and ours alone.
+
+        Other owners keep the old block. The capacity never shrinks, and a failure changes nothing.
+        """
+        if self._allocate is None:
+            raise InputError("a view, or borrowed memory, cannot be resized")
+        if _checked(size) > self.capacity or sys.getrefcount(self.block) > _SOLE_OWNER:
+            self.block = self._allocate(max(size, self.capacity))
+            self.address = self.block.address
+        self.size = size
+
+    def close(self) -> None:
+        """Give up this share now. The buffer is then empty."""
+        self.block = Block(0, 0, None, None)
+        self.address = self.size = 0
+        self._allocate = None
 
 
-@functools.cache
-def _warn_of_pageable_memory() -> None:
-    logger.warning(
-        "cuMemHostAlloc could not pin host memory, so copies go through pageable memory and "
-        "are slower; free some RAM, or lower streams=, max_batch= or shapes="
-    )
+def _checked(size: int) -> int:
+    if not 0 <= size <= sys.maxsize // 2:
+        raise InputError(f"cannot allocate {size} bytes")
+    return size

@@ -1,63 +1,138 @@
 """Asynchronous work on buffers, under stream locks.
 
 A buffer is locked before any work that touches it is enqueued, and is unlocked only once
-the stream is known to be past that work. A locked buffer is neither freed nor viewed.
+the stream is known to be past that work.
 """
 
+from collections import deque
+
+from asynctrt.cuda.device import Device
 from asynctrt.cuda.driver import call
-from asynctrt.cuda.stream import Event, Stream
-from asynctrt.memory.buffers import Buffer, DeviceBuffer, HostBuffer
+from asynctrt.cuda.stream import Stream
+from asynctrt.errors import DeviceError, InputError
+from asynctrt.memory import reclaim
+from asynctrt.memory.blocks import DEBUG_BYTE, Block, debug_fill, stream_ordered_block
+from asynctrt.memory.buffers import Buffer
+from asynctrt.memory.fence import Fence
+
+# By whether the target, and the source, is on the host.
+_COPIES = {
+    (False, True): "cuMemcpyHtoDAsync",
+    (True, False): "cuMemcpyDtoHAsync",
+    (False, False): "cuMemcpyDtoDAsync",
+}
 
 
 class LockingStream:
-    """A stream, its event, and the buffers locked to it. One thread uses it at a time."""
+    """A stream and the memory locked to it. One thread uses it at a time, its device current."""
 
-    def __init__(self, stream: Stream, event: Event) -> None:
-        self.stream = stream
-        self._event = event
-        self._locked: list[Buffer] = []
-        self._marked = False  # The event comes after everything in `_locked`.
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.stream = Stream()
+        self._handle = int(self.stream)
+        self._locked: list[Block] = []  # Since the last fence.
+        self._followed: list[tuple[Block, list[Fence]]] = []
+        self._fences: deque[Fence] = deque()
+
+    @property
+    def holds_locks(self) -> bool:
+        return bool(self._locked or self._fences)
 
     def lock(self, *buffers: Buffer) -> None:
-        self._marked = False
         for buffer in buffers:
-            buffer.lock()
-            self._locked.append(buffer)
+            self._locked.append(buffer.block)
 
-    def upload(self, target: DeviceBuffer, source: HostBuffer, size: int) -> None:
-        self._copy("cuMemcpyHtoDAsync", target, source, size)
+    def follow(self, buffer: Buffer) -> None:
+        """Order what comes next after the work that other streams have on the buffer."""
+        block = buffer.block
+        if block.fences or block.users:
+            fences = block.pending()
+            for fence in fences:
+                fence.hold_back(self._handle)
+            self._followed.append((block, fences))
 
-    def download(self, target: HostBuffer, source: DeviceBuffer, size: int) -> None:
-        self._copy("cuMemcpyDtoHAsync", target, source, size)
+    def allocate(self, size: int) -> Buffer:
+        """Stream-ordered device memory, which is cheap to get and to free."""
+        return Buffer.allocated(self._allocate, size)
 
-    def zero(self, target: DeviceBuffer) -> None:
-        self.lock(target)
-        call("cuMemsetD8Async", target.address, 0, target.size, self.stream.handle)
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        """A copy to or from pageable memory has ended when this returns."""
+        if target.size != source.size:
+            raise InputError(f"cannot copy {source.size} bytes into {target.size}")
+        if not source.size:
+            return
+        to, origin = target.block, source.block
+        on_host = (to.device is None, origin.device is None)
+        if on_host not in _COPIES:
+            raise InputError("a copy between host buffers needs no stream")
+        self._locked += (to, origin)
+        call(_COPIES[on_host], target.address, source.address, source.size, self.stream.handle)
+        if on_host != (to.pinned, origin.pinned):
+            self.synchronize()
 
-    def mark(self) -> None:
-        """Record the event, so that `done` can tell when the work so far has ended."""
-        self._event.record(self.stream)
-        self._marked = True
+    def fill(self, target: Buffer, byte: int) -> None:
+        if target.size:
+            self.lock(target)
+            call("cuMemsetD8Async", target.address, byte, target.size, self.stream.handle)
+
+    def mark(self) -> Fence:
+        """A fence after the work so far, which takes over its locks."""
+        fence = Fence(self.device, self._handle, self._locked)
+        self._locked = []
+        self._followed.clear()
+        while self._fences and self._fences[0].passed:
+            self._fences.popleft()
+        self._fences.append(fence)
+        return fence
+
+    def publish(self) -> Fence:
+        """Mark; make other streams follow this work; and unlock with no further call."""
+        blocks, followed = self._locked, self._followed[:]
+        fence = self.mark()
+        for block in blocks:
+            block.fences.add(fence)
+        for block, earlier in followed:
+            if fence in block.fences:
+                block.fences.difference_update(earlier)
+        reclaim.watch(fence)
+        return fence
 
     def done(self) -> bool:
-        """Say, without blocking, whether the marked work has ended; if so, unlock."""
-        if not (self._marked and self._event.done()):
+        """Say, without blocking, whether all the work is marked and has ended; if so, unlock."""
+        if self._locked or (self._fences and not self._fences[-1].done()):
             return False
-        self.unlock()
+        self._unlock()
         return True
+
+    def unlock_passed(self) -> None:
+        """Release the locks of the work that has ended."""
+        while self._fences and self._fences[0].done():
+            self._fences.popleft()
 
     def synchronize(self) -> None:
         self.stream.synchronize()
-        self.unlock()
+        self._unlock()
 
-    def unlock(self) -> None:
-        """Only for a stream that can no longer touch the buffers: idle, or dead."""
-        while self._locked:
-            self._locked.pop().unlock()
+    def drain(self) -> None:
+        """Synchronise and unlock, without raising."""
+        try:
+            self.synchronize()
+        except DeviceError:  # A stream that cannot be synchronised has died with its context.
+            self._unlock()
 
-    def _copy(self, function: str, target: Buffer, source: Buffer, size: int) -> None:
-        if size > target.size or size > source.size:
-            raise ValueError(f"cannot copy {size} bytes from {source.size} into {target.size}")
-        if size:
-            self.lock(target, source)
-            call(function, target.address, source.address, size, self.stream.handle)
+    def close(self) -> None:
+        self.drain()
+        self.stream.close()
+
+    def _allocate(self, size: int) -> Block:
+        block = stream_ordered_block(self.device, size, self.stream)
+        self._locked.append(block)
+        if debug_fill():
+            self.fill(Buffer(block, block.address, block.size), DEBUG_BYTE)
+        return block
+
+    def _unlock(self) -> None:
+        self._locked = []
+        self._followed.clear()
+        while self._fences:
+            self._fences.pop().unlock()

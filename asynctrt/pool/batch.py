@@ -1,12 +1,15 @@
 """Moving one batch's rows into a slot and out again. The copies may run on any thread."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from asynctrt.backends.protocol import Slot, run_blocking
-from asynctrt.errors import ModelError
+from asynctrt.backends.protocol import Slot
+from asynctrt.memory.region import Region
+from asynctrt.pool.intake import Source
 from asynctrt.pool.job import Job
+from asynctrt.pool.routing import Route, check_joins, check_rows
 from asynctrt.scheduling.padding import Padding
 from asynctrt.scheduling.queue import Part
 from asynctrt.spec import Array
@@ -19,90 +22,148 @@ LARGE_ALLOCATION = 2 << 20
 _STRIDED_COST = 8
 
 
-def copy_cost(arrays: Sequence[Array]) -> int:
-    """The work of copying the arrays, in bytes of a contiguous copy."""
+def copy_cost(sources: Sequence[Source]) -> int:
+    """The host's work in copying the arrays, in bytes of a contiguous copy."""
     cost = 0
-    for array in arrays:
-        cost += array.nbytes if array.flags.c_contiguous else array.nbytes * _STRIDED_COST
+    for array in sources:
+        if not isinstance(array, Region):
+            cost += array.nbytes if array.flags.c_contiguous else array.nbytes * _STRIDED_COST
     return cost
 
 
 class Batch:
-    __slots__ = ("_names", "_padding", "_sources", "_staged", "parts", "rows", "shapes", "slot")
+    __slots__ = (
+        "_names",
+        "_padding",
+        "_route",
+        "_sources",
+        "in_place",
+        "parts",
+        "rows",
+        "shapes",
+        "slot",
+    )
 
     def __init__(
-        self, parts: list[Part[Job]], slot: Slot, padding: Padding, output_names: Sequence[str]
+        self,
+        parts: list[Part[Job]],
+        slot: Slot,
+        padding: Padding,
+        output_names: Sequence[str],
+        sources: list[Sequence[Source]] | None = None,
     ) -> None:
         self.parts = parts
         self.slot = slot
+        self.in_place: list[Job] = []  # Those whose inputs the GPU itself has yet to read.
         self._padding = padding
         self._names = output_names
-        self._staged: Sequence[Array] = ()
-        self._sources: list[Sequence[Array]] = []  # For each part, its rows of each input.
-        rows = 0
+        self._sources: list[Sequence[Any]] = sources or []  # Each part's rows of each input.
+        rows, routed = 0, False
         for job, start, stop in parts:
-            entire = stop - start == job.rows
-            self._sources.append(job.arrays if entire else [a[start:stop] for a in job.arrays])
+            if sources is None:
+                entire = stop - start == job.rows
+                self._sources.append(job.arrays if entire else [a[start:stop] for a in job.arrays])
+            if job.routed:
+                routed = True
+                if job.in_place:
+                    self.in_place.append(job)
             rows += stop - start
         self.rows = None if job.whole else rows
         self.shapes = job.key if job.whole else padding.launch_shapes(job.key, rows)
+        self._route = None
+        if routed:
+            launched = None if self._is_one_request() else self.shapes[0][0]
+            self._route = Route(parts, self._sources, launched, output_names)
 
     def stages_quickly(self) -> bool:
         return sum(map(copy_cost, self._sources)) <= LARGE_STAGING
 
     def stage(self) -> None:
-        sources, self._sources = self._sources, []
-        self._staged = self.slot.stage(self.shapes)
-        for index, buffer in enumerate(self._staged):
+        sources = self._sources
+        staged = self.slot.stage(self.shapes)
+        if self.in_place:
+            return self._stage_around_regions(staged)
+        self._sources = []
+        for index, buffer in enumerate(staged):
             filled = buffer if self.rows is None else buffer[: self.rows]
             if len(sources) == 1:
                 filled[...] = sources[0][index]
             else:
                 np.concatenate([arrays[index] for arrays in sources], out=filled, casting="no")
+        return None
+
+    def launch_is_quick(self) -> bool:
+        return self.slot.launch_is_quick(self._route)
 
     def launch(self) -> None:
-        self.slot.launch(self.rows)
+        self.slot.launch(self.rows, self._route)
+
+    def finish_reading(self) -> None:
+        """Once the GPU is known to be past the inputs that it reads in place."""
+        jobs, self.in_place = self.in_place, []
+        self._sources = []
+        self._route = None
+        for job in jobs:
+            job.finish_reading()
 
     def split(self, outputs: Sequence[Array]) -> None:
         """Give each job a copy of its rows. A ModelError means that there are no such rows."""
-        launched = self.parts[0][0].rows if self.rows is None else self.shapes[0][0]
-        self._hand_out(self.parts, outputs, launched)
-
-    def rerun_part(self, index: int, arrays: Sequence[Array]) -> None:
-        """Run one part by itself, and give its job the answer. Blocks."""
-        _, start, stop = part = self.parts[index]
-        launched = max(stop - start, self._padding.min_rows)
-        self._hand_out([part], run_blocking(self.slot, arrays, launched), launched)
-
-    def staged_parts(self) -> list[list[Array]]:
-        """Copies of each part's inputs, from the slot: the callers may have reused theirs."""
-        ends = np.cumsum([stop - start for _, start, stop in self.parts])
-        return [
-            [buffer[end - (stop - start) : end].copy() for buffer in self._staged]
-            for (_, start, stop), end in zip(self.parts, ends, strict=True)
-        ]
-
-    def _hand_out(self, parts: list[Part[Job]], outputs: Sequence[Array], launched: int) -> None:
-        lead, start, stop = parts[0]
-        if stop - start == lead.rows == launched:  # The launch was this request and no more.
-            for index, name in enumerate(self._names):
-                lead.outputs[name] = outputs[index].copy()
-            return
         named = list(zip(self._names, outputs, strict=True))
-        for name, output in named:
-            if output.shape[:1] != (launched,):
-                raise _not_by_row(name, f"shape {output.shape} for {launched} rows")
+        if self._is_one_request():
+            job = self.parts[0][0]
+            for name, output in named:
+                if job.selection is None or name in job.selection.downloaded:
+                    job.outputs[name] = output.copy()
+            return
+        check_rows(self._names, [output.shape for output in outputs], self.shapes[0][0])
         offset = 0
-        for job, start, stop in parts:
+        for job, start, stop in self.parts:
             end = offset + stop - start
             if job.ended:
                 pass
-            elif stop - start == job.rows:
+            elif stop - start == job.rows and job.selection is None:
                 job.outputs = {name: output[offset:end].copy() for name, output in named}
             else:
                 for name, output in named:
-                    _rejoin(job, name, output[offset:end], start)
+                    if job.selection is None or name in job.selection.downloaded:
+                        _rejoin(job, name, output[offset:end], start)
             offset = end
+
+    def each_part_alone(self) -> list["Batch"] | None:
+        """A batch for each part, on the same slot; or None if the inputs can no longer be had.
+
+        Staged inputs are copied from the slot, because the callers may have reused theirs.
+        """
+        if self.rows is None or any(job.in_place and not self.in_place for job, *_ in self.parts):
+            return None
+        unpadded = Padding(self._padding.min_rows, ())
+        staged = self.slot.stage(self.shapes)
+        batches = []
+        for index, (part, rows) in enumerate(zip(self.parts, self._spans(), strict=True)):
+            given = self._sources[index] if self.in_place else staged
+            sources = [
+                source if isinstance(source, Region) else buffer[rows].copy()
+                for source, buffer in zip(given, staged, strict=True)
+            ]
+            batches.append(Batch([part], self.slot, unpadded, self._names, [sources]))
+        return batches
+
+    def _is_one_request(self) -> bool:
+        """Whether the launch is one request, all of it, and no padding."""
+        job, start, stop = self.parts[0]
+        return job.whole or stop - start == job.rows == self.shapes[0][0]
+
+    def _spans(self) -> list[slice]:
+        spans, first = [], 0
+        for _, start, stop in self.parts:
+            spans.append(slice(first, first := first + stop - start))
+        return spans
+
+    def _stage_around_regions(self, staged: Sequence[Array]) -> None:
+        for sources, rows in zip(self._sources, self._spans(), strict=True):
+            for index, source in enumerate(sources):
+                if type(source) is not Region:
+                    staged[index][... if self.rows is None else rows] = source
 
 
 def _rejoin(job: Job, name: str, rows: Array, start: int) -> None:
@@ -111,10 +172,5 @@ def _rejoin(job: Job, name: str, rows: Array, start: int) -> None:
     joined = job.outputs.get(name)
     if joined is None:
         joined = job.outputs.setdefault(name, np.empty(shape, rows.dtype))
-    if joined.shape != shape:
-        raise _not_by_row(name, f"rows of shapes {joined.shape[1:]} and {shape[1:]}")
+    check_joins(name, joined.shape, shape)
     joined[start : start + len(rows)] = rows
-
-
-def _not_by_row(name: str, found: str) -> ModelError:
-    return ModelError(f"output {name!r} has {found}, so it cannot be split; pass batching=False")

@@ -2,16 +2,32 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
+from asynctrt.memory.pins import Pin, pins
+from asynctrt.memory.region import Region
 from asynctrt.pool.conversion import check_kind, convert
-from asynctrt.spec import FREE, Array, Decision, InputSpec, Shape, Shapes, format_range
+from asynctrt.pool.intake import Intake, Source
+from asynctrt.spec import FREE, Decision, InputSpec, Shape, Shapes, format_range
 
-Inputs: TypeAlias = Mapping[str, ArrayLike] | ArrayLike
+
+class _HasDLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+class _HasCudaInterface(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+Input: TypeAlias = ArrayLike | _HasDLPack | _HasCudaInterface
+Inputs: TypeAlias = Mapping[str, Input] | Input
 
 _CACHED_LAYOUTS = 1024
 
@@ -28,8 +44,21 @@ class Layout(NamedTuple):
     whole: bool
 
 
+@dataclass(slots=True)
+class Checked:
+    sources: Sequence[Source]  # In the model's order.
+    layout: Layout
+    foreign: bool = False  # Whether some need `convert`.
+    in_place: bool = False  # Whether some are regions.
+    pins: Sequence[Pin] = ()
+
+
 class Checker:
-    def __init__(self, specs: Sequence[InputSpec], batching: Decision, max_rows: int) -> None:
+    def __init__(
+        self, specs: Sequence[InputSpec], batching: Decision, max_rows: int, gpu: Device | None
+    ) -> None:
+        self.gpu = gpu
+        self._intake = Intake(gpu)
         self._specs = specs
         self._batching = batching
         self._max_rows = max_rows
@@ -38,26 +67,31 @@ class Checker:
         self._ties = tied_axes(specs)
         self._layout = functools.lru_cache(_CACHED_LAYOUTS)(self._check_shapes)
 
-    def check(self, inputs: Inputs) -> tuple[list[Array], Layout, bool]:
-        """Return the arrays in the model's order, their layout, and whether to `convert` them."""
-        if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype:  # The usual request.
-            return [inputs], self._layout((inputs.shape,)), False
-        arrays = []
+    def check(self, inputs: Inputs) -> Checked:
+        if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
+            return Checked([inputs], self._layout((inputs.shape,)))  # The usual request.
+        sources = []
         shapes = []
-        foreign = False
+        held: list[Pin] = []
+        foreign = in_place = False
         for spec, value in zip(self._specs, self._in_order(inputs), strict=True):
-            array = value if type(value) is np.ndarray else _as_array(spec, value)
-            if array.dtype != spec.dtype:
-                check_kind(spec, array)
+            source = self._intake.take(spec, value, held)
+            if isinstance(source, Region):
+                in_place = True
+            elif source.dtype != spec.dtype:
+                check_kind(spec, source)
                 foreign = True
-            arrays.append(array)
-            shapes.append(array.shape)
-        return arrays, self._layout(tuple(shapes)), foreign
+            sources.append(source)
+            shapes.append(source.shape)
+        return Checked(sources, self._layout(tuple(shapes)), foreign, in_place, held)
 
-    def convert(self, arrays: Sequence[Array], *, copy: bool = False) -> list[Array]:
+    def convert(self, sources: Sequence[Source], copy: bool = False) -> list[Source]:
+        """Bring host arrays to the model's dtypes. With `copy`, none of them is shared."""
         return [
-            convert(spec, array) if copy or array.dtype != spec.dtype else array
-            for spec, array in zip(self._specs, arrays, strict=True)
+            source
+            if isinstance(source, Region) or not (copy or source.dtype != spec.dtype)
+            else convert(spec, source)
+            for spec, source in zip(self._specs, sources, strict=True)
         ]
 
     def _in_order(self, inputs: Inputs) -> Sequence[object]:
@@ -124,14 +158,3 @@ def tied_axes(specs: Sequence[InputSpec]) -> list[list[tuple[int, int]]]:
 def _fits(spec: InputSpec, shape: Shape, first_axis: int) -> bool:
     axes = range(first_axis, len(shape))
     return all(spec.min_shape[axis] <= shape[axis] <= spec.max_shape[axis] for axis in axes)
-
-
-def _as_array(spec: InputSpec, value: object) -> Array:
-    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
-        raise InputError(f"input {spec.name!r} has masked values; fill them with .filled()")
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            f"input {spec.name!r}: cannot read a {type(value).__name__} as a host array: {error}"
-        ) from error

@@ -13,6 +13,7 @@ import threading
 from bisect import insort
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -21,22 +22,21 @@ from asynctrt.backends.protocol import Backend
 from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClosedError
 from asynctrt.pool.alarm import make_alarm
 from asynctrt.pool.batch import LARGE_ALLOCATION, Batch
-from asynctrt.pool.checking import Layout
+from asynctrt.pool.checking import Checked
+from asynctrt.pool.intake import Source
 from asynctrt.pool.job import Job
 from asynctrt.pool.ledger import Ledger
 from asynctrt.pool.loop import Loop, wait_until
 from asynctrt.pool.recovery import for_caller, recover
+from asynctrt.pool.selection import Selection
 from asynctrt.pool.statistics import Statistics
-from asynctrt.scheduling.pacing import Pacer, Watch
+from asynctrt.pool.watching import Watcher
 from asynctrt.scheduling.padding import Padding
 from asynctrt.scheduling.queue import Part
-from asynctrt.spec import Array
 
 logger = logging.getLogger(__name__)
 
 _CONVERSION_THREADS = 2
-# How long a step may keep looking at a batch that is about to end, before other tasks get a turn.
-_SPIN_SLICE = 100e-6
 
 
 class Dispatcher:
@@ -58,8 +58,7 @@ class Dispatcher:
         self._free = list(reversed(backend.slots))
         self._place = {slot: place for place, slot in enumerate(self._free)}.__getitem__
         self._busy: set[Batch] = set()
-        self._running: dict[Batch, Watch] = {}
-        self._pacer = Pacer()
+        self._watcher = Watcher()
         self._last_batch_was_single = False
         self._batches = self._graph_batches = 0
 
@@ -88,20 +87,20 @@ class Dispatcher:
 
     def submit(
         self,
-        arrays: Sequence[Array],
-        layout: Layout,
+        checked: Checked,
+        selection: Selection | None,
         *,
         priority: float = 0,
         timeout: float | None = None,
         limited: bool = True,
-        convert: Callable[[Sequence[Array]], Sequence[Array]] | None = None,
+        convert: Callable[[Sequence[Source]], Sequence[Source]] | None = None,
     ) -> Job:
         """Accept a request, after `check_open`. `convert` is run in a thread before queueing."""
         limit = self._max_queue if limited else None
         if limit is not None:
             self._make_room(limit)
         ledger = self.ledger
-        job = ledger.accept(arrays, layout, priority, timeout)
+        job = ledger.accept(checked, selection, priority, timeout)
         if convert is None and self._is_alone(job, timeout):
             job.taken = job.rows
             self._guard(self._start, [(job, 0, job.rows)])
@@ -113,7 +112,8 @@ class Dispatcher:
         else:
             job.readers += 1
             ledger.converting.add(job)
-            self._offload(partial(convert, arrays), partial(self._converted, job), self._converters)
+            work = partial(convert, job.arrays)
+            self._offload(work, partial(self._converted, job), self._converters)
         if self._free or timeout is not None:
             self._step_soon()
         return job
@@ -153,7 +153,7 @@ class Dispatcher:
                 f"{len(waiting)} requests are waiting, and max_queue={limit}; try again later"
             )
 
-    def _converted(self, job: Job, arrays: Sequence[Array], error: Exception | None) -> None:
+    def _converted(self, job: Job, arrays: Sequence[Source], error: Exception | None) -> None:
         if error is not None:
             self.ledger.end(job, for_caller(error))
         if not job.ended:
@@ -177,8 +177,10 @@ class Dispatcher:
         self._stopped = True
         self.refusal = reason
         self._alarm.close()
+        if reading := [batch for batch in self._busy if batch.in_place]:
+            self._converters.submit(self._wait_out, reading)
         self._busy.clear()
-        self._running.clear()
+        self._watcher.clear()
         self._free.clear()
         self.ledger.end_all(reason)
 
@@ -186,6 +188,14 @@ class Dispatcher:
         """After `stop`, in another thread: block until no thread touches a slot or an input."""
         self._workers.shutdown()
         self._converters.shutdown()
+
+    def _wait_out(self, batches: list[Batch]) -> None:
+        """In a thread. The requests have failed, but the GPU may still be reading their inputs."""
+        self._workers.shutdown()
+        for batch in batches:
+            with suppress(DeviceError):
+                batch.slot.wait()
+            self.loop.call_from_thread(batch.finish_reading)
 
     # Steps
 
@@ -216,12 +226,9 @@ class Dispatcher:
         self._step_is_due = False
         if self._stopped:
             return
-        for batch, watch in list(self._running.items()):
-            if self._look(batch, watch):
-                del self._running[batch]
-                self._collect(batch)
-                self._pacer.finish(watch)
-        if not self.ledger.jobs and not self._running:
+        for batch in self._watcher.ended(alone=len(self._busy) == 1, may_spin=not self._queue):
+            self._collect(batch)
+        if not self.ledger.jobs and not self._watcher.running:
             return
         self.ledger.expire()
         if self._free and self._queue:
@@ -229,21 +236,9 @@ class Dispatcher:
             self._start(self.ledger.take())
         self._plan_next_step()
 
-    def _look(self, batch: Batch, watch: Watch) -> bool:
-        now = monotonic()
-        give_way_at = now + _SPIN_SLICE
-        while not batch.slot.done():
-            watch.running_at = now
-            if self._queue or now > give_way_at or watch.next_look(len(self._busy) == 1) > now:
-                return False
-            now = monotonic()
-        return True
-
     def _plan_next_step(self) -> None:
-        when = self.ledger.next_deadline()
-        alone = len(self._busy) == 1
-        for watch in self._running.values():
-            when = min(when, watch.next_look(alone))
+        look = self._watcher.next_look(alone=len(self._busy) == 1)
+        when = min(self.ledger.next_deadline(), look)
         delay = when - monotonic()
         if delay <= 0 or (self._free and self._queue):
             self._step_soon()
@@ -310,22 +305,21 @@ class Dispatcher:
             if error is not None:
                 self._finish(batch, [error] * len(batch.parts))
             else:
-                quick = batch.slot.launch_is_quick()
-                self._perform(batch.launch, self._launched, batch, quick=quick)
+                quick = batch.launch_is_quick()
+                self._perform(batch.launch, partial(self._launched, quick), batch, quick=quick)
         finally:
             for job, _start, _stop in batch.parts:
-                job.finish_reading()
+                if not job.in_place:
+                    job.finish_reading()
 
-    def _launched(self, batch: Batch, _: None, error: Exception | None) -> None:
+    def _launched(self, quick: bool, batch: Batch, _: None, error: Exception | None) -> None:
         if self._stopped:
             return
         if error is not None:
             self._recover(batch, error)
         else:
-            # A batch takes longer the more company it has on the GPU.
-            kind = (batch.shapes, len(self._running))
-            self._running[batch] = self._pacer.watch(kind, monotonic())
-            if batch.slot.launch_is_quick():
+            self._watcher.add(batch)
+            if quick:
                 self._plan_next_step()
             else:  # A slow launch may have outlasted the run, and on the CPU it is the run.
                 self._step_soon()
@@ -355,6 +349,8 @@ class Dispatcher:
             self._finish(batch, errors)
 
     def _finish(self, batch: Batch, errors: Sequence[Exception | None]) -> None:
+        if batch.in_place:
+            batch.finish_reading()
         self._busy.remove(batch)
         insort(self._free, batch.slot, key=self._place)
         for (job, start, stop), error in zip(batch.parts, errors, strict=True):

@@ -17,7 +17,7 @@ import numpy as np
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.backends.ranges import row_limits
 from asynctrt.errors import InputError, ModelError
-from asynctrt.pool.conversion import integer_limits, is_float
+from asynctrt.memory.dtypes import integer_limits, is_float
 from asynctrt.spec import Array, Decision, InputSpec, Shapes
 
 _SAMPLE_ROWS = 4

@@ -1,11 +1,14 @@
 """The pool's record of one accepted request. It is touched only on the event loop."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from asynctrt.pool.checking import Layout
+from asynctrt.memory.pins import Lease
+from asynctrt.pool.checking import Checked
 from asynctrt.pool.loop import Waiter, wake_all
+from asynctrt.pool.selection import Selection
 from asynctrt.scheduling.queue import Ticket
-from asynctrt.spec import Array, Shapes
+from asynctrt.spec import Shapes
 
 
 class Job(Ticket):
@@ -17,20 +20,30 @@ class Job(Ticket):
         "consumed_waiters",
         "ended",
         "error",
+        "in_place",
+        "leases",
         "on_end",
         "outputs",
         "readers",
+        "routed",
+        "selection",
         "unanswered",
         "waiters",
         "whole",
     )
     key: Shapes
 
-    def __init__(self, serial: int, arrays: Sequence[Array], layout: Layout, priority: float):
-        key, rows, self.whole = layout
+    def __init__(
+        self, serial: int, checked: Checked, selection: Selection | None, priority: float
+    ) -> None:
+        key, rows, self.whole = checked.layout
         Ticket.__init__(self, serial, key, rows, priority)
-        self.arrays = arrays
-        self.outputs: dict[str, Array] = {}
+        self.arrays = checked.sources
+        self.in_place = checked.in_place
+        self.selection = selection
+        self.routed = checked.in_place or (selection is not None and selection.routed)
+        self.leases: Sequence[Lease] = [Lease(pin) for pin in checked.pins] if checked.pins else ()
+        self.outputs: dict[str, Any] = {}
         self.error: BaseException | None = None
         self.unanswered = rows
         self.readers = 0  # Copies of the inputs that are under way.
@@ -46,6 +59,8 @@ class Job(Ticket):
             self.error = error
             self.outputs = {}
             self._note_consumed()
+        elif self.selection is not None:
+            self.outputs = self.selection.present(self.outputs)
         wake_all(self.waiters)
         if self.on_end is not None:
             on_end, self.on_end = self.on_end, None
@@ -55,7 +70,7 @@ class Job(Ticket):
         self.readers -= 1
         self._note_consumed()
 
-    def answer(self) -> dict[str, Array]:
+    def answer(self) -> dict[str, Any]:
         if self.error is not None:
             raise self.error.with_traceback(None)
         return self.outputs
@@ -64,5 +79,9 @@ class Job(Ticket):
         if not self.readers and (self.ended or self.taken == self.rows):
             self.consumed = True
             self.arrays = ()
+            if self.leases:
+                for lease in self.leases:
+                    lease.end()
+                self.leases = ()
             if self.consumed_waiters:
                 wake_all(self.consumed_waiters)

@@ -1,17 +1,16 @@
 """Every request that has been accepted and has not ended: its place, its deadline, its end."""
 
 import math
-from collections.abc import Sequence
 from time import monotonic
 
 from asynctrt.errors import AsyncTRTError
-from asynctrt.pool.checking import Layout
+from asynctrt.pool.checking import Checked
 from asynctrt.pool.job import Job
 from asynctrt.pool.loop import Waiter, wake_all
 from asynctrt.pool.recovery import for_caller
+from asynctrt.pool.selection import Selection
 from asynctrt.scheduling.heap import Heap
 from asynctrt.scheduling.queue import BatchQueue, Part
-from asynctrt.spec import Array
 
 
 class Ledger:
@@ -25,10 +24,10 @@ class Ledger:
         self._deadlines: Heap[Job] = Heap()
 
     def accept(
-        self, arrays: Sequence[Array], layout: Layout, priority: float, timeout: float | None
+        self, checked: Checked, selection: Selection | None, priority: float, timeout: float | None
     ) -> Job:
         self.accepted += 1
-        job = Job(self.accepted, arrays, layout, priority)
+        job = Job(self.accepted, checked, selection, priority)
         self.jobs.add(job)
         if timeout is not None:
             self._deadlines.push(monotonic() + timeout, job.serial, job)

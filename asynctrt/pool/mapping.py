@@ -13,11 +13,12 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from asynctrt.errors import InputError, RequestCancelledError
-from asynctrt.pool.batch import LARGE_ALLOCATION, copy_cost
 from asynctrt.pool.checking import Checker, Inputs
 from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.job import Job
 from asynctrt.pool.loop import Waiter, wait_until, wake_all
+from asynctrt.pool.selection import Selection
+from asynctrt.pool.snapshots import Snapshots
 
 # Neither the source nor the consumer need ever await, so both give way to the loop this often.
 _TIME_SLICE = 500e-6
@@ -41,6 +42,7 @@ class Results:
         self,
         dispatcher: Dispatcher,
         checker: Checker,
+        selection: Selection | None,
         *,
         max_rows: int,
         window: int,
@@ -49,6 +51,8 @@ class Results:
     ) -> None:
         self._dispatcher = dispatcher
         self._checker = checker
+        self._snapshots = Snapshots(checker)
+        self._selection = selection
         self._max_rows = max_rows
         self._ordered = ordered
         self._return_exceptions = return_exceptions
@@ -160,18 +164,15 @@ class Results:
 
     async def _submit(self, index: int, inputs: Inputs) -> None:
         try:
-            arrays, layout, _ = self._checker.check(inputs)
-            copy = partial(self._checker.convert, arrays, copy=True)  # The source may reuse them.
-            large = copy_cost(arrays) > LARGE_ALLOCATION
-            arrays = await anyio.to_thread.run_sync(copy) if large else copy()
+            checked = await self._snapshots.take(self._checker.check(inputs))
         except InputError as error:
             if not self._stopped:
                 self._add(_Item(index, 1, error))
             return
         if not self._stopped:
             self._dispatcher.check_open()
-            job = self._dispatcher.submit(arrays, layout, limited=False)
-            self._add(_Item(index, min(layout.rows, self._max_rows), job))
+            job = self._dispatcher.submit(checked, self._selection, limited=False)
+            self._add(_Item(index, min(checked.layout.rows, self._max_rows), job))
 
     def _add(self, item: _Item) -> None:
         self._items[item.index] = item

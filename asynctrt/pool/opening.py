@@ -14,10 +14,18 @@ from asynctrt.backends.protocol import Backend, Options
 from asynctrt.backends.ranges import row_limits
 from asynctrt.backends.source import Model
 from asynctrt.errors import PoolClosedError
+from asynctrt.memory import reclaim
 from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.independence import decide_batching
 from asynctrt.pool.loop import Loop, current_loop, wake_all
-from asynctrt.pool.options import ShapesOption, check_count, check_device, check_flag, check_shapes
+from asynctrt.pool.options import (
+    ShapesOption,
+    check_count,
+    check_device,
+    check_flag,
+    check_shapes,
+    check_size,
+)
 from asynctrt.pool.pool import Pool
 from asynctrt.scheduling.padding import Padding
 from asynctrt.spec import Decision
@@ -36,6 +44,7 @@ async def open_pool(
     batching: bool | None = None,
     graphs: bool = True,
     max_queue: int | None = None,
+    memory_limit: int | str | None = None,
 ) -> AsyncIterator[Pool]:
     """Load a model, allocate its slots and warm them up; or fail and leave nothing behind.
 
@@ -51,6 +60,7 @@ async def open_pool(
         batching: Whether requests may be merged, split and padded. None finds out by a check.
         graphs: Whether to capture CUDA graphs.
         max_queue: How many requests may wait before `OverloadedError`. None sets no limit.
+        memory_limit: Bytes, or text such as "2 GiB". The default `streams` is lowered to fit.
     """
     options = Options(
         device=check_device(device),
@@ -58,6 +68,7 @@ async def open_pool(
         max_batch=check_count("max_batch", max_batch),
         shapes=check_shapes(shapes),
         graphs=check_flag("graphs", graphs),
+        memory_limit=check_size("memory_limit", memory_limit),
     )
     batching = None if batching is None else check_flag("batching", batching)
     max_queue = check_count("max_queue", max_queue, least=0)
@@ -95,6 +106,7 @@ def _load(model: Model, options: Options, batching: bool | None) -> tuple[Backen
         traceback.clear_frames(error.__traceback__)
         if backend is not None:
             backend.close()
+        reclaim.flush()
         raise
 
 
@@ -104,6 +116,8 @@ def _unload(loading: Future[tuple[Backend, Decision]], dispatcher: Dispatcher | 
     if loading.exception() is None:
         backend, _ = loading.result()
         backend.close()
+        if backend.gpu is not None:
+            reclaim.flush()
 
 
 async def _result(loop: Loop, future: Future[T]) -> T:

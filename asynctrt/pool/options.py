@@ -3,12 +3,15 @@
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 from asynctrt.backends.protocol import ShapeRange
 from asynctrt.errors import InputError
 
 ShapesOption: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
+
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b", re.IGNORECASE | re.ASCII)
 
 
 def check_device(device: object) -> str:
@@ -29,6 +32,20 @@ def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def check_size(name: str, value: Any) -> int | None:
+    """A number of bytes, or text such as "2 GiB" or "500MB"."""
+    size = value
+    if isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
+        number, prefix, binary = found.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    elif isinstance(value, float) and value.is_integer():
+        size = int(value)
+    if size is not None and (isinstance(size, bool) or not hasattr(size, "__index__") or size < 1):
+        raise InputError(f"{name} must be a number of bytes, or text such as '2 GiB': {value!r}")
+    return None if size is None else operator.index(size)
 
 
 def check_shapes(shapes: object) -> dict[str, ShapeRange]:

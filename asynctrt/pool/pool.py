@@ -11,14 +11,16 @@ from anyio.lowlevel import checkpoint
 
 from asynctrt.backends.protocol import Backend
 from asynctrt.errors import InputError, PoolClosedError, RequestCancelledError
+from asynctrt.memory.tensor import Tensor
 from asynctrt.pool.batch import LARGE_ALLOCATION, copy_cost
 from asynctrt.pool.checking import Checker, Inputs
 from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.job import Job
 from asynctrt.pool.mapping import Results, running
 from asynctrt.pool.request import Request
+from asynctrt.pool.selection import Names, Selector
 from asynctrt.pool.statistics import Statistics
-from asynctrt.spec import Array, Decision, InputSpec, TensorSpec
+from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
 
 Outputs: TypeAlias = dict[str, Array]
 Items: TypeAlias = Iterable[Inputs] | AsyncIterable[Inputs]
@@ -38,9 +40,10 @@ class Pool:
         self._batching = batching
         self._max_batch = max_batch
         self._streams = len(backend.slots)
-        self._checker = Checker(backend.inputs, batching, max_batch)
+        self._checker = Checker(backend.inputs, batching, max_batch, backend.gpu)
         self._inputs = MappingProxyType({spec.name: spec for spec in backend.inputs})
         self._outputs = MappingProxyType({spec.name: spec for spec in backend.outputs})
+        self._selector = Selector(list(self._outputs), on_gpu=backend.gpu is not None)
 
     @property
     def inputs(self) -> Mapping[str, InputSpec]:
@@ -82,15 +85,61 @@ class Pool:
         """Whether CUDA graphs are used, and for which shapes or why not."""
         return self._backend.graphs
 
+    @property
+    def memory(self) -> MemoryPlan:
+        """What the pool holds on its device. Print it for a table."""
+        return self._backend.memory
+
+    @overload
     async def infer(
-        self, inputs: Inputs, *, timeout: float | None = None, priority: float = 0
-    ) -> Outputs:
+        self,
+        inputs: Inputs,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+        outputs: Names | None = None,
+        on_device: Literal[False] = False,
+    ) -> Outputs: ...
+
+    @overload
+    async def infer(
+        self,
+        inputs: Inputs,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+        outputs: Names | None = None,
+        on_device: Literal[True],
+    ) -> dict[str, Tensor]: ...
+
+    @overload
+    async def infer(
+        self,
+        inputs: Inputs,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+        outputs: Names | None = None,
+        on_device: bool | Names,
+    ) -> dict[str, Any]: ...
+
+    async def infer(
+        self,
+        inputs: Inputs,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+        outputs: Names | None = None,
+        on_device: bool | Names = False,
+    ) -> dict[str, Any]:
         """Run one request, and return its outputs by name.
 
         `inputs` maps names to arrays; for a model with one input it may be the array itself.
-        Cancelling the caller cancels the request.
+        `outputs` names the outputs that are wanted, if not all are. With `on_device`, all or the
+        named ones stay where the model runs, as `Tensor`s. Cancelling the caller cancels the
+        request.
         """
-        job = self._submit(inputs, timeout, priority)
+        job = self._submit(inputs, timeout, priority, outputs, on_device)
         if job.ended:  # Its launch failed at once.
             await checkpoint()
             return job.answer()
@@ -104,10 +153,17 @@ class Pool:
         return job.answer()
 
     def submit(
-        self, inputs: Inputs, *, timeout: float | None = None, priority: float = 0
+        self,
+        inputs: Inputs,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+        outputs: Names | None = None,
+        on_device: bool | Names = False,
     ) -> Request:
         """Start a request without waiting. Leave the inputs alone until it has `consumed` them."""
-        return Request(self._dispatcher, self._submit(inputs, timeout, priority))
+        job = self._submit(inputs, timeout, priority, outputs, on_device)
+        return Request(self._dispatcher, job)
 
     @overload
     def map(
@@ -116,20 +172,40 @@ class Pool:
         *,
         ordered: Literal[True] = True,
         return_exceptions: Literal[False] = False,
+        outputs: Names | None = None,
+        on_device: Literal[False] = False,
     ) -> AbstractAsyncContextManager[AsyncIterator[Outputs]]: ...
 
     @overload
     def map(
-        self, items: Items, *, ordered: Literal[False], return_exceptions: Literal[False] = False
+        self,
+        items: Items,
+        *,
+        ordered: Literal[False],
+        return_exceptions: Literal[False] = False,
+        outputs: Names | None = None,
+        on_device: Literal[False] = False,
     ) -> AbstractAsyncContextManager[AsyncIterator[tuple[int, Outputs]]]: ...
 
     @overload
     def map(
-        self, items: Items, *, ordered: bool = True, return_exceptions: bool = False
+        self,
+        items: Items,
+        *,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        outputs: Names | None = None,
+        on_device: bool | Names = False,
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]: ...
 
     def map(
-        self, items: Items, *, ordered: bool = True, return_exceptions: bool = False
+        self,
+        items: Items,
+        *,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        outputs: Names | None = None,
+        on_device: bool | Names = False,
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
         """Run each item as a request: `async with pool.map(items) as results: async for ...`.
 
@@ -148,6 +224,7 @@ class Pool:
         results = Results(
             self._dispatcher,
             self._checker,
+            self._selector.select(outputs, on_device),
             max_rows=self._max_batch,
             window=_BATCHES_PER_SLOT * self._streams * self._max_batch,
             ordered=ordered,
@@ -172,21 +249,29 @@ class Pool:
             f"graphs {'on' if self.graphs else 'off'}, {state}>"
         )
 
-    def _submit(self, inputs: Inputs, timeout: float | None, priority: float) -> Job:
+    def _submit(
+        self,
+        inputs: Inputs,
+        timeout: float | None,
+        priority: float,
+        outputs: Names | None,
+        on_device: bool | Names,
+    ) -> Job:
         self._dispatcher.check_open()
         if timeout is not None:
             timeout = _number("timeout", timeout)
         if type(priority) is not int:
             priority = _number("priority", priority)
-        arrays, layout, foreign = self._checker.check(inputs)
+        selection = self._selector.select(outputs, on_device)
+        checked = self._checker.check(inputs)
         convert = None
-        if foreign:
-            if copy_cost(arrays) > LARGE_ALLOCATION:
+        if checked.foreign:
+            if copy_cost(checked.sources) > LARGE_ALLOCATION:
                 convert = self._checker.convert
             else:
-                arrays = self._checker.convert(arrays)
+                checked.sources = self._checker.convert(checked.sources)
         return self._dispatcher.submit(
-            arrays, layout, priority=priority, timeout=timeout, convert=convert
+            checked, selection, priority=priority, timeout=timeout, convert=convert
         )
 
 

@@ -12,14 +12,18 @@ def recover(batch: Batch, error: Exception) -> list[Exception | None]:
     Blocks. If this raises, the slot could not be brought to rest, and the device is lost.
     """
     batch.slot.wait()
-    if batch.rows is None or not isinstance(error, InputError | ModelError):
+    # One request's values can fail a whole launch. The others must not pay for them.
+    alone = batch.each_part_alone() if isinstance(error, InputError | ModelError) else None
+    if alone is None:
         return [error] * len(batch.parts)
 
-    # One request's values can fail a whole launch. The others must not pay for them.
     errors: list[Exception | None] = []
-    for index, arrays in enumerate(batch.staged_parts()):
+    for part in alone:
         try:
-            batch.rerun_part(index, arrays)
+            part.stage()
+            part.launch()
+            part.slot.wait()
+            part.split(part.slot.outputs())
         except Exception as own_error:
             batch.slot.wait()
             errors.append(own_error)
@@ -36,7 +40,7 @@ def for_caller(error: BaseException) -> AsyncTRTError:
     else:
         own = AsyncTRTError(f"the request failed unexpectedly: {error!r}")
         own.__cause__ = error
-    if own.__cause__ is not None:
-        # Frames may hold views of a slot's pinned memory, which dangle once the pool closes.
-        traceback.clear_frames(own.__cause__.__traceback__)
+    for failure in (error, error.__cause__):
+        if failure is not None:  # Its frames would keep a slot's memory alive after the close.
+            traceback.clear_frames(failure.__traceback__)
     return own

@@ -1,10 +1,11 @@
 """A caller's ticket for a submitted request."""
 
+from typing import Any
+
 from asynctrt.errors import RequestCancelledError
 from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.job import Job
 from asynctrt.pool.loop import wait_until
-from asynctrt.spec import Array
 
 
 class Request:
@@ -16,7 +17,7 @@ class Request:
         self._dispatcher = dispatcher
         self._job = job
 
-    async def result(self) -> dict[str, Array]:
+    async def result(self) -> dict[str, Any]:
         """Wait for the outputs. Cancelling this wait leaves the request running."""
         job = self._job
         self._dispatcher.check_thread()

@@ -5,25 +5,34 @@ import asyncio
 import sys
 from pathlib import Path
 
-from tests.benchmarks import accuracy, assets, integrity, speed
+from tests.benchmarks import accuracy, assets, integrity, memory, speed
 from tests.benchmarks.report import Report
 from tests.conftest import why_no_gpu
 
+PARTS = {
+    "resnet": accuracy.resnet,
+    "minilm": accuracy.minilm,
+    "integrity": lambda report, _: integrity.run(report),
+    "speed": speed.run,
+    "memory": memory.run,
+}
 
-async def main(folder):
+
+async def main(folder, parts):
     report = Report()
-    await accuracy.resnet(report, folder)
-    await accuracy.minilm(report, folder)
-    await integrity.run(report)
-    await speed.run(report, folder)
+    for name in parts:
+        await PARTS[name](report, folder)
     print(f"\nMissed: {report.missed}" if report.missed else "\nEvery target was met.")
     return bool(report.missed)
 
 
 parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
 parser.add_argument("folder", type=Path, help="where the models are, or are to be put")
-folder = parser.parse_args().folder
+parser.add_argument(
+    "--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run"
+)
+arguments = parser.parse_args()
 if reason := why_no_gpu():
     sys.exit(f"The benchmarks need a GPU and TensorRT: {reason}")
-assets.prepare(folder)
-sys.exit(asyncio.run(main(folder)))
+assets.prepare(arguments.folder)
+sys.exit(asyncio.run(main(arguments.folder, arguments.only)))

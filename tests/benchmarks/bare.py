@@ -6,10 +6,11 @@ from contextlib import closing
 
 import numpy as np
 
+from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import call
 from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import EventTimer, Stream
-from asynctrt.memory.buffers import DeviceBuffer, HostBuffer
+from asynctrt.memory.buffers import Buffer
 
 
 class Lane:
@@ -19,17 +20,18 @@ class Lane:
         def own(thing):
             return stack.enter_context(closing(thing))
 
+        gpu = get_device(0)
         self.rows = len(images)
         self.stream = own(Stream())
         self.timer = own(EventTimer(self.stream))
         self.sizes = images.nbytes, self.rows * 4000
-        self.host = [own(HostBuffer(size)) for size in self.sizes]
-        self.device = [own(DeviceBuffer(size)) for size in self.sizes]
-        self.images = self.host[0].view(images.shape, images.dtype)
-        self.logits = self.host[1].view((self.rows, 1000), np.dtype(np.float32))
+        self.host = [own(Buffer.pinned(gpu, size)) for size in self.sizes]
+        self.device = [own(Buffer.on_device(gpu, size)) for size in self.sizes]
+        self.images = self.host[0].bytes().view(images.dtype).reshape(images.shape)
+        self.logits = self.host[1].bytes().view(np.float32).reshape(self.rows, 1000)
         self.images[:] = images
 
-        activations = own(DeviceBuffer(engine.activation_size))
+        activations = own(Buffer.on_device(gpu, engine.activation_size))
         self.context = own(engine.create_context(for_graphs=True))
         self.context.bind(activations, dict(zip(("image", "logits"), self.device, strict=True)))
         self.context.set_shapes((images.shape,))
@@ -37,12 +39,18 @@ class Lane:
         self.stream.synchronize()
         self.whole_graph = own(Graph(self.stream, self.plain))
         self.run_graph = own(Graph(self.stream, lambda: self.context.enqueue(self.stream)))
+        self._resident_graph = own(
+            Graph(self.stream, lambda: self._between_copies(self.context.enqueue, upload=False))
+        )
 
     def plain(self):
         self._between_copies(self.context.enqueue)
 
     def replay(self):
         self.whole_graph.launch(self.stream)
+
+    def replay_without_upload(self):
+        self._resident_graph.launch(self.stream)
 
     def replay_between_copies(self):
         self._between_copies(self.run_graph.launch)
@@ -61,9 +69,10 @@ class Lane:
             self.run_graph.launch(self.stream)
         return self.timer.seconds()
 
-    def _between_copies(self, run):
+    def _between_copies(self, run, upload=True):
         host, device = ([b.address for b in buffers] for buffers in (self.host, self.device))
-        call("cuMemcpyHtoDAsync", device[0], host[0], self.sizes[0], self.stream.handle)
+        if upload:
+            call("cuMemcpyHtoDAsync", device[0], host[0], self.sizes[0], self.stream.handle)
         run(self.stream)
         call("cuMemcpyDtoHAsync", host[1], device[1], self.sizes[1], self.stream.handle)
 
@@ -81,14 +90,14 @@ def staging_rate(lanes, images, seconds):
     return rows / elapsed
 
 
-def ceiling(lanes, seconds):
+def ceiling(lanes, seconds, replay=Lane.replay):
     """Rows a second when full batches are replayed back to back, with no work for a request."""
     rows, start = 0, time.perf_counter()
     for lane in itertools.cycle(lanes):
         lane.stream.synchronize()
         if time.perf_counter() - start > seconds:
             break
-        lane.replay()
+        replay(lane)
         rows += lane.rows
     for lane in lanes:
         lane.stream.synchronize()

@@ -12,7 +12,7 @@ import numpy as np
 import asynctrt
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api
-from asynctrt.memory.buffers import HostBuffer
+from asynctrt.memory.buffers import Buffer
 from tests.models import exact_matmul
 
 REQUESTS, CALLERS, WIDTH = 100_000, 256, 512
@@ -28,7 +28,7 @@ def memory_in_use():
 
 def pinned_memory_is_seen():
     before = memory_in_use()[1]
-    with get_device(0), closing(HostBuffer(64 << 20)):
+    with closing(Buffer.pinned(get_device(0), 64 << 20)):
         return memory_in_use()[1] - before >= 63 << 20
 
 

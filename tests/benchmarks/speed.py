@@ -12,12 +12,10 @@ from functools import partial
 import numpy as np
 
 import asynctrt
-from asynctrt.backends.protocol import Options
-from asynctrt.backends.source import identify
-from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
+from tests import models
 from tests.benchmarks.bare import Lane, ceiling, staging_rate
 
 ROUNDS, SECONDS, CALLERS, LANES = 5, 0.6, 256, 8
@@ -109,9 +107,7 @@ async def run(report, folder):
     photos = np.load(folder / "resnet50.npz")["images"]
     images = [np.roll(photos[None, index % 2], index, axis=2) for index in range(CALLERS)]
     with device, ExitStack() as stack:
-        defaults = Options("cuda", streams=None, max_batch=None, shapes={}, graphs=True)
-        source = identify(folder / "resnet50.onnx")
-        plan = bytes(build_engine(library, source, defaults, device.capability)[0])
+        plan = models.engine(folder / "resnet50.onnx")
         engine = stack.enter_context(closing(Engine(library)))
         engine.load(plan, "ResNet-50")
         single = [Lane(stack, engine, images[0]) for _ in range(LANES)]

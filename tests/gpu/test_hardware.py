@@ -1,83 +1,45 @@
 """What only a real GPU can show. The pool's own suite runs on it too, from tests/pool."""
 
-import ctypes
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 
 import anyio
-import numpy as np
 import pytest
 
 from asynctrt import DeviceError, ModelError, RequestCancelledError, open_pool
-from asynctrt.backends.protocol import Options
-from asynctrt.backends.source import identify
-from asynctrt.backends.tensorrt.build import build_engine
-from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api, call
-from asynctrt.cuda.stream import Event, EventTimer, Stream
-from asynctrt.memory.buffers import DeviceBuffer, HostBuffer
+from asynctrt.cuda.stream import EventTimer
+from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
 from tests import models
+from tests.foreign import latch
 from tests.models import D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled
 
 pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
 
 
-@contextmanager
-def latch(stream):
-    """Hold a stream until the block is left, so that what follows on it is surely in flight."""
-    with get_device(0):
-        flag = HostBuffer(4)
-        value = ctypes.c_uint32.from_address(flag.address)
-        value.value = 0
-        call("cuStreamWaitValue32", stream.handle, flag.address, 1, 0)
-    try:
-        yield
-    finally:
-        value.value = 1
-        with get_device(0):
-            stream.synchronize()
-            flag.close()
-
-
 @pytest.fixture
 def engine():
-    device = get_device(0)
-    with device:
-        options = Options("cuda", streams=None, max_batch=8, shapes={}, graphs=True)
-        return bytes(build_engine(load_library(), identify(D), options, device.capability)[0])
+    return models.engine(D, 8)
 
 
-def test_locks_last_until_the_event_and_the_timer_runs():
-    with get_device(0), ExitStack() as stack:
-        stream = stack.enter_context(closing(Stream()))
-        work = LockingStream(stream, stack.enter_context(closing(Event())))
-        timer = stack.enter_context(closing(EventTimer(stream)))
-        device, host = (
-            stack.enter_context(closing(kind(4))) for kind in (DeviceBuffer, HostBuffer)
-        )
-        host.view((), np.dtype(np.int32))[...] = 7
-        with latch(stream):
-            with timer:
-                work.zero(device)
-                work.download(host, device, 4)
-            work.mark()
-            assert not work.done()
-            assert host.locked
-        assert work.done()
-        assert host.view((), np.dtype(np.int32)) == 0
+def test_the_timer_runs():
+    gpu = get_device(0)
+    with gpu, closing(LockingStream(gpu)) as work, closing(EventTimer(work.stream)) as timer:
+        with timer:
+            work.fill(work.allocate(4), 0)
         assert timer.seconds() > 0
 
 
 def test_running_out_of_memory_names_the_call_and_the_remedy():
     with get_device(0), pytest.raises(DeviceError, match=r"cuMemAlloc.*OUT_OF_MEMORY.*lower"):
-        DeviceBuffer(1 << 50)
+        Buffer.on_device(get_device(0), 1 << 50)
 
 
 async def test_the_loop_runs_and_cancels_while_a_batch_is_held_on_the_gpu():
     async with open_pool(D, device="cuda", streams=1, max_batch=2) as pool:
-        with latch(pool._backend.slots[0]._stream):
+        with latch(int(pool._backend.slots[0]._stream)):
             cancelled, kept, queued = (pool.submit(rows(value)) for value in range(3))
             for _ in range(40):
                 await anyio.sleep(0.005)

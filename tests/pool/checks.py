@@ -20,3 +20,10 @@ async def until(condition):
     with anyio.fail_after(30):
         while not condition():
             await anyio.lowlevel.checkpoint()
+
+
+async def has_returned(wait):
+    """Whether a wait ends while the pool is given ample chance to end it."""
+    with anyio.move_on_after(0.02) as scope:
+        await wait()
+    return not scope.cancelled_caught

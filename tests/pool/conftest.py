@@ -9,6 +9,7 @@ from tests.simulation.install import simulate
 from tests.stepped import SteppedBackend
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+ON_A_GPU = pytest.mark.parametrize("target", ["tensorrt", GPU], indirect=True)
 
 
 @pytest.fixture(autouse=True)

@@ -166,10 +166,12 @@ async def test_native_cancellation_cannot_free_a_slot_that_is_in_use(open_steppe
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
 async def test_no_thread_or_file_descriptor_is_left(open_pool):
+    before = [t for t in threading.enumerate() if t.name == "asynctrt-free"]  # Tensors start it.
+
     async def cycle():
         async with open_pool(D, streams=2, max_batch=2) as pool:
             await pool.infer(rows(1))
-        await until(lambda: not any(t.name.startswith("asynctrt") for t in threading.enumerate()))
+        await until(lambda: all(t in before for t in threading.enumerate() if "asynctrt" in t.name))
         return len(os.listdir("/proc/self/fd"))
 
     first = await cycle()

@@ -1,14 +1,18 @@
 """Failures of the driver and of TensorRT. The `simulated` fixture checks for leaks afterwards."""
 
+import asyncio
 import logging
 
+import numpy as np
 import pytest
 
 from asynctrt import AsyncTRTError, DeviceError, ModelError, PoolClosedError, open_pool
 from asynctrt.cuda.device import get_device
 from tests import models
+from tests.foreign import on_gpu, values
 from tests.models import D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
+from tests.simulation.install import leaks
 
 pytestmark = pytest.mark.anyio
 
@@ -27,15 +31,15 @@ async def test_any_one_call_may_fail(simulated, graphs):
     async def use():
         async with open_pool(D, **SMALL, graphs=graphs) as pool:
             await assert_all_doubled(pool, [rows(1), rows(2, 4)])
+            return len(simulated.calls)
 
     await use()
     simulated.calls.clear()
-    await use()
+    closing_begins = await use()
     errors = []  # They are kept alive, and must keep nothing else alive.
-    numbers = dict(enumerate(simulated.calls, start=1))
-    # Closing begins by making the device current. If that fails, nothing can be freed.
-    del numbers[max(n for n, name in numbers.items() if name == "cuCtxPushCurrent")]
-    for number, name in numbers.items():
+    for number, name in list(enumerate(simulated.calls, start=1)):
+        if number > closing_begins and name == "cuCtxPushCurrent":
+            continue  # With no current device, nothing can be freed.
         simulated.calls.clear()
         simulated.faults = {number: simulated.CUresult.CUDA_ERROR_OUT_OF_MEMORY}
         try:
@@ -45,6 +49,47 @@ async def test_any_one_call_may_fail(simulated, graphs):
         assert (simulated.live, simulated.violations) == ({}, []), name
     assert len(errors) > 20
     assert all("OUT_OF_MEMORY" in str(error) for error in errors)
+
+
+@ASYNCIO
+async def test_any_one_call_may_fail_with_tensors(simulated):
+    async def use():
+        async with open_pool(models.THREE, device="cuda", streams=1, max_batch=2) as pool:
+            requests = [
+                pool.submit(tensor, outputs=["doubled", "twice"], on_device=["twice"]),
+                pool.submit(tensor[::-1], on_device=True),
+            ]
+            numbers.append(len(simulated.calls))
+            outcomes = await asyncio.gather(*(r.result() for r in requests), return_exceptions=True)
+            numbers.append(len(simulated.calls))
+        for request in requests:
+            await request.consumed()
+        simulated.faults.clear()
+        for outcome, x in zip(outcomes, (rows(1, 3), rows(1, 3)[::-1]), strict=True):
+            if not isinstance(outcome, DeviceError):
+                assert values(outcome["twice"]).tolist() == np.hstack([x, x]).tolist()
+        return [outcome for outcome in outcomes if isinstance(outcome, DeviceError)]
+
+    tensor, errors = on_gpu(rows(1, 3)), []
+    for _ in range(2):
+        simulated.calls.clear()
+        numbers = []
+        await use()
+    for number in range(numbers[0] + 1, numbers[1] + 1):
+        simulated.calls.clear()
+        simulated.faults = {number: simulated.CUresult.CUDA_ERROR_OUT_OF_MEMORY}
+        errors += await use()
+    assert len(errors) > 20
+    tensor = None
+    assert leaks(simulated) == {}
+
+
+@ASYNCIO
+async def test_a_hundred_opens_leave_nothing(simulated):
+    for value in range(100):
+        async with open_pool(D, device="cuda", streams=1, max_batch=1) as pool:
+            assert_doubled(await pool.infer(rows(value)), rows(value))
+        assert simulated.live == {}
 
 
 async def test_a_sticky_error_fails_everyone_and_says_to_restart(simulated):

@@ -4,21 +4,30 @@ Stream work is deferred, fresh and freed memory is poisoned, every handle is cou
 can be made to fail, and misuse is written to `violations`.
 """
 
+import bisect
 import ctypes
 import itertools
 import threading
+import time
 from collections import deque
 
 import numpy as np
 from cuda.bindings import driver as real
 
+from tests.simulation import kernels
+
 Result = real.CUresult
 FRESH, FREED = 0xCD, 0xDD
-NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuEventQuery")
+NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuEventQuery", "cuThread")
 # Calls that would stall an event loop.
-SLOW = ("Alloc", "Free", "Synchronize", "Capture", "Instantiate", "Destroy", "cuInit")
+SLOW = (
+    *("Alloc", "Free", "Synchronize", "Capture", "Instantiate", "Destroy", "cuInit"),
+    *("egister", "ModuleLoad", "MemPool"),
+)
+QUICK = ("Async", "cuStreamDestroy")
 # Calls that only give something back. Injected faults pass them over.
-UNDOING = ("Free", "Destroy", "cuCtxPop")
+UNDOING = ("Free", "Destroy", "cuCtxPop", "Unregister", "Unload")
+BARRIER_SIZE = 2 << 20
 
 
 class Failure(Exception):
@@ -26,9 +35,20 @@ class Failure(Exception):
 
 
 class SimulatedStream:
+    """Its work is a line of functions. One that returns False cannot run yet."""
+
     def __init__(self):
         self.work = deque()
         self.recording = None
+
+
+class Memory:
+    def __init__(self, kind, ordinal, content):
+        self.kind, self.ordinal, self.content = kind, ordinal, content
+        self.usable = kind != "stream-ordered"
+
+    def __repr__(self):
+        return f"{self.content.size} bytes of {self.kind} memory"
 
 
 class Driver:
@@ -37,10 +57,17 @@ class Driver:
     CUevent_flags = real.CUevent_flags
     CUdevice_attribute = real.CUdevice_attribute
     CUstreamCaptureMode = real.CUstreamCaptureMode
+    CUmemPoolProps = real.CUmemPoolProps
+    CUmemAllocationType = real.CUmemAllocationType
+    CUmemLocationType = real.CUmemLocationType
+    CUmemPool_attribute = real.CUmemPool_attribute
+    CUpointer_attribute = real.CUpointer_attribute
+    cuuint64_t = real.cuuint64_t
 
     def __init__(self):
         self.device_count = 2
         self.capability = (8, 9)
+        self.has_memory_pools = True
         self.held = False  # While true, looking at an event lets no work run.
         self.sticky = None
         self.calls = []
@@ -50,7 +77,9 @@ class Driver:
         self.loop_thread = None
         self.clock = 0
         self._retired = []  # Freed memory stays mapped, so a late read finds poison.
-        self._handles = itertools.count(1)
+        self._handles = itertools.count(3)
+        self._addresses = []
+        self._default_stream = SimulatedStream()
         self._local = threading.local()
         self._lock = threading.RLock()
 
@@ -60,7 +89,8 @@ class Driver:
         def call(*arguments):
             with self._lock:
                 try:
-                    self.enter(name, slow=any(word in name for word in SLOW))
+                    slow = any(word in name for word in SLOW)
+                    self.enter(name, slow=slow and not any(word in name for word in QUICK))
                     value = function(*arguments)
                 except Failure as failure:
                     if name == "cuStreamEndCapture":
@@ -81,8 +111,10 @@ class Driver:
             self.violations.append(f"{name} on the event loop")
         if any(word in name for word in UNDOING):
             return
-        self.calls.append(name)
-        status = self.faults.get(name) or self.faults.get(len(self.calls))
+        status = self.faults.get(name)
+        if threading.current_thread().name != "asynctrt-free":  # Its timing would upset the count.
+            self.calls.append(name)
+            status = status or self.faults.get(len(self.calls))
         if not name.startswith("cuCtx"):
             status = status or self.sticky
         if status:
@@ -93,22 +125,82 @@ class Driver:
         self.live[handle] = thing
         return handle
 
-    def memory(self, address, size):
-        """Device memory, which must be allocated still."""
-        block = self.live.get(address)
-        if not isinstance(block, np.ndarray) or size > block.size:
+    def find(self, address):
+        """The allocation that holds an address, and the offset within it."""
+        place = bisect.bisect(self._addresses, address) - 1
+        if place >= 0:
+            start = self._addresses[place]
+            if address < start + self.live[start].content.size:
+                return self.live[start], address - start
+        return None, 0
+
+    def memory(self, address, size, *, on_host=False):
+        """Memory that CUDA knows, which must be allocated still."""
+        found, offset = self.find(address)
+        if found is None or offset + size > found.content.size or not found.usable:
             self.violations.append(f"{size} bytes at an address that does not have them")
             return np.zeros(size, np.uint8)
-        return block[:size]
+        if on_host != (found.ordinal is None):
+            self.violations.append(f"{found} used as the other kind")
+        return found.content[offset : offset + size]
+
+    def stream(self, handle):
+        if int(handle) in (1, 2):
+            return self._default_stream
+        if int(handle) not in self.live:
+            self.violations.append("a destroyed stream was used, which crashes the real driver")
+            raise Failure(Result.CUDA_ERROR_INVALID_HANDLE)
+        return self.live[int(handle)]
 
     def enqueue(self, stream, work):
-        stream = self.live[int(stream)]
+        stream = self.stream(stream)
         (stream.work if stream.recording is None else stream.recording).append(work)
 
-    def _flush(self, stream):
-        while stream.work:
+    def _advance(self, stream, until=lambda: False):
+        """Run no more than is asked. Returns whether the stream got that far."""
+        while stream.work and not until():
             self.clock += 1
-            stream.work.popleft()()
+            if stream.work[0]() is False:
+                return False
+            stream.work.popleft()
+        return True
+
+    def _reach(self, record):
+        return record["stream"] is None or self._advance(
+            record["stream"], lambda: record["stream"] is None
+        )
+
+    def _block_until(self, condition):
+        while not condition():
+            self._lock.release()
+            time.sleep(0.001)
+            self._lock.acquire()
+
+    def _allocate(self, size, kind, ordinal):
+        if not size:
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
+        if size >> 40:
+            raise Failure(Result.CUDA_ERROR_OUT_OF_MEMORY)
+        return self._add(Memory(kind, ordinal, np.full(size, FRESH, np.uint8)))
+
+    def _add(self, memory):
+        address = memory.content.ctypes.data
+        self.live[address] = memory
+        bisect.insort(self._addresses, address)
+        return address
+
+    def _free(self, address, kind):
+        if getattr(self.live.get(address), "kind", None) != kind:
+            self.violations.append(f"no {kind} memory to free at this address")
+            return
+        self._addresses.remove(address)
+        memory = self.live.pop(address)
+        if kind != "registered":
+            memory.content[:] = FREED
+            self._retired.append(memory)
+
+    def _ordinal(self):
+        return int(self.contexts[-1].split()[1])
 
     def _destroy(self, handle):
         if self.live.pop(handle, None) is None:
@@ -128,6 +220,8 @@ class Driver:
         return b"Simulated GPU".ljust(length, b"\0")
 
     def _cuDeviceGetAttribute(self, attribute, device):
+        if attribute.name.endswith("MEMORY_POOLS_SUPPORTED"):
+            return int(self.has_memory_pools)
         return self.capability[attribute.name.endswith("MINOR")]
 
     def _cuDevicePrimaryCtxRetain(self, device):
@@ -139,31 +233,76 @@ class Driver:
     def _cuCtxPopCurrent(self):
         return self.contexts.pop()
 
+    def _cuCtxSynchronize(self):
+        streams = [thing for thing in self.live.values() if isinstance(thing, SimulatedStream)]
+        for stream in (self._default_stream, *streams):
+            self._block_until(lambda stream=stream: self._advance(stream))
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        return mode
+
     def _cuMemAlloc(self, size):
-        if not size:
-            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
-        block = np.full(size, FRESH, np.uint8)
-        self.live[block.ctypes.data] = block
-        return block.ctypes.data
+        return self._allocate(size, "device", self._ordinal())
 
     def _cuMemFree(self, address):
-        self.memory(address, 0)
-        block = self.live.pop(address)
-        block[:] = FREED
-        self._retired.append(block)
+        """The real one waits for the device. Only the call that is made for that purpose may."""
+        if self.live[address].content.size == BARRIER_SIZE:
+            self._cuCtxSynchronize()
+        self._free(address, "device")
 
     def _cuMemHostAlloc(self, size, flags):
-        return self._cuMemAlloc(size)
+        return self._allocate(size, "pinned", None)
 
     def _cuMemFreeHost(self, address):
-        self._cuMemFree(address)
+        self._free(address, "pinned")
+
+    def _cuMemHostRegister(self, address, size, flags):
+        if self.find(address)[0] or self.find(address + size - 1)[0]:
+            raise Failure(Result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+        self._add(Memory("registered", None, _host_bytes(address, size)))
+
+    def _cuMemHostUnregister(self, address):
+        self._free(address, "registered")
+
+    def _cuMemHostGetFlags(self, address):
+        return self._cuPointerGetAttribute(None, address)
+
+    def _cuPointerGetAttribute(self, attribute, address):
+        found, _ = self.find(address)
+        if found is None:
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
+        return found.ordinal or 0
+
+    def _cuMemPoolCreate(self, properties):
+        return self.create({"ordinal": properties.location.id})
+
+    def _cuMemPoolSetAttribute(self, pool, attribute, value):
+        self.live[pool][attribute] = value
+
+    def _cuMemPoolTrimTo(self, pool, keep):
+        self.live[pool]["kept"] = keep
+
+    def _cuMemPoolDestroy(self, pool):
+        self._destroy(pool)
+
+    def _cuMemAllocFromPoolAsync(self, size, pool, stream):
+        address = self._allocate(size, "stream-ordered", self.live[pool]["ordinal"])
+        memory = self.live[address]
+        self.enqueue(stream, lambda: setattr(memory, "usable", True))
+        return address
+
+    def _cuMemFreeAsync(self, address, stream):
+        if self.stream(stream).work:
+            self.violations.append("a free was queued behind other work")
+        self._free(address, "stream-ordered")
 
     def _copy(self, host, device, size, stream, *, upload):
-        pinned = host in self.live
+        pinned, offset = self.find(host)
+        if pinned and offset + size > pinned.content.size:
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
 
         def work():
-            pageable = (ctypes.c_uint8 * size).from_address(host)
-            near = self.memory(host, size) if pinned else np.ctypeslib.as_array(pageable)
+            near = self.memory(host, size, on_host=True) if pinned else _host_bytes(host, size)
             far = self.memory(device, size)
             np.copyto(*((far, near) if upload else (near, far)))
 
@@ -177,42 +316,80 @@ class Driver:
     def _cuMemcpyDtoHAsync(self, host, device, size, stream):
         self._copy(host, device, size, stream, upload=False)
 
+    def _cuMemcpyDtoDAsync(self, target, source, size, stream):
+        if abs(target - source) < size:
+            self.violations.append("a copy between ranges that overlap")
+        self.enqueue(
+            stream, lambda: np.copyto(self.memory(target, size), self.memory(source, size))
+        )
+
     def _cuMemsetD8Async(self, address, value, size, stream):
         self.enqueue(stream, lambda: self.memory(address, size).fill(value))
+
+    def _cuModuleLoadData(self, image):
+        return self.create(image)
+
+    def _cuModuleGetFunction(self, module, name):
+        if name not in self.live[module]:
+            raise Failure(Result.CUDA_ERROR_NOT_FOUND)
+        return getattr(kernels, name.decode())
+
+    def _cuModuleUnload(self, module):
+        self._destroy(module)
+
+    def _cuLaunchKernel(self, function, *settings):
+        *shape, _, stream, arguments, _ = settings
+        if not all(shape):
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
+        self.enqueue(stream, function(self, ctypes.c_void_p.from_address(arguments).value))
 
     def _cuStreamCreate(self, flags):
         if flags != real.CUstream_flags.CU_STREAM_NON_BLOCKING:
             self.violations.append("a blocking stream")
         return self.create(SimulatedStream())
 
-    def _cuStreamSynchronize(self, stream):
-        if self.live[stream].recording is not None:
+    def _cuStreamSynchronize(self, handle):
+        stream = self.stream(handle)
+        if stream.recording is not None:
             raise Failure(Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
-        self._flush(self.live[stream])
+        self._block_until(lambda: self._advance(stream))
+
+    def _cuStreamQuery(self, stream):
+        if self.stream(stream).work:
+            raise Failure(Result.CUDA_ERROR_NOT_READY)
+
+    def _cuStreamIsCapturing(self, stream):
+        return int(self.stream(stream).recording is not None)
+
+    def _cuStreamWaitEvent(self, stream, event, flags):
+        record = self.live[event]
+        self.enqueue(stream, lambda: self._reach(record))
+
+    def _cuStreamWaitValue32(self, stream, address, value, flags):
+        self.enqueue(stream, lambda: ctypes.c_uint32.from_address(address).value >= value)
 
     def _cuStreamDestroy(self, stream):
         if not self.sticky:
-            self._flush(self.live[stream])  # As on a GPU, its work still runs.
+            self._advance(self.stream(stream))  # As on a GPU, its work still runs.
         self._destroy(stream)
 
     def _cuEventCreate(self, flags):
         return self.create({"stream": None})
 
     def _cuEventRecord(self, event, stream):
-        record = self.live[event] = {"stream": self.live[stream], "looks": 0}
+        record = self.live[event] = {"stream": self.stream(stream), "looks": 0}
         self.enqueue(stream, lambda: record.update(stream=None, time=self.clock))
 
     def _cuEventQuery(self, event):
         record = self.live[event]
         if record["stream"] is not None:
             record["looks"] += 1
-            if self.held or record["looks"] < 3:
+            if self.held or record["looks"] < 3 or not self._reach(record):
                 raise Failure(Result.CUDA_ERROR_NOT_READY)
-            self._flush(record["stream"])
 
     def _cuEventSynchronize(self, event):
-        if (stream := self.live[event]["stream"]) is not None:
-            self._flush(stream)
+        record = self.live[event]
+        self._block_until(lambda: self._reach(record))
 
     def _cuEventElapsedTime(self, start, end):
         """Each piece of work takes a millisecond."""
@@ -240,3 +417,7 @@ class Driver:
 
     def _cuGraphExecDestroy(self, graph):
         self._destroy(graph)
+
+
+def _host_bytes(address, size):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))

@@ -1,5 +1,6 @@
 """Putting the simulation under the package, and checking afterwards that it was used well."""
 
+import gc
 import sys
 from contextlib import contextmanager
 
@@ -7,15 +8,47 @@ import pytest
 
 from asynctrt.backends.tensorrt import library
 from asynctrt.cuda import device, driver
-from asynctrt.memory import buffers
+from asynctrt.memory import blocks, fence, reclaim, strided
 
 VERSIONS = {"tensorrt": "10.16.1", "tensorrt_rtx": "1.4.0", "tensorrt_lean": "11.4.0"}
 
 
 def forget():
-    for cached in (driver.api, device.get_device, library.load_library):
+    for cached in (driver.api, library.load_library, blocks._warn_once):
         cached.cache_clear()
-    buffers._warn_of_pageable_memory.cache_clear()
+    device.opened.clear()
+    fence.spare_events.clear()
+
+
+def release_everything():
+    """Also what is otherwise kept for the life of the process."""
+    reclaim.flush()
+    with reclaim._doing_slow_jobs:
+        while blocks.heaps:
+            gpu, heap = blocks.heaps.popitem()
+            with gpu:
+                heap.close()
+        while strided.kernels:
+            gpu, kernel = strided.kernels.popitem()
+            with gpu:
+                driver.release("cuModuleUnload", kernel.module)
+
+
+def leaks(simulated):
+    """What is still allocated once the GPUs are idle and the garbage has been collected."""
+    simulated.loop_thread, simulated.held, simulated.faults = None, False, {}
+    simulated.sticky = None
+    for gpu in device.opened.values():
+        with gpu:
+            driver.call("cuCtxSynchronize")
+    for _ in range(3):
+        reclaim.flush()
+        reclaim.flush()  # The first may have dropped something whose own end queues a job.
+        if len(simulated.live) <= 2 * len(blocks.heaps) + len(strided.kernels):
+            break
+        gc.collect()
+    release_everything()
+    return simulated.live
 
 
 @contextmanager
@@ -24,6 +57,9 @@ def simulate(package="tensorrt"):
     from tests.simulation import tensorrt
     from tests.simulation.driver import Driver
 
+    if device.opened:  # A real GPU's memory must not be freed through the simulation.
+        gc.collect()
+        release_everything()
     simulated = Driver()
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv(library.PACKAGE_VARIABLE, raising=False)
@@ -37,7 +73,8 @@ def simulate(package="tensorrt"):
         try:
             yield simulated
         finally:
+            leaked = leaks(simulated)
             forget()
-    assert simulated.violations == []
-    assert simulated.live == {}
+    assert simulated.violations == [], simulated.violations
+    assert leaked == {}, leaked
     assert simulated.contexts == []

@@ -171,8 +171,6 @@ class IRuntimeConfig:
 
 
 class ICudaEngine:
-    device_memory_size_v2 = 1024
-
     def __init__(self, logger, model, ranges):
         model = onnx.load_from_string(model)
         self._logger = logger
@@ -183,6 +181,13 @@ class ICudaEngine:
         self._outputs = {value.name: ITensor(value) for value in model.graph.output}
         self._tensors = self._inputs | self._outputs
         _count(self)
+
+    @property
+    def device_memory_size_v2(self):
+        return self._activations([self.get_tensor_profile_shape(n, 0)[2] for n in self._inputs])
+
+    def _activations(self, shapes):
+        return 1024 + sum(map(math.prod, shapes))
 
     @property
     def num_io_tensors(self):
@@ -234,6 +239,9 @@ class IExecutionContext:
 
     def set_device_memory(self, memory, size):
         self._activations = (memory, size)
+
+    def update_device_memory_size_for_shapes(self):
+        return self._engine._activations([self._shapes[name] for name in self._engine._inputs])
 
     def set_tensor_address(self, name, memory):
         self._addresses[name] = memory
@@ -293,7 +301,10 @@ class IExecutionContext:
             size = math.prod(shapes[name]) * dtype.itemsize
             return _driver.memory(self._addresses[name], size).view(dtype).reshape(shapes[name])
 
-        _driver.memory(*self._activations)
+        address, size = self._activations
+        _driver.memory(address, size)
+        if size < self._engine._activations([shapes[name] for name in self._engine._inputs]):
+            _driver.violations.append("too little activation memory")
         outputs = self._engine._run({name: tensor(name) for name in self._engine._inputs})
         for name, output in outputs.items():
             tensor(name)[...] = output

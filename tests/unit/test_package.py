@@ -19,13 +19,20 @@ def test_the_public_names():
         "RequestCancelled",
     }
     others = {"Decision", "InputSpec", "Pool", "Request", "Statistics", "TensorSpec", "open_pool"}
+    others |= {"MemoryPlan", "Stream", "Tensor", "pinned", "pinned_empty", "synchronize"}
     assert set(asynctrt.__all__) == {f"{name}Error" for name in errors} | others
     assert all(issubclass(getattr(asynctrt, f"{n}Error"), asynctrt.AsyncTRTError) for n in errors)
     assert issubclass(asynctrt.InputError, ValueError)
     assert public(asynctrt.Request) == {"result", "consumed", "cancel"}
     assert public(asynctrt.Pool) == {
         *("infer", "submit", "map", "statistics", "inputs", "outputs"),
-        *("device", "device_name", "streams", "max_batch", "batching", "graphs"),
+        *("device", "device_name", "streams", "max_batch", "batching", "graphs", "memory"),
+    }
+    assert public(asynctrt.Stream) == {"device", "handle", "synchronize"}
+    assert public(asynctrt.Tensor) == {
+        *("from_numpy", "from_dlpack", "empty", "empty_like", "zeros", "ones", "full"),
+        *("shape", "strides", "dtype", "device", "ndim", "size", "nbytes", "contiguous", "address"),
+        *("reshape", "transpose", "fill", "copy_from", "copy", "to", "numpy"),
     }
 
 

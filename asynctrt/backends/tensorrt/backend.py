@@ -1,20 +1,21 @@
 """Opening a model on a GPU: one engine, and warmed-up slots that share it."""
 
 import logging
-import math
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
+from asynctrt.backends.planning import check_early, input_sizes, plan_memory
 from asynctrt.backends.protocol import Options
 from asynctrt.backends.ranges import resolve_inputs
 from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
-from asynctrt.backends.tensorrt.sizing import graph_shapes, measure_outputs
+from asynctrt.backends.tensorrt.sizing import graph_shapes, measure_activations, measure_outputs
 from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.cuda.device import Device
-from asynctrt.errors import AsyncTRTError
+from asynctrt.errors import AsyncTRTError, DeviceError
+from asynctrt.memory import reclaim
 from asynctrt.spec import Decision, InputSpec, Shapes
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,8 @@ class TensorRTBackend:
     def __init__(self, library: Library, device: Device, source: Source, options: Options) -> None:
         library.warn_if_unsupported(device)
         self._device = device
-        self.device = f"cuda:{device.ordinal}"
+        self.gpu: Device | None = device
+        self.device = str(device)
         self.device_name = f"{device.name}, {library}"
         self.survives_bad_values = False
         self.graphs = Decision(False, "graphs=False was passed")
@@ -37,13 +39,25 @@ class TensorRTBackend:
             engine = stack.enter_context(closing(Engine(library)))
             self.inputs = self._load(engine, source, options)
             self.outputs = engine.outputs
+            check_early(options, engine.size, self.inputs)
+            activations = engine.activation_size
             with closing(engine.create_context(for_graphs=False)) as context:
                 output_sizes, valid_shapes = measure_outputs(context, self.inputs, self.outputs)
                 wanted = graph_shapes(context, self.inputs)
-            input_sizes = [math.prod(s.max_shape) * s.dtype.itemsize for s in self.inputs]
+                if options.memory_limit is not None and engine.is_narrowed_by(self.inputs):
+                    activations = measure_activations(context, self.inputs, wanted)
+            sizes = input_sizes(self.inputs) + output_sizes
+            self.memory = plan_memory(
+                options,
+                DEFAULT_STREAMS,
+                weights=engine.size,
+                activations=activations,
+                buffers=sum(sizes),
+                pinned=sum(sizes),
+            )
             self.slots = [
-                GpuSlot(stack, device, engine, input_sizes + output_sizes)
-                for _ in range(options.streams or DEFAULT_STREAMS)
+                GpuSlot(stack, device, engine, sizes, activations)
+                for _ in range(self.memory.streams)
             ]
             for slot in self.slots:
                 slot.warm_up(valid_shapes)
@@ -52,15 +66,21 @@ class TensorRTBackend:
             self._stack = stack.pop_all()
 
     def close(self) -> None:
-        with self._device:
+        for slot in self.slots:  # First, so that the stall below does not last as long as a run.
+            with suppress(DeviceError):
+                slot.wait()
+        with reclaim.stalling(), self._device:
             self._stack.close()
         self.slots = []
 
     def _load(self, engine: Engine, source: Source, options: Options) -> list[InputSpec]:
         if not source.is_onnx:
-            engine.load(source.read(), str(source))
+            plan = source.read()
+            check_early(options, len(plan), ())
+            engine.load(plan, str(source))
             return resolve_inputs(engine.inputs, options)
         plan, inputs = build_engine(engine.library, source, options, self._device.capability)
+        check_early(options, memoryview(plan).nbytes, inputs)
         engine.load(plan, f"the engine built from {source}")
         by_name = {spec.name: spec for spec in inputs}
         return [by_name[tensor.name] for tensor in engine.inputs]
@@ -74,7 +94,8 @@ class TensorRTBackend:
         except AsyncTRTError as error:
             for slot in self.slots:
                 slot.drop_graphs()
-            logger.warning("CUDA graphs are off, so launches cost more CPU: %s", error)
+            # As text, since a kept record would keep the error's frames, and so the buffers.
+            logger.warning("CUDA graphs are off, so launches cost more CPU: %s", str(error))
             return Decision(False, f"the capture failed: {error}")
         self.graph_shapes = wanted
         listed = ", ".join(str(shapes[0]) for shapes in wanted)

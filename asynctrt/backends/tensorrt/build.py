@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from asynctrt.backends.planning import check_early
 from asynctrt.backends.protocol import Options
 from asynctrt.backends.ranges import DeclaredInput, resolve_inputs
 from asynctrt.backends.source import Source
@@ -25,6 +26,7 @@ def build_engine(
 
     declared = [_describe(library, network.get_input(i)) for i in range(network.num_inputs)]
     inputs = resolve_inputs(declared, options)
+    check_early(options, None, inputs)
     if dynamic := [spec for spec in inputs if FREE in spec.shape]:
         profile = checked(DeviceError, problem, builder.create_optimization_profile)
         for spec in dynamic:

@@ -4,7 +4,7 @@ TensorRT frees an object when its last reference goes, so each is held by one at
 here, which `close` clears while the device is current.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from asynctrt.backends.protocol import ShapeRange
@@ -13,8 +13,8 @@ from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, InputError, ModelError
-from asynctrt.memory.buffers import DeviceBuffer
-from asynctrt.spec import FREE, Shapes, TensorSpec
+from asynctrt.memory.buffers import Buffer
+from asynctrt.spec import FREE, InputSpec, Shapes, TensorSpec
 
 
 class Engine:
@@ -22,6 +22,7 @@ class Engine:
         self.library = library
         self.inputs: list[DeclaredInput] = []
         self.outputs: list[TensorSpec] = []
+        self.size = 0  # Of the plan, which is nearly all weights.
         self.activation_size = 0
         self._runtime: Any = None
         self._engine: Any = None
@@ -41,8 +42,13 @@ class Engine:
         )
         for index in range(self._engine.num_io_tensors):
             self._describe(self._engine.get_tensor_name(index))
+        self.size = memoryview(plan).nbytes
         self.activation_size = self._engine.device_memory_size_v2
         self._settings = library.context_settings(self._engine)
+
+    def is_narrowed_by(self, inputs: Sequence[InputSpec]) -> bool:
+        pairs = zip(self.inputs, inputs, strict=True)
+        return any(own.profile and own.profile.max != spec.max_shape for own, spec in pairs)
 
     def create_context(self, *, for_graphs: bool) -> "Context":
         problem = "cannot create an execution context; if memory is short, lower streams="
@@ -88,13 +94,24 @@ class Context:
         self._context = context
         self._shapes: Shapes | None = None
         self._output_shapes: Shapes = ()
+        self._scarce_activations: Buffer | None = None
 
-    def bind(self, activations: DeviceBuffer, tensors: Mapping[str, DeviceBuffer]) -> None:
+    def bind(self, activations: Buffer, tensors: Mapping[str, Buffer]) -> None:
         def bind_all() -> bool:
-            self._context.set_device_memory(activations.address, activations.size)
             return all(self._context.set_tensor_address(n, b.address) for n, b in tensors.items())
 
         checked(DeviceError, "cannot give a context its memory", bind_all)
+        if activations.size < self._engine.activation_size:
+            self._scarce_activations = activations  # TensorRT takes it only for given shapes.
+        else:
+            self._set_activations(activations)
+
+    def activations_needed(self) -> int:
+        """For the shapes that are set."""
+        problem = "cannot tell how much activation memory these shapes need"
+        return int(
+            checked(DeviceError, problem, self._context.update_device_memory_size_for_shapes)
+        )
 
     def set_shapes(self, shapes: Shapes) -> Shapes:
         """Set the inputs' shapes, and return the outputs' shapes that follow from them."""
@@ -117,6 +134,13 @@ class Context:
                     f"the size of output {spec.name!r} depends on the input's values, which is "
                     "not supported on a GPU"
                 )
+        if (activations := self._scarce_activations) is not None:
+            if self.activations_needed() > activations.size:
+                raise InputError(
+                    f"inputs of shapes {named} need more activation memory than any corner of the "
+                    "inputs' range; make them the opt shapes in shapes="
+                )
+            self._set_activations(activations)
         self._shapes, self._output_shapes = shapes, found
         return found
 
@@ -129,3 +153,10 @@ class Context:
 
     def close(self) -> None:
         self._context = None
+
+    def _set_activations(self, activations: Buffer) -> None:
+        def give() -> bool:
+            self._context.set_device_memory(activations.address, activations.capacity)
+            return True
+
+        checked(DeviceError, "cannot give a context its memory", give)

@@ -38,6 +38,18 @@ def measure_outputs(
     return sizes, valid[0]
 
 
+def measure_activations(
+    context: Context, inputs: Sequence[InputSpec], captured: Sequence[Shapes]
+) -> int:
+    """The most activation memory that any corner of the range needs, or any captured shape."""
+    largest = 0
+    for shapes in (*_corners(inputs), *captured):
+        with suppress(InputError):
+            context.set_shapes(shapes)
+            largest = max(largest, context.activations_needed())
+    return largest
+
+
 def _corners(inputs: Sequence[InputSpec]) -> Iterator[Shapes]:
     yield tuple(spec.opt_shape for spec in inputs)
     yield tuple(spec.min_shape for spec in inputs)

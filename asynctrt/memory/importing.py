@@ -1,0 +1,124 @@
+"""Borrowing other libraries' arrays, ordered after the streams that produce them."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, TypeAlias
+
+from asynctrt.cuda.device import Device, any_device, get_device
+from asynctrt.cuda.driver import api, call
+from asynctrt.cuda.stream import LEGACY_STREAM, Stream
+from asynctrt.errors import AsyncTRTError, DeviceError, InputError
+from asynctrt.memory import dlpack
+from asynctrt.memory.dtypes import as_dtype
+from asynctrt.memory.fence import fence_if_busy
+from asynctrt.memory.frameworks import recognise
+from asynctrt.memory.geometry import as_integers
+from asynctrt.memory.region import Region
+
+Admit: TypeAlias = Callable[[int], Device]
+"""Turns a GPU's ordinal into the device, or raises if an array may not be there."""
+
+
+def borrow_from_gpu(
+    value: Any, admit: Admit = get_device, *, lasting: bool = False
+) -> Region | None:
+    """The array's memory, or None if it is not on a GPU.
+
+    With `lasting`, later work on the producer's stream is followed too, where that is known.
+    """
+    try:
+        if known := recognise(value):
+            device = admit(known.ordinal)
+            region = _region(known.description, known.owner, device)
+            if lasting:
+                region.buffer.block.users.append(known.stream)
+            else:
+                _order_after(region, device, known.stream.handle)
+            return region
+        if hasattr(value, "__dlpack_device__"):
+            return _by_dlpack(value, admit)
+        interface = getattr(value, "__cuda_array_interface__", None)
+        return None if interface is None else _by_interface(value, interface, admit)
+    except AsyncTRTError:
+        raise
+    except Exception as error:  # Producers refuse with errors of every kind.
+        raise _unreadable(value, error) from error
+
+
+def borrow_from_host(value: Any) -> Region:
+    """The memory of a host array that speaks DLPack."""
+    try:
+        if hasattr(value, "resolve_neg"):  # torch exports neither a gradient nor a pending sign.
+            value = value.detach().resolve_neg()
+        if value.__dlpack_device__()[0] not in (dlpack.CPU, dlpack.CUDA_HOST):
+            raise BufferError("it is neither in host memory nor on an NVIDIA GPU")
+        capsule = _capsule(value, None)
+    except Exception as error:
+        raise _unreadable(value, error) from error
+    return _region(dlpack.read(capsule), capsule, None)
+
+
+def _by_dlpack(value: Any, admit: Admit) -> Region | None:
+    kind, ordinal = value.__dlpack_device__()
+    if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        return None
+    device = admit(ordinal)
+    # The producer makes this stream wait. A shared one would make each array wait for all before.
+    with device, closing(Stream()) as gate:
+        capsule = _capsule(value, int(gate))
+        region = _region(dlpack.read(capsule), capsule, device)
+        _order_after(region, device, int(gate))
+    return region
+
+
+def _capsule(value: Any, stream: int | None) -> object:
+    try:
+        return value.__dlpack__(stream=stream, max_version=dlpack.VERSION)
+    except TypeError:  # It predates DLPack 1.0.
+        return value.__dlpack__(stream=stream)
+
+
+def _by_interface(value: object, interface: dict[str, Any], admit: Admit) -> Region:
+    if interface.get("mask") is not None:
+        raise BufferError("it has a mask")
+    address, read_only = interface["data"]
+    shape = as_integers("its shape", interface["shape"])
+    strides = interface.get("strides")
+    strides = None if strides is None else as_integers("its strides", strides)
+    if min(shape, default=0) < 0 or (strides is not None and len(strides) != len(shape)):
+        raise BufferError(f"the shape {shape} and strides {strides} describe no array")
+    dtype = as_dtype(interface["typestr"])
+    device = admit(any_device().ordinal if 0 in shape else _ordinal_of(address))
+    region = _region(dlpack.Description(address, shape, dtype, strides, read_only), value, device)
+    # Before version 3 there is no stream to name, and None means that the data is ready.
+    stream = interface.get("stream", LEGACY_STREAM)
+    if stream is not None:
+        _order_after(region, device, stream or LEGACY_STREAM)
+    return region
+
+
+def _ordinal_of(address: int) -> int:
+    with any_device():
+        attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        try:
+            return int(call("cuPointerGetAttribute", attribute, address))
+        except DeviceError:
+            raise BufferError(f"CUDA does not know its address, {address:#x}") from None
+
+
+def _region(found: dlpack.Description, owner: object, device: Device | None) -> Region:
+    address, shape, dtype, strides, read_only = found
+    size = dtype.itemsize
+    if device and (address % size or (strides and any(step % size for step in strides))):
+        raise InputError(f"a GPU array's address and strides must be multiples of {size} bytes")
+    return Region.borrowed(address, shape, dtype, strides, owner, device, read_only)
+
+
+def _order_after(region: Region, device: Device, stream: int) -> None:
+    with device:
+        if fence := fence_if_busy(device, stream):
+            region.buffer.block.fences.add(fence)
+
+
+def _unreadable(value: object, error: Exception) -> InputError:
+    return InputError(f"cannot read this {type(value).__name__} in place: {error}")

@@ -1,0 +1,155 @@
+"""Data that is on the GPU already, or pinned; and how much memory a pool takes."""
+
+import asyncio
+import statistics
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+
+import numpy as np
+import onnx
+
+import asynctrt
+from asynctrt import Tensor
+from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.tensorrt.library import load_library
+from asynctrt.cuda.device import get_device
+from asynctrt.cuda.driver import call
+from asynctrt.cuda.stream import Stream
+from asynctrt.memory.buffers import Buffer
+from tests import models
+from tests.benchmarks.bare import Lane, ceiling
+from tests.benchmarks.integrity import memory_in_use
+from tests.benchmarks.speed import CALLERS, LANES, SECONDS, interleave, throughput
+from tests.foreign import copied_bytes
+
+CEILING = "Full batches with no upload: the ceiling"
+BARE_COPY = "A bare copy from cuMemHostAlloc memory"
+UPLOAD = 64 << 20
+MIB = 1 << 20
+
+
+async def run(report, folder):
+    await on_the_gpu(report, folder)
+    await upload(report)
+    await opens(report)
+
+
+def gpu_arrays(images):
+    """The images as each installed library's arrays."""
+    kinds = {"Tensor": [Tensor.from_numpy(image).to("cuda") for image in images]}
+    for name, make in (("torch", "as_tensor"), ("cupy", "asarray")):
+        try:
+            library = __import__(name)
+        except ImportError:
+            continue
+        options = {"device": "cuda"} if name == "torch" else {}
+        kinds[name] = [getattr(library, make)(image, **options) for image in images]
+    return kinds
+
+
+async def on_the_gpu(report, folder):
+    report.heading(f"ResNet-50, fp32 inputs on the GPU, {CALLERS} callers")
+    model = onnx.load(folder / "resnet50.onnx")
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    plan = models.engine(model.SerializeToString())
+    photos = np.load(folder / "resnet50.npz")["images"].astype(np.float32)
+    images = [np.roll(photos[None, index % 2], index, axis=2) for index in range(CALLERS)]
+    kinds = gpu_arrays(images)
+
+    with get_device(0), ExitStack() as stack:
+        engine = stack.enter_context(closing(Engine(load_library())))
+        engine.load(plan, "ResNet-50")
+        lanes = [Lane(stack, engine, np.concatenate(images[:32])) for _ in range(LANES)]
+
+        async def bare():
+            return ceiling(lanes, SECONDS, Lane.replay_without_upload)
+
+        asynctrt.synchronize()
+        before = memory_in_use()[0]
+        async with asynctrt.open_pool(plan) as pool:
+            taken = memory_in_use()[0] - before
+            measures = {CEILING: bare}
+            measures |= {n: partial(throughput, pool.infer, given) for n, given in kinds.items()}
+            keeping = partial(pool.infer, on_device=True)
+            measures["Tensor, outputs kept"] = partial(throughput, keeping, kinds["Tensor"])
+            found = await interleave(report, measures, "a second")
+            for name in kinds:
+                share = found[name][0] / found[CEILING][0]
+                label = f"{name} against the ceiling"
+                report.target(label, f"{share:.1%}", "at least 85%", share >= 0.85)
+            await chain(report, pool, kinds["Tensor"])
+    report.heading("ResNet-50's memory plan")
+    print(pool.memory)
+    report.figure("Device memory that opening took", f"{taken / MIB:,.0f} MiB")
+
+
+async def chain(report, pool, images):
+    softmax = models.model("(float[n, 1000] x) => (float[n, 1000] y)", "y = Softmax(x)")
+
+    async def both(image):
+        (logits,) = (await pool.infer(image, on_device=True)).values()
+        return (await second.infer(logits, on_device=True))["y"]
+
+    async with asynctrt.open_pool(softmax) as second:
+        with copied_bytes() as copied:
+            answers = await asyncio.gather(*map(both, images))
+    through_host = copied["HtoD"] + copied["DtoH"]
+    classes = [int(answer.numpy().argmax()) for answer in answers[:2]]
+    found = f"{through_host} bytes, classes {classes}"
+    met = not through_host and copied["DtoD"] and classes == [285, 967]
+    report.target("Chained to a second pool: through the host", found, "0, [285, 967]", met)
+
+
+async def upload(report):
+    report.heading("Uploading 64 MiB")
+    width = UPLOAD // 4
+    first = models.model(
+        f"(float[1, {width}] x) => (float[1, 4] y)",
+        "y = Slice(x, starts, ends)",
+        starts=np.int64([0, 0]),
+        ends=np.int64([1, 4]),
+    )
+    gpu = get_device(0)
+    own, ordinary = np.ones((2, 1, width), np.float32)
+    target = Tensor.empty(own.shape, device="cuda")
+    with gpu, closing(Buffer.pinned(gpu, UPLOAD)) as source, closing(Stream()) as stream:
+        source.bytes()[:] = 1
+
+        def bare():
+            call("cuMemcpyHtoDAsync", target.address, source.address, UPLOAD, stream.handle)
+            stream.synchronize()
+
+        async with asynctrt.open_pool(first, streams=1) as pool, asynctrt.pinned(own):
+            calls = {
+                BARE_COPY: bare,
+                "pool.infer, pinned in place": partial(pool.infer, own),
+                "Tensor.copy_from, pinned in place": partial(target.copy_from, own),
+                "pool.infer, not pinned": partial(pool.infer, ordinary),
+            }
+            measures = {name: partial(bandwidth, call) for name, call in calls.items()}
+            found = await interleave(report, measures, "MB/s")
+    for name in (name for name in calls if "in place" in name):
+        share = found[name][0] / found[BARE_COPY][0]
+        report.target(name, f"{share:.1%}", "at least 90% of the bare copy", share >= 0.9)
+
+
+async def bandwidth(call):
+    times = []
+    for _ in range(30):
+        start = time.perf_counter()
+        if hasattr(result := call(), "__await__"):
+            await result
+        times.append(time.perf_counter() - start)
+    return UPLOAD / statistics.median(times) / 1e6
+
+
+async def opens(report):
+    report.heading("100 opens and closes, each with an output kept on the GPU")
+    plan, samples = models.engine(models.double(f"n, {1 << 18}"), 2), []
+    for _ in range(103):
+        async with asynctrt.open_pool(plan, streams=1) as pool:
+            await pool.infer(models.rows(0, width=1 << 18), on_device=True)
+        samples.append(memory_in_use())
+    for name, change in zip(("device", "pinned"), np.ptp(samples[3:], axis=0), strict=True):
+        report.target(f"Change in {name} memory", f"{change} bytes", "0", change == 0)
