@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # environment, where only tests/libraries looks.
 LIBRARIES := tensorrt-lean-cu13-10.16 tensorrt-lean-cu13-11 tensorrt-rtx-cu13-1.4 tensorrt-rtx-cu13-1.7
 
-.PHONY: demo demo-images test test-gpu lint libraries benchmarks
+.PHONY: demo demo-images test test-gpu memcheck lint libraries benchmarks
 
 demo: $(VENV)/has-examples $(VENV)/has-gpu
 	$(BIN)/python examples/search_text.py $(ARGS)
@@ -19,6 +19,12 @@ test: $(VENV)/has-test
 
 test-gpu: $(VENV)/has-test $(VENV)/has-gpu
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
+
+# Some tests make CUDA calls fail on purpose, so only bad accesses are reported.
+memcheck: $(VENV)/has-test $(VENV)/has-gpu
+	compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+		$(BIN)/python -m pytest -q -m gpu -k "not trio and not uvloop" \
+		tests/memory tests/pool/test_in_place.py tests/pool/test_outputs.py
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

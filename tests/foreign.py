@@ -12,7 +12,7 @@ from asynctrt import Tensor
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api, call
 from asynctrt.cuda.stream import Event, Stream
-from asynctrt.memory import dlpack, reclaim, strided
+from asynctrt.memory import dlpack, kernels, reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.fence import Fence
 
@@ -44,7 +44,7 @@ def latch(stream):
 def _ready_for_a_latch(gpu):
     """A free or a module's load waits for the whole device, so none may be outstanding."""
     with gpu:
-        strided.load(gpu)
+        kernels.load(gpu)
     reclaim.flush()
     return Buffer.pinned(gpu, 4)
 
@@ -95,7 +95,7 @@ def raw_stream():
 
 @contextmanager
 def copied_bytes():
-    """Counts the bytes of each kind of copy that is made outside a graph."""
+    """Counts the bytes uploaded and downloaded. A batch of plain host arrays may hide them."""
     counts = Counter()
 
     def counting(name, original):
@@ -106,7 +106,7 @@ def copied_bytes():
         return copy
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("HtoD", "DtoH", "DtoD"):
+        for name in ("HtoD", "DtoH"):
             function = f"cuMemcpy{name}Async"
             patch.setattr(api(), function, counting(name, getattr(api(), function)))
         yield counts

@@ -2,7 +2,7 @@
 
 import threading
 
-from asynctrt.cuda.driver import api, call, initialise
+from asynctrt.cuda.driver import api, call, check, initialise
 from asynctrt.errors import DeviceError
 
 opened: dict[int, "Device"] = {}
@@ -42,10 +42,13 @@ class Device:
         return f"cuda:{self.ordinal}"
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent", self._context)
+        # Not through `call`, because this is done for each GPU array that a pool is given.
+        if status := api().cuCtxPushCurrent(self._context)[0]:
+            check("cuCtxPushCurrent", status)
 
     def __exit__(self, *exc_info: object) -> None:
-        call("cuCtxPopCurrent")
+        if status := api().cuCtxPopCurrent()[0]:
+            check("cuCtxPopCurrent", status)
 
 
 def get_device(ordinal: int) -> Device:

@@ -1,11 +1,23 @@
 """CUDA graphs: work recorded once, and replayed with one quick call."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from asynctrt.cuda.driver import api, call, release
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
+
+
+@contextmanager
+def sparing_captures() -> Iterator[None]:
+    """Outside this block, a query or a free breaks a capture that torch has under way."""
+    exchange = api().cuThreadExchangeStreamCaptureMode
+    status, earlier = exchange(api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        if not status:
+            exchange(earlier)
 
 
 class Graph:

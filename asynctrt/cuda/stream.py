@@ -10,10 +10,9 @@ _NOT_READY = 600
 def is_idle(stream: int) -> bool:
     """Whether a stream, which may be another library's, has finished all its work."""
     (status,) = api().cuStreamQuery(stream)
-    if status == _NOT_READY:
-        return False
-    check("cuStreamQuery", status)
-    return True
+    if status and status != _NOT_READY:
+        check("cuStreamQuery", status)
+    return not status
 
 
 def is_capturing(stream: int) -> bool:

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.driver import call
+from asynctrt.cuda.graph import sparing_captures
 from asynctrt.cuda.heap import Heap
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
@@ -36,11 +37,8 @@ heaps: dict[Device, Heap] = {}
 _spare_pinned: list[tuple[int, int, Device]] = []
 
 
-class ForeignStream(NamedTuple):
-    """Another library's stream, and whatever keeps its handle valid."""
-
-    handle: int
-    keeper: object = None
+ForeignStream: TypeAlias = tuple[int, object]
+"""The handle of another library's stream, and whatever keeps it valid."""
 
 
 class Block:
@@ -64,7 +62,7 @@ class Block:
         fences = list(self.fences)
         if self.users and self.device:
             users = list(self.users)  # This keeps their handles valid meanwhile.
-            for handle in {user.handle for user in users}:
+            for handle in {handle for handle, _ in users}:
                 if fence := fence_if_busy(self.device, handle):
                     fences.append(fence)
         return fences
@@ -88,14 +86,14 @@ class _Exposed:
 
 
 class _Allocation:
-    __slots__ = ("_give_back",)
+    __slots__ = ("_arguments", "_give_back")
 
     def __init__(self, give_back: Callable[..., None], *arguments: Any) -> None:
-        self._give_back = partial(give_back, *arguments)
+        self._give_back, self._arguments = give_back, arguments
 
     def __del__(self) -> None:
         try:  # noqa: SIM105 - At exit, the module's names may be gone.
-            self._give_back()
+            self._give_back(*self._arguments)
         except Exception:
             pass
 
@@ -201,7 +199,7 @@ def _trim(completely: bool) -> None:
     if completely:
         _shrink_spare_pinned(0)
     for device, heap in list(heaps.items()):
-        with reclaim.stalling(), device:
+        with reclaim.stalling(), device, sparing_captures():
             heap.trim(0 if completely else _IDLE_HEAP)
 
 

@@ -16,7 +16,7 @@ _SOLE_OWNER = 2
 class Buffer:
     """Its views, its arrays and the stream locks on it are further owners of its block.
 
-    `LockingStream.allocate` makes the stream-ordered kind.
+    `LockingStream.allocate` makes the stream-ordered kind, and `Region.borrowed` the borrowed.
     """
 
     __slots__ = ("_allocate", "address", "block", "size")
@@ -46,11 +46,6 @@ class Buffer:
     @classmethod
     def on_device(cls, device: Device, size: int) -> "Buffer":
         return cls.allocated(partial(device_block, device), size)
-
-    @classmethod
-    def borrowed(cls, address: int, size: int, owner: object, device: Device | None) -> "Buffer":
-        """Memory that `owner` frees. We only keep `owner` alive."""
-        return cls(Block(address, size, owner, device), address, size)
 
     @property
     def capacity(self) -> int:

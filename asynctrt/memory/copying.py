@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asynctrt.memory import pins, strided
+from asynctrt.memory import kernels, pins
 from asynctrt.memory.allocating import device_region
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
@@ -18,8 +18,8 @@ def is_direct(region: Region) -> bool:
 
 def copy_direct(work: LockingStream, target: Region, source: Region) -> None:
     """Both must be direct, and of one shape and dtype, and at least one on the device."""
-    work.follow(source.buffer)
-    work.follow(target.buffer)
+    work.use(source.buffer)
+    work.use(target.buffer)
     if source.device is target.device and target.overlaps(source):
         source = _packed(work, source)
     if target.contiguous and source.contiguous:
@@ -27,7 +27,7 @@ def copy_direct(work: LockingStream, target: Region, source: Region) -> None:
     elif target.device is None:
         work.copy(target.buffer, _packed(work, source).buffer)
     else:
-        strided.copy(work, target, source if source.device else _packed(work, source))
+        kernels.copy_strided(work, target, source if source.device else _packed(work, source))
 
 
 def upload(work: LockingStream, target: Region, source: Region, bounce: Buffer | None) -> None:
@@ -55,12 +55,12 @@ def download(work: LockingStream, target: Region, source: Region) -> None:
 
 
 def fill(work: LockingStream, target: Region, element: Array) -> None:
-    work.follow(target.buffer)
+    work.use(target.buffer)
     pattern = element.tobytes()
     if target.contiguous and len(set(pattern)) == 1:
         work.fill(target.buffer, pattern[0])
     else:
-        strided.fill(work, target, pattern)
+        kernels.fill_strided(work, target, pattern)
 
 
 def _packed(work: LockingStream, source: Region) -> Region:
@@ -68,7 +68,7 @@ def _packed(work: LockingStream, source: Region) -> Region:
     if source.contiguous:
         work.copy(packed.buffer, source.buffer)
     else:
-        strided.copy(work, packed, source)
+        kernels.copy_strided(work, packed, source)
     return packed
 
 

@@ -6,6 +6,7 @@ is known to stay valid, and any other loan is held past all the work on the devi
 """
 
 from asynctrt.cuda.device import Device
+from asynctrt.cuda.graph import sparing_captures
 from asynctrt.cuda.stream import LEGACY_STREAM, PER_THREAD_STREAM, is_capturing
 from asynctrt.errors import DeviceError
 from asynctrt.memory import reclaim
@@ -14,7 +15,7 @@ from asynctrt.memory.fence import fence_if_busy
 from asynctrt.memory.frameworks import current_streams
 
 NO_STREAM = -1
-_DEFAULT_STREAMS = (ForeignStream(LEGACY_STREAM), ForeignStream(PER_THREAD_STREAM))
+_DEFAULT_STREAMS = ((LEGACY_STREAM, None), (PER_THREAD_STREAM, None))
 
 
 class Loan:
@@ -46,8 +47,8 @@ class Loan:
     def _lock_to_streams(self) -> bool:
         block = self._block
         block.fences.difference_update([fence for fence in list(block.fences) if fence.passed])
-        with self._device:
-            for handle in {stream.handle for stream in self._streams}:
+        with self._device, sparing_captures():
+            for handle in {handle for handle, _ in self._streams}:
                 if is_capturing(handle):
                     return False
                 if fence := fence_if_busy(self._device, handle, [block]):
@@ -65,7 +66,7 @@ def lend(block: Block, device: Device, stream: int | None) -> Loan:
         for fence in block.pending():
             fence.hold_back(handle)
     known = [*_DEFAULT_STREAMS, *current_streams(device.ordinal)]
-    return Loan(block, device, [stream for stream in known if stream.handle == handle])
+    return Loan(block, device, [stream for stream in known if stream[0] == handle])
 
 
 def lend_blindly(block: Block, device: Device) -> Loan:

@@ -1,8 +1,7 @@
 """Borrowing other libraries' arrays, ordered after the streams that produce them."""
 
-from collections.abc import Callable
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any
 
 from asynctrt.cuda.device import Device, any_device, get_device
 from asynctrt.cuda.driver import api, call
@@ -11,12 +10,9 @@ from asynctrt.errors import AsyncTRTError, DeviceError, InputError
 from asynctrt.memory import dlpack
 from asynctrt.memory.dtypes import as_dtype
 from asynctrt.memory.fence import fence_if_busy
-from asynctrt.memory.frameworks import recognise
+from asynctrt.memory.frameworks import Admit, recognise
 from asynctrt.memory.geometry import as_integers
 from asynctrt.memory.region import Region
-
-Admit: TypeAlias = Callable[[int], Device]
-"""Turns a GPU's ordinal into the device, or raises if an array may not be there."""
 
 
 def borrow_from_gpu(
@@ -27,13 +23,12 @@ def borrow_from_gpu(
     With `lasting`, later work on the producer's stream is followed too, where that is known.
     """
     try:
-        if known := recognise(value):
-            device = admit(known.ordinal)
-            region = _region(known.description, known.owner, device)
+        if known := recognise(value, admit):
+            region, device, stream = known
             if lasting:
-                region.buffer.block.users.append(known.stream)
+                region.buffer.block.users.append(stream)
             else:
-                _order_after(region, device, known.stream.handle)
+                _order_after(region, device, stream[0])
             return region
         if hasattr(value, "__dlpack_device__"):
             return _by_dlpack(value, admit)
@@ -108,9 +103,6 @@ def _ordinal_of(address: int) -> int:
 
 def _region(found: dlpack.Description, owner: object, device: Device | None) -> Region:
     address, shape, dtype, strides, read_only = found
-    size = dtype.itemsize
-    if device and (address % size or (strides and any(step % size for step in strides))):
-        raise InputError(f"a GPU array's address and strides must be multiples of {size} bytes")
     return Region.borrowed(address, shape, dtype, strides, owner, device, read_only)
 
 

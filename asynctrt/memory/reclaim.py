@@ -22,7 +22,8 @@ from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 from asynctrt.cuda.device import Device
-from asynctrt.cuda.driver import api, call
+from asynctrt.cuda.driver import call
+from asynctrt.cuda.graph import sparing_captures
 from asynctrt.errors import DeviceError
 from asynctrt.memory.fence import Fence, spare_events
 
@@ -123,13 +124,16 @@ def _logging_failure() -> Iterator[None]:
 
 
 def _do(jobs: deque[Job], most: int = sys.maxsize) -> None:
-    for _ in range(min(len(jobs), most)):
-        device, free = jobs.popleft()
-        try:
-            with device:
-                free()
-        except DeviceError as error:
-            logger.info("%s", error)
+    left = min(len(jobs), most)
+    with _logging_failure():
+        while left:
+            with (device := jobs[0][0]):
+                while left and jobs[0][0] is device:
+                    left -= 1
+                    try:
+                        jobs.popleft()[1]()
+                    except DeviceError as error:
+                        logger.info("%s", error)
 
 
 def _do_quick_jobs(most: int) -> None:
@@ -238,13 +242,11 @@ class _Worker:
             _trim(completely=False)
 
     def _do_jobs(self, *, overdue: bool) -> None:
-        # In any other mode, a free here would break a capture that torch has under way.
-        relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        api().cuThreadExchangeStreamCaptureMode(relaxed)
-        _pass_barrier()
-        catch_up(sys.maxsize)
-        if overdue or not _fences:
-            _do_slow_jobs()
+        with sparing_captures():
+            _pass_barrier()
+            catch_up(sys.maxsize)
+            if overdue or not _fences:
+                _do_slow_jobs()
 
 
 def _forget_the_parent() -> None:

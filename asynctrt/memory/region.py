@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from asynctrt.cuda.device import Device
+from asynctrt.errors import InputError
 from asynctrt.memory import geometry
+from asynctrt.memory.blocks import Block
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.geometry import Strides
 from asynctrt.spec import Array, Shape
@@ -50,11 +52,16 @@ class Region:
         device: Device | None,
         read_only: bool = False,
     ) -> "Region":
+        """Memory that `owner` frees. We only keep `owner` alive."""
+        itemsize = dtype.itemsize
         if strides is None:
-            low, high = 0, math.prod(shape) * dtype.itemsize
+            low, high = 0, math.prod(shape) * itemsize
         else:
-            low, high = geometry.extent(shape, strides, dtype.itemsize)
-        buffer = Buffer.borrowed(address + low, high - low, owner, device)
+            low, high = geometry.extent(shape, strides, itemsize)
+        if device and math.gcd(address, *strides or ()) % itemsize:
+            raise InputError(f"a GPU array's address and strides must be multiples of {itemsize}")
+        start, size = address + low, high - low
+        buffer = Buffer(Block(start, size, owner, device), start, size)
         return cls(buffer, shape, dtype, strides, read_only)
 
     @classmethod

@@ -14,7 +14,7 @@ from anyio.lowlevel import checkpoint
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import call
 from asynctrt.errors import InputError
-from asynctrt.memory import reclaim, strided
+from asynctrt.memory import kernels, reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.fence import Fence
 from asynctrt.memory.transfers import LockingStream
@@ -50,7 +50,7 @@ class Stream:
         if self._device is not None:
             reclaim.start()
             with self._device:
-                strided.load(self._device)
+                kernels.load(self._device)
                 self._work = LockingStream(self._device)
             close = self._work.stream.close
             weakref.finalize(self, reclaim.free_soon, self._device, close).atexit = False

@@ -42,9 +42,10 @@ class LockingStream:
         for buffer in buffers:
             self._locked.append(buffer.block)
 
-    def follow(self, buffer: Buffer) -> None:
-        """Order what comes next after the work that other streams have on the buffer."""
+    def use(self, buffer: Buffer) -> None:
+        """Lock a buffer, and order what comes next after other streams' work on it."""
         block = buffer.block
+        self._locked.append(block)
         if block.fences or block.users:
             fences = block.pending()
             for fence in fences:
@@ -74,6 +75,10 @@ class LockingStream:
         if target.size:
             self.lock(target)
             call("cuMemsetD8Async", target.address, byte, target.size, self.stream.handle)
+
+    def point(self) -> Fence:
+        """A fence after the work so far, which holds no locks."""
+        return Fence(self.device, self._handle)
 
     def mark(self) -> Fence:
         """A fence after the work so far, which takes over its locks."""

@@ -160,10 +160,12 @@ class Batch:
         return spans
 
     def _stage_around_regions(self, staged: Sequence[Array]) -> None:
-        for sources, rows in zip(self._sources, self._spans(), strict=True):
-            for index, source in enumerate(sources):
-                if type(source) is not Region:
-                    staged[index][... if self.rows is None else rows] = source
+        for index, buffer in enumerate(staged):
+            column = [sources[index] for sources in self._sources]
+            if set(map(type, column)) != {Region}:
+                for source, rows in zip(column, self._spans(), strict=True):
+                    if type(source) is not Region:
+                        buffer[... if self.rows is None else rows] = source
 
 
 def _rejoin(job: Job, name: str, rows: Array, start: int) -> None:

@@ -94,9 +94,10 @@ class Checker:
             for spec, source in zip(self._specs, sources, strict=True)
         ]
 
-    def _in_order(self, inputs: Inputs) -> Sequence[object]:
+    def _in_order(self, inputs: Any) -> Sequence[object]:
         names = self._names
-        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        kind: Any = type(inputs)
+        if not _is_mapping(kind):
             if len(names) > 1:
                 raise InputError(f"the model has the inputs {names}; pass a dict with those keys")
             return (inputs,)
@@ -153,6 +154,11 @@ def tied_axes(specs: Sequence[InputSpec]) -> list[list[tuple[int, int]]]:
                 key = (name, spec.min_shape[axis], spec.max_shape[axis])
                 groups.setdefault(key, []).append((index, axis))
     return [group for group in groups.values() if len(group) > 1]
+
+
+@functools.lru_cache(64)
+def _is_mapping(kind: type) -> bool:
+    return issubclass(kind, Mapping)
 
 
 def _fits(spec: InputSpec, shape: Shape, first_axis: int) -> bool:

@@ -15,8 +15,6 @@ from asynctrt.spec import Array, TensorSpec
 Source: TypeAlias = Array | Region
 """An array is staged into a slot's pinned memory. A region is read by the GPU where it lies."""
 
-_PLAINLY_ON_THE_HOST = (np.ndarray, np.generic, list, tuple, int, float)
-
 
 class _Elsewhere(InputError):
     """The array is on another GPU than the pool."""
@@ -33,20 +31,18 @@ class Intake:
         except InputError as error:
             raise InputError(f"input {spec.name!r}: {error}") from error.__cause__
         if isinstance(source, Region):
-            return source if source.device else self._from_host(spec, source, held)
+            return source if source.buffer.block.device else self._from_host(spec, source, held)
         if pins.pins and not source.dtype.hasobject:
             return self._from_host(spec, Region.of_array(source), held, source)
         return source
 
     def _unwrap(self, spec: TensorSpec, value: object) -> Source:
-        if isinstance(value, Tensor):
+        if type(value) is Tensor:
             region = value._region
-            if region.device is not None:
-                self._admit(region.device.ordinal)
+            if device := region.buffer.block.device:
+                self._admit(device.ordinal)
                 _check_dtype(spec, region)
             return region
-        if isinstance(value, _PLAINLY_ON_THE_HOST):
-            return _as_array(value)
         try:
             borrowed = borrow_from_gpu(value, self._admit)
             if borrowed is not None:
@@ -59,7 +55,7 @@ class Intake:
             if (array := _try_as_array(value)) is None:
                 raise
             return array
-        if not hasattr(value, "__dlpack__"):
+        if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
             return _as_array(value)
         array = _try_as_array(value)
         return borrow_from_host(value) if array is None else array

@@ -3,14 +3,12 @@
 The other batches, which are the usual ones, copy each tensor whole, often inside their graph.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from asynctrt.backends.protocol import Port
 from asynctrt.cuda.device import Device
 from asynctrt.errors import ModelError
-from asynctrt.memory import blocks, copying, reclaim, strided
+from asynctrt.memory import blocks, copying, kernels, reclaim
 from asynctrt.memory.allocating import device_region
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
@@ -24,16 +22,6 @@ from asynctrt.spec import Shapes
 LARGE_KEEP = 32 << 20
 
 
-class _Share(NamedTuple):
-    """A part, and its place in the slot's tensors: rows `first` to `last`."""
-
-    job: Job
-    sources: Sequence[Source]
-    start: int  # Its first row within its request.
-    first: int
-    last: int
-
-
 class Route:
     def __init__(
         self,
@@ -42,27 +30,18 @@ class Route:
         launched: int | None,
         output_names: Sequence[str],
     ) -> None:
-        """`launched` is the rows in the launch, or None if it is one whole request."""
+        """`launched` is the rows in the launch, or None if it is one request and no more."""
+        self._parts = parts
+        self._sources = sources
         self._launched = launched
         self._names = output_names
-        self._shares = []
-        first = 0
-        for (job, start, stop), own in zip(parts, sources, strict=True):
-            last = first + (1 if launched is None else stop - start)
-            self._shares.append(_Share(job, own, start, first, last))
-            first = last
+        self._selective = any(job.selection and job.selection.routed for job, _, _ in parts)
 
     def is_quick(self, device: Device, output_size: int) -> bool:
-        if any(job.selection and job.selection.kept for job, *_ in self._shares) and (
-            device not in blocks.heaps or output_size > LARGE_KEEP
-        ):
+        keeps = self._selective and any(j.selection and j.selection.kept for j, _, _ in self._parts)
+        if keeps and (device not in blocks.heaps or output_size > LARGE_KEEP):
             return False
-        return device in strided.kernels or all(
-            source.contiguous
-            for share in self._shares
-            for source in share.sources
-            if type(source) is Region
-        )
+        return device in kernels.modules
 
     def check(self, output_shapes: Shapes) -> None:
         if self._launched is not None:
@@ -70,55 +49,78 @@ class Route:
 
     def send(self, work: LockingStream, ports: Sequence[Port]) -> None:
         for index, port in enumerate(ports):
-            staged = []
-            row = port.device.size // (self._launched or 1)
-            for share in self._shares:
-                source = share.sources[index]
-                if not isinstance(source, Region):
-                    staged.append(share)
+            staged: list[list[int]] = []
+            pieces: list[int] = []
+            offset, base = 0, port.device.address
+            for sources, size in zip(self._sources, self._sizes(port), strict=True):
+                source = sources[index]
+                if not size:
                     continue
-                target = _rows(port.device, row, share.first, share.last)
-                if source.contiguous:
-                    work.follow(source.buffer)
-                    work.copy(target, source.buffer)
+                if not isinstance(source, Region):
+                    _add_span(staged, offset, size)
+                elif source.contiguous and source.buffer.block.device:
+                    work.use(source.buffer)
+                    pieces += (base + offset, source.address, size)
                 else:
-                    copying.copy_direct(work, Region(target, source.shape, source.dtype), source)
-            for span in _merged(staged):
-                work.copy(_rows(port.device, row, *span), _rows(port.host, row, *span))
+                    target = Region(port.device.view(offset, size), source.shape, source.dtype)
+                    copying.copy_direct(work, target, source)
+                offset += size
+            kernels.copy_pieces(work, pieces)
+            for span in staged:
+                work.copy(port.device.view(*span), port.host.view(*span))
 
     def fetch(self, work: LockingStream, ports: Sequence[Port]) -> None:
         reclaim.catch_up()
         for name, port in zip(self._names, ports, strict=True):
-            downloaded = []
-            row = port.device.size // (self._launched or 1)
-            for share in self._shares:
-                selection = share.job.selection
-                if selection is None or name in selection.downloaded:
-                    downloaded.append(share)
-                elif name in selection.kept and not share.job.ended:
-                    source = _rows(port.device, row, share.first, share.last)
-                    work.copy(self._keep(work, name, port, share), source)
-            for span in _merged(downloaded):
-                work.copy(_rows(port.host, row, *span), _rows(port.device, row, *span))
+            sizes = self._sizes(port)
+            spans = self._select(work, name, port, sizes) if self._selective else [[0, sum(sizes)]]
+            for span in spans:
+                work.copy(port.host.view(*span), port.device.view(*span))
 
-    def _keep(self, work: LockingStream, name: str, port: Port, share: _Share) -> Buffer:
-        """Give the job an output of its own, and return the piece that this share fills."""
-        job, rows = share.job, share.last - share.first
+    def _sizes(self, port: Port) -> list[int]:
+        """Each part's bytes of a tensor."""
+        if self._launched is None:
+            return [port.device.size]
+        row = port.device.size // self._launched
+        return [(stop - start) * row for _, start, stop in self._parts]
+
+    def _select(
+        self, work: LockingStream, name: str, port: Port, sizes: list[int]
+    ) -> list[list[int]]:
+        """Copy out the parts that stay on the device. Returns the spans to download."""
+        downloaded: list[list[int]] = []
+        pieces: list[int] = []
+        offset = 0
+        for part, size in zip(self._parts, sizes, strict=True):
+            job = part[0]
+            if job.selection is None or name in job.selection.downloaded:
+                _add_span(downloaded, offset, size)
+            elif name in job.selection.kept and not job.ended:
+                kept = self._keep(work, name, port, part)
+                if size:
+                    work.use(kept)
+                    pieces += (kept.address, port.device.address + offset, size)
+            offset += size
+        work.lock(port.device)
+        kernels.copy_pieces(work, pieces)
+        return downloaded
+
+    def _keep(self, work: LockingStream, name: str, port: Port, part: Part[Job]) -> Buffer:
+        """Give the job an output of its own, and return the piece that this part fills."""
+        job, start, stop = part
         shape = port.shape if self._launched is None else (job.rows, *port.shape[1:])
-        if self._launched is None or rows == job.rows:
+        if stop - start == job.rows:
             job.outputs[name] = kept = device_region(work, shape, port.dtype)
             return kept.buffer
 
         # Its other rows run on other streams, perhaps at this moment, and setdefault is atomic.
-        joined = job.outputs.get(name)
+        joined: Region | None = job.outputs.get(name)
         if joined is None:
             fresh = device_region(work, shape, port.dtype)
-            fresh.buffer.block.fences.add(work.mark())
+            fresh.buffer.block.fences.add(work.point())
             joined = job.outputs.setdefault(name, fresh)
         check_joins(name, joined.shape, shape)
-        work.follow(joined.buffer)
-        row = math.prod(shape[1:]) * port.dtype.itemsize
-        return _rows(joined.buffer, row, share.start, share.start + rows)
+        return joined[start:stop].buffer
 
 
 def check_rows(names: Sequence[str], shapes: Iterable[tuple[int, ...]], launched: int) -> None:
@@ -136,18 +138,9 @@ def _not_by_row(name: str, found: str) -> ModelError:
     return ModelError(f"output {name!r} has {found}, so it cannot be split; pass batching=False")
 
 
-def _rows(buffer: Buffer, row: int, first: int, last: int) -> Buffer:
-    return buffer.view(first * row, (last - first) * row)
-
-
-def _merged(shares: list[_Share]) -> Iterator[tuple[int, int]]:
-    """The shares' rows, with neighbours joined into one span."""
-    first = last = 0
-    for share in shares:
-        if share.first != last:
-            if last > first:
-                yield first, last
-            first = share.first
-        last = share.last
-    if last > first:
-        yield first, last
+def _add_span(spans: list[list[int]], offset: int, size: int) -> None:
+    """Spans are [offset, size], and neighbours become one."""
+    if spans and sum(spans[-1]) == offset:
+        spans[-1][1] += size
+    else:
+        spans.append([offset, size])

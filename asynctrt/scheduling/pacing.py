@@ -16,7 +16,7 @@ SPIN_PAST = 100e-6
 # A core that idles for longer than a nap sleeps deeply, and wakes late with cold caches. That
 # costs about 100 us, which is worth a few more wake-ups only to a short run.
 NAP = 140e-6
-NAP_BELOW = 2e-3
+NAP_BELOW = 3e-3
 WAKE_EARLY_FROM_NAP = 50e-6
 SHORTEST_SLEEP = 50e-6
 LONGEST_SLEEP = 2e-3
@@ -41,7 +41,7 @@ class Watch:
         wake_at = end - (WAKE_EARLY_FROM_NAP if napping else WAKE_EARLY)
         if now < wake_at:
             return min(wake_at, now + (NAP if napping else LONGEST_SLEEP))
-        if alone and now < end + SPIN_PAST:
+        if alone and now < end + max(SPIN_PAST, min(self.expected * SLEEP_FRACTION, LONGEST_SLEEP)):
             return now
         sleep = (now - self.started) * SLEEP_FRACTION
         return now + min(max(sleep, SHORTEST_SLEEP), LONGEST_SLEEP)

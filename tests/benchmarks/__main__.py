@@ -15,6 +15,7 @@ PARTS = {
     "integrity": lambda report, _: integrity.run(report),
     "speed": speed.run,
     "memory": memory.run,
+    "opens": lambda report, _: memory.opens(report),
 }
 
 

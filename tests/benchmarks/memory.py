@@ -32,7 +32,6 @@ MIB = 1 << 20
 async def run(report, folder):
     await on_the_gpu(report, folder)
     await upload(report)
-    await opens(report)
 
 
 def gpu_arrays(images):
@@ -97,7 +96,7 @@ async def chain(report, pool, images):
     through_host = copied["HtoD"] + copied["DtoH"]
     classes = [int(answer.numpy().argmax()) for answer in answers[:2]]
     found = f"{through_host} bytes, classes {classes}"
-    met = not through_host and copied["DtoD"] and classes == [285, 967]
+    met = not through_host and classes == [285, 967]
     report.target("Chained to a second pool: through the host", found, "0, [285, 967]", met)
 
 
@@ -116,13 +115,14 @@ async def upload(report):
     with gpu, closing(Buffer.pinned(gpu, UPLOAD)) as source, closing(Stream()) as stream:
         source.bytes()[:] = 1
 
-        def bare():
-            call("cuMemcpyHtoDAsync", target.address, source.address, UPLOAD, stream.handle)
+        def bare(address):
+            call("cuMemcpyHtoDAsync", target.address, address, UPLOAD, stream.handle)
             stream.synchronize()
 
         async with asynctrt.open_pool(first, streams=1) as pool, asynctrt.pinned(own):
             calls = {
-                BARE_COPY: bare,
+                BARE_COPY: partial(bare, source.address),
+                "A bare copy from the user's array": partial(bare, own.ctypes.data),
                 "pool.infer, pinned in place": partial(pool.infer, own),
                 "Tensor.copy_from, pinned in place": partial(target.copy_from, own),
                 "pool.infer, not pinned": partial(pool.infer, ordinary),

@@ -1,6 +1,5 @@
 """Tensors and pools against torch, CuPy and JAX. Each test skips if its library is missing."""
 
-import gc
 import os
 import random
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 
 import asynctrt
 from asynctrt import InputError, Tensor, open_pool
+from asynctrt.cuda.device import get_device
 from asynctrt.memory import reclaim
 from tests import models
 from tests.memory.views import DTYPES, assert_same, random_view, sample
@@ -196,15 +196,23 @@ async def test_a_consumers_writes_are_seen_by_the_next_pool(torch, pool):
         assert (await pool.infer(y))["y"].tolist() == [[15] * 4]
 
 
-def test_freeing_does_not_break_torchs_graph_capture(torch):
+DOOMED = {
+    "tensor": lambda: Tensor.ones(4, device="cuda"),
+    "pinned": lambda: asynctrt.pinned_empty(300 << 18),
+    "loan": lambda: Tensor.ones(4, device="cuda").__dlpack__(),
+    "blind loan": lambda: Tensor.ones(4, device="cuda").__dlpack__(stream=-1),
+    "stream": asynctrt.Stream,
+}
+
+
+@pytest.mark.parametrize("kind", DOOMED)
+def test_freeing_does_not_break_torchs_graph_capture(torch, kind):
     x, graph, freed = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph(), threading.Event()
-    doomed = [Tensor.ones(4, device="cuda"), asynctrt.pinned_empty(300 << 18)]
-    doomed += [Tensor.ones(4, device="cuda").__dlpack__(stream=stream) for stream in (1, -1)]
-    gc.collect()
+    doomed = [DOOMED[kind]()]
     with torch.cuda.graph(graph):
         y = x + 1
         doomed.clear()
-        reclaim.free_when_quiet(asynctrt.cuda.device.get_device(0), freed.set)
+        reclaim.free_when_quiet(get_device(0), freed.set)
         assert freed.wait(10)
     graph.replay()
     assert y.tolist() == [2] * 4

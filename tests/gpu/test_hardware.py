@@ -87,8 +87,9 @@ async def test_a_broken_capture_falls_back_to_plain_launches(monkeypatch):
 
 
 async def test_no_context_is_left_current():
+    call("cuCtxSetCurrent", 0)  # An earlier test's torch may have left one.
     async with open_pool(D, device="cuda", max_batch=2) as pool:
-        await pool.infer(rows(1))
+        await pool.infer((await pool.infer(rows(1), on_device=True))["y"])
         assert int(call("cuCtxGetCurrent")) == 0
 
 

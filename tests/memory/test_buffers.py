@@ -1,5 +1,6 @@
 """Buffers, their owners, and stream locks."""
 
+import itertools
 import threading
 import weakref
 from contextlib import closing
@@ -9,11 +10,13 @@ import pytest
 
 from asynctrt import DeviceError, InputError
 from asynctrt.cuda.device import get_device
-from asynctrt.memory import blocks, reclaim
+from asynctrt.memory import blocks, kernels, reclaim
 from asynctrt.memory.buffers import Buffer
+from asynctrt.memory.region import Region
 from asynctrt.memory.transfers import LockingStream
 from tests.foreign import latch
 
+BYTE = np.dtype(np.uint8)
 KINDS = ["pageable", "pinned", "device", "stream-ordered"]
 
 
@@ -54,6 +57,23 @@ def test_copies_in_each_direction_and_a_fill(work, near, far):
     assert back.bytes().tolist() == [0, 9, 9, 3, 4, 5]
 
 
+def test_many_pieces_of_any_size_and_alignment_are_copied_at_once(work):
+    chance = np.random.default_rng(0)
+    sizes = [70_000, 70_001, *(chance.integers(1, 50, 300) * chance.choice([1, 4, 16], 300))]
+    ends = np.cumsum(sizes).tolist()
+    host, source, target = (make(work, kind, ends[-1]) for kind in ("pageable", "device", "device"))
+    host.bytes()[:] = chance.integers(256, size=host.size)
+    work.copy(source, host)
+    words, expected = [], []
+    for start, end in reversed(list(itertools.pairwise([0, *ends]))):
+        words += (target.address + len(expected), source.address + start, end - start)
+        expected += host.bytes()[start:end].tolist()
+    kernels.copy_pieces(work, words)
+    assert read(work, target) == expected
+    kernels.copy_pieces(work, [target.address, source.address, 70_000] * 2)
+    assert read(work, target)[:70_001] == [*host.bytes()[:70_000], expected[70_000]]
+
+
 def test_sizes_are_checked(work):
     buffer = make(work, "device", 500)
     with pytest.raises(InputError, match="cannot copy 501 bytes into 500"):
@@ -79,9 +99,9 @@ def test_the_last_owner_frees(work, kind):
 def test_borrowed_memory_is_kept_alive_and_never_freed(work):
     lender = make(work, "device", 4)
     work.fill(lender, 5)
-    Buffer.borrowed(lender.address, 4, None, work.device).close()
+    Region.borrowed(lender.address, (4,), BYTE, None, None, work.device).buffer.close()
     reclaim.flush()
-    borrowed = Buffer.borrowed(lender.address, 4, lender, work.device)
+    borrowed = Region.borrowed(lender.address, (4,), BYTE, None, lender, work.device).buffer
     del lender
     reclaim.flush()
     assert read(work, borrowed) == [5] * 4

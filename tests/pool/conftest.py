@@ -16,7 +16,9 @@ ON_A_GPU = pytest.mark.parametrize("target", ["tensorrt", GPU], indirect=True)
 def no_blocking_calls():
     with blockbuster_ctx("asynctrt") as guard:
         # Pytest keeps log records in memory, but the logging module takes a lock to do so.
-        guard.functions["threading.Lock.acquire"].can_block_in("logging/__init__.py", "handle")
+        locks = guard.functions["threading.Lock.acquire"]
+        locks.can_block_in("logging/__init__.py", "handle")
+        locks.can_block_in("tests/foreign.py", "off_the_loop")
         yield
 
 

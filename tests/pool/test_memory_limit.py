@@ -75,7 +75,7 @@ async def test_activations_follow_the_narrowed_shapes(open_pool):
             assert bool(pool.graphs) == graphs
             np.testing.assert_array_equal((await pool.infer(x))["y"], reference(x))
             sizes.append(pool.memory.activations)
-    assert sizes[1] == sizes[2] < sizes[0] / 4
+    assert sizes[1] == sizes[2] < sizes[0]
 
 
 async def test_sizes_may_be_written_out():

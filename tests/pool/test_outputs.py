@@ -63,7 +63,7 @@ async def test_only_what_was_asked_for_is_downloaded(open_pool):
             requests = [pool.submit(rows(0), **choice) for choice, _ in CHOICES[1:]]
             for request in requests:
                 await request.result()
-    assert copied == {"HtoD": 4 * 16, "DtoH": 2 * 16, "DtoD": 2 * 16 + 3 * 32}
+    assert (copied["HtoD"], copied["DtoH"]) == (4 * 16, 2 * 16)
 
 
 @ASYNCIO
@@ -75,7 +75,7 @@ async def test_two_pools_chain_with_nothing_through_the_host(open_pool):
             async with first.map(inputs, on_device=True) as between:
                 requests = [second.submit(o["y"], on_device=True) async for o in between]
             answers = [await request.result() for request in requests]
-    assert set(copied) == {"DtoD"}
+    assert copied["HtoD"] == copied["DtoH"] == 0
     for tensor, outputs in zip(inputs, answers, strict=True):
         np.testing.assert_array_equal(values(outputs["y"]), 4 * values(tensor) + 3)
 

@@ -29,17 +29,16 @@ def warnings_in(caplog):
 @pytest.mark.parametrize("graphs", [True, False])
 async def test_any_one_call_may_fail(simulated, graphs):
     async def use():
+        simulated.spared = set()
         async with open_pool(D, **SMALL, graphs=graphs) as pool:
             await assert_all_doubled(pool, [rows(1), rows(2, 4)])
-            return len(simulated.calls)
+            simulated.spared = {"cuCtxPushCurrent"}  # With no current device, nothing can be freed.
 
     await use()
     simulated.calls.clear()
-    closing_begins = await use()
+    await use()
     errors = []  # They are kept alive, and must keep nothing else alive.
     for number, name in list(enumerate(simulated.calls, start=1)):
-        if number > closing_begins and name == "cuCtxPushCurrent":
-            continue  # With no current device, nothing can be freed.
         simulated.calls.clear()
         simulated.faults = {number: simulated.CUresult.CUDA_ERROR_OUT_OF_MEMORY}
         try:

@@ -24,9 +24,9 @@ SLOW = (
     *("Alloc", "Free", "Synchronize", "Capture", "Instantiate", "Destroy", "cuInit"),
     *("egister", "ModuleLoad", "MemPool"),
 )
-QUICK = ("Async", "cuStreamDestroy")
+QUICK = ("Async", "cuStreamDestroy", "cuThread")
 # Calls that only give something back. Injected faults pass them over.
-UNDOING = ("Free", "Destroy", "cuCtxPop", "Unregister", "Unload")
+UNDOING = ("Free", "Destroy", "cuCtxPop", "Unregister", "Unload", "cuThread")
 BARRIER_SIZE = 2 << 20
 
 
@@ -72,6 +72,7 @@ class Driver:
         self.sticky = None
         self.calls = []
         self.faults = {}  # A call's name, or its number in `calls`, to the status that it gives.
+        self.spared = set()  # Calls that a numbered fault passes over.
         self.violations = []
         self.live = {}
         self.loop_thread = None
@@ -114,7 +115,8 @@ class Driver:
         status = self.faults.get(name)
         if threading.current_thread().name != "asynctrt-free":  # Its timing would upset the count.
             self.calls.append(name)
-            status = status or self.faults.get(len(self.calls))
+            if name not in self.spared:
+                status = status or self.faults.get(len(self.calls))
         if not name.startswith("cuCtx"):
             status = status or self.sticky
         if status:
@@ -341,7 +343,8 @@ class Driver:
         *shape, _, stream, arguments, _ = settings
         if not all(shape):
             raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
-        self.enqueue(stream, function(self, ctypes.c_void_p.from_address(arguments).value))
+        argument = ctypes.c_void_p.from_address(arguments).value
+        self.enqueue(stream, function(self, shape[:3], argument))
 
     def _cuStreamCreate(self, flags):
         if flags != real.CUstream_flags.CU_STREAM_NON_BLOCKING:

@@ -8,7 +8,7 @@ import pytest
 
 from asynctrt.backends.tensorrt import library
 from asynctrt.cuda import device, driver
-from asynctrt.memory import blocks, fence, reclaim, strided
+from asynctrt.memory import blocks, fence, kernels, reclaim
 
 VERSIONS = {"tensorrt": "10.16.1", "tensorrt_rtx": "1.4.0", "tensorrt_lean": "11.4.0"}
 
@@ -28,10 +28,10 @@ def release_everything():
             gpu, heap = blocks.heaps.popitem()
             with gpu:
                 heap.close()
-        while strided.kernels:
-            gpu, kernel = strided.kernels.popitem()
+        while kernels.modules:
+            gpu, module = kernels.modules.popitem()
             with gpu:
-                driver.release("cuModuleUnload", kernel.module)
+                driver.release("cuModuleUnload", module.handle)
 
 
 def leaks(simulated):
@@ -44,7 +44,7 @@ def leaks(simulated):
     for _ in range(3):
         reclaim.flush()
         reclaim.flush()  # The first may have dropped something whose own end queues a job.
-        if len(simulated.live) <= 2 * len(blocks.heaps) + len(strided.kernels):
+        if len(simulated.live) <= 2 * len(blocks.heaps) + len(kernels.modules):
             break
         gc.collect()
     release_everything()

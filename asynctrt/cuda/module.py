@@ -1,0 +1,29 @@
+"""Kernels, loaded for the life of the process."""
+
+import ctypes
+from collections.abc import Iterable
+
+from asynctrt.cuda.driver import call, release
+from asynctrt.cuda.stream import Stream
+from asynctrt.spec import Array
+
+THREADS = 256
+
+
+class Module:
+    """Loading is slow: the driver compiles PTX, and may wait for the device to be idle."""
+
+    def __init__(self, image: bytes, names: Iterable[str]) -> None:
+        self.handle = call("cuModuleLoadData", image + b"\0")
+        try:
+            self._kernels = {n: call("cuModuleGetFunction", self.handle, n.encode()) for n in names}
+        except BaseException:
+            release("cuModuleUnload", self.handle)
+            raise
+
+    def launch(self, name: str, stream: Stream, grid: tuple[int, int], argument: Array) -> None:
+        """Run a grid of blocks of THREADS threads. The one argument is passed by value."""
+        pointer = ctypes.c_void_p(argument.ctypes.data)
+        shape = (*grid, 1, THREADS, 1, 1)
+        address = ctypes.addressof(pointer)
+        call("cuLaunchKernel", self._kernels[name], *shape, 0, stream.handle, address, 0)
