@@ -22,7 +22,7 @@ test-gpu: $(VENV)/has-test $(VENV)/has-gpu
 
 # Some tests make CUDA calls fail on purpose, so only bad accesses are reported.
 memcheck: $(VENV)/has-test $(VENV)/has-gpu
-	compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+	UNDER_COMPUTE_SANITIZER=1 compute-sanitizer --report-api-errors no --error-exitcode 1 \
 		$(BIN)/python -m pytest -q -m gpu -k "not trio and not uvloop" \
 		tests/memory tests/pool/test_in_place.py tests/pool/test_outputs.py
 

@@ -60,6 +60,8 @@ class MemoryPlan:
     """For each slot."""
     buffers: int
     """For each slot: its inputs and outputs, at their largest."""
+    contexts: int
+    """For each slot: the copies of the weights that TensorRT-RTX's contexts hold."""
     pinned: int
     """For each slot: host memory, which is not in the total."""
     streams: int
@@ -67,7 +69,7 @@ class MemoryPlan:
 
     @property
     def per_slot(self) -> int:
-        return (self.activations or 0) + self.buffers
+        return (self.activations or 0) + self.buffers + self.contexts
 
     @property
     def total(self) -> int:
@@ -78,6 +80,7 @@ class MemoryPlan:
             "weights": self.weights,
             "activations, for each slot": self.activations,
             "buffers, for each slot": self.buffers,
+            **({"contexts, for each slot": self.contexts} if self.contexts else {}),
             f"total, with {self.streams} slot{'s' * (self.streams != 1)}": self.total,
             **({} if self.limit is None else {"limit": self.limit}),
             **({"pinned on the host, for each slot": self.pinned} if self.pinned else {}),

@@ -36,12 +36,14 @@ def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
     async def run_fragment():
         async with asynctrt.open_pool("model.onnx") as pool:
             x = np.ones((1, 4), np.float32)
-            await eval(compiled, names | {"asynctrt": asynctrt, "np": np, "pool": pool, "x": x})
+            result = eval(compiled, names | {"asynctrt": asynctrt, "np": np, "pool": pool, "x": x})
+            if compiled.co_flags & inspect.CO_COROUTINE:
+                await result
 
-    if compiled.co_flags & inspect.CO_COROUTINE:
-        asyncio.run(run_fragment())
-    else:
+    if "import asynctrt" in code:
         exec(compiled, names)
+    else:
+        asyncio.run(run_fragment())
     promised = re.findall(r"print\(.*\)  # (.*)", code)
     assert promised
     assert set(promised) <= set(printed)
@@ -49,9 +51,9 @@ def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
 
 def test_the_api_page_is_complete():
     names = {*asynctrt.__all__, *inspect.signature(asynctrt.open_pool).parameters}
-    for owner in (asynctrt.Pool, asynctrt.Request):
+    for owner in (asynctrt.Pool, asynctrt.Request, asynctrt.Tensor, asynctrt.Stream):
         names |= {name for name in dir(owner) if not name.startswith("_")}
-    for owner in (asynctrt.Statistics, asynctrt.InputSpec, asynctrt.Decision):
+    for owner in (asynctrt.Statistics, asynctrt.InputSpec, asynctrt.Decision, asynctrt.MemoryPlan):
         names |= {field.name for field in dataclasses.fields(owner)}
     assert names - set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text())) == set()
 

@@ -66,6 +66,15 @@ def test_photos_are_named_and_a_bad_file_is_skipped(tmp_path):
     assert "b.jpg" in result.stderr
 
 
+@pytest.mark.timeout(900)
+def test_torch_prepares_and_ranks():
+    pytest.importorskip("torch")
+    lines = run("torch_pipeline.py").stdout.splitlines()
+    assert {"chelsea on cpu: class 285", "coffee on cpu: class 967"} <= {
+        " ".join(line.split()[:5]) for line in lines
+    }
+
+
 @pytest.mark.parametrize(
     ("capability", "cuda", "last"),
     [

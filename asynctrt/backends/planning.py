@@ -21,6 +21,7 @@ def plan_memory(
     activations: int | None,
     buffers: int,
     pinned: int,
+    contexts: int = 0,
 ) -> MemoryPlan:
     """The plan with the most streams that fit, unless the user chose their number."""
     limit = options.memory_limit
@@ -29,6 +30,7 @@ def plan_memory(
         weights=weights,
         activations=activations,
         buffers=buffers,
+        contexts=contexts,
         pinned=pinned,
         streams=streams,
         limit=limit,

@@ -1,6 +1,7 @@
 """What the real libraries can show without a GPU. `make libraries` installs them."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,16 @@ def test_the_simulated_driver_has_only_real_calls():
     calls = [name[1:] for name in vars(Driver) if name.startswith("_cu")]
     assert len(calls) > 20
     assert [name for name in calls if not hasattr(real, name)] == []
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_the_kernels_assemble(architecture, tmp_path):
+    ptxas = shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")
+    if ptxas is None:
+        pytest.skip("needs the CUDA toolkit's ptxas")
+    source, binary = ROOT / "asynctrt/memory/kernels.ptx", tmp_path / "kernels.cubin"
+    subprocess.run([ptxas, f"-arch={architecture}", source, "-o", binary], check=True)
+    assert b"copy_pieces" in binary.read_bytes()
 
 
 def test_every_remedy_is_for_a_real_error():

@@ -54,6 +54,7 @@ class TensorRTBackend:
                 activations=activations,
                 buffers=sum(sizes),
                 pinned=sum(sizes),
+                contexts=library.context_size(engine.size) * (2 if options.graphs else 1),
             )
             self.slots = [
                 GpuSlot(stack, device, engine, sizes, activations)
