@@ -20,9 +20,10 @@ test: $(VENV)/has-test
 test-gpu: $(VENV)/has-test $(VENV)/has-gpu
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
 
-# Some tests make CUDA calls fail on purpose, so only bad accesses are reported.
+# Some tests make CUDA calls fail on purpose, and host backtraces would keep Python objects alive.
 memcheck: $(VENV)/has-test $(VENV)/has-gpu
-	UNDER_COMPUTE_SANITIZER=1 compute-sanitizer --report-api-errors no --error-exitcode 1 \
+	UNDER_COMPUTE_SANITIZER=1 compute-sanitizer --error-exitcode 1 \
+		--report-api-errors no --show-backtrace device \
 		$(BIN)/python -m pytest -q -m gpu -k "not trio and not uvloop" \
 		tests/memory tests/pool/test_in_place.py tests/pool/test_outputs.py
 
