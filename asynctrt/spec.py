@@ -61,7 +61,7 @@ class MemoryPlan:
     buffers: int
     """For each slot: its inputs and outputs, at their largest."""
     contexts: int
-    """For each slot: the copies of the weights that TensorRT-RTX's contexts hold."""
+    """For each slot: what TensorRT's contexts allocate by themselves, as measured on one."""
     pinned: int
     """For each slot: host memory, which is not in the total."""
     streams: int

@@ -38,6 +38,10 @@ class Device:
         self.has_memory_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
         self._context = call("cuDevicePrimaryCtxRetain", handle)
 
+    def free_memory(self) -> int:
+        """In bytes. The device must be current."""
+        return int(call("cuMemGetInfo"))
+
     def __str__(self) -> str:
         return f"cuda:{self.ordinal}"
 

@@ -27,6 +27,7 @@ CEILING = "Full batches with no upload: the ceiling"
 BARE_COPY = "A bare copy from cuMemHostAlloc memory"
 UPLOAD = 64 << 20
 MIB = 1 << 20
+OPENS = 100
 
 
 async def run(report, folder):
@@ -145,11 +146,39 @@ async def bandwidth(call):
 
 
 async def opens(report):
-    report.heading("100 opens and closes, each with an output kept on the GPU")
-    plan, samples = models.engine(models.double(f"n, {1 << 18}"), 2), []
-    for _ in range(103):
+    """TensorRT-RTX keeps some memory for each engine ever loaded, so a bare loop is the control."""
+    report.heading(f"{OPENS} opens and closes, each with an output kept on the GPU")
+    x = models.rows(0, width=1 << 18)
+    plan = models.engine(models.double(f"n, {x.size}"), 2)
+
+    async def pool():
         async with asynctrt.open_pool(plan, streams=1) as pool:
-            await pool.infer(models.rows(0, width=1 << 18), on_device=True)
-        samples.append(memory_in_use())
-    for name, change in zip(("device", "pinned"), np.ptp(samples[3:], axis=0), strict=True):
-        report.target(f"Change in {name} memory", f"{change} bytes", "0", change == 0)
+            await pool.infer(x, on_device=True)
+
+    async def bare():
+        library = load_library()
+        with get_device(0):
+            runtime = library.trt.Runtime(library.logger)
+            engine = runtime.deserialize_cuda_engine(plan)
+            for context in [engine.create_execution_context() for _ in range(3)]:
+                context.set_input_shape("x", x.shape)
+                context.set_tensor_address("x", tensors[0].address)
+                context.set_tensor_address("y", tensors[1].address)
+                assert context.execute_async_v3(stream.handle)
+                stream.synchronize()
+            del context, engine, runtime
+        asynctrt.synchronize()
+
+    async def growth(cycle):
+        samples = []
+        for _ in range(OPENS + 3):
+            await cycle()
+            samples.append(memory_in_use())
+        return np.ptp(samples[3:], axis=0) / MIB
+
+    stream, tensors = asynctrt.Stream(), Tensor.zeros((2, x.size), device="cuda")
+    (control, _), (device, pinned) = await growth(bare), await growth(pool)
+    report.figure("Change in device memory, with TensorRT alone", f"{control:.0f} MiB")
+    goal = "no more than that, to the 2 MiB page"
+    report.target("Change in device memory", f"{device:.0f} MiB", goal, device <= control + 2)
+    report.target("Change in pinned memory", f"{pinned:.0f} MiB", "0", pinned == 0)

@@ -243,6 +243,9 @@ class Driver:
     def _cuThreadExchangeStreamCaptureMode(self, mode):
         return mode
 
+    def _cuMemGetInfo(self):
+        return (1 << 40) - sum(self.live[address].content.size for address in self._addresses)
+
     def _cuMemAlloc(self, size):
         return self._allocate(size, "device", self._ordinal())
 

@@ -11,7 +11,12 @@ from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
-from asynctrt.backends.tensorrt.sizing import graph_shapes, measure_activations, measure_outputs
+from asynctrt.backends.tensorrt.sizing import (
+    graph_shapes,
+    measure_activations,
+    measure_context,
+    measure_outputs,
+)
 from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.cuda.device import Device
 from asynctrt.errors import AsyncTRTError, DeviceError
@@ -44,6 +49,7 @@ class TensorRTBackend:
             with closing(engine.create_context(for_graphs=False)) as context:
                 output_sizes, valid_shapes = measure_outputs(context, self.inputs, self.outputs)
                 wanted = graph_shapes(context, self.inputs)
+                context_size = measure_context(engine, device)
                 if options.memory_limit is not None and engine.is_narrowed_by(self.inputs):
                     activations = measure_activations(context, self.inputs, wanted)
             sizes = input_sizes(self.inputs) + output_sizes
@@ -54,7 +60,7 @@ class TensorRTBackend:
                 activations=activations,
                 buffers=sum(sizes),
                 pinned=sum(sizes),
-                contexts=library.context_size(engine.size) * (2 if options.graphs else 1),
+                contexts=context_size * (2 if options.graphs else 1),
             )
             self.slots = [
                 GpuSlot(stack, device, engine, sizes, activations)

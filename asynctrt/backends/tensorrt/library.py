@@ -55,10 +55,6 @@ class Library:
         """Standard TensorRT leaves a graph undefined once its context has changed shape."""
         return self.is_rtx
 
-    def context_size(self, weights: int) -> int:
-        """What a context allocates by itself. On TensorRT-RTX it has its own weights."""
-        return weights if self.is_rtx else 0
-
     def dtype(self, name: str, data_type: Any) -> np.dtype[Any]:
         if data_type.name not in _DTYPES:
             raise ModelError(f"tensor {name!r} has the unsupported type {data_type.name}")

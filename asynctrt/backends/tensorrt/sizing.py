@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from asynctrt.backends.ranges import row_limits, with_varying_rows
-from asynctrt.backends.tensorrt.engine import Context
+from asynctrt.backends.tensorrt.engine import Context, Engine
+from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError, ModelError
 from asynctrt.spec import InputSpec, Shapes, TensorSpec
 
@@ -48,6 +49,17 @@ def measure_activations(
             context.set_shapes(shapes)
             largest = max(largest, context.activations_needed())
     return largest
+
+
+def measure_context(engine: Engine, device: Device) -> int:
+    """What a context allocates by itself. Another must exist, to have paid the one-off costs.
+
+    On TensorRT-RTX that can be a copy of the weights. Other processes disturb the measure, so
+    it is capped there.
+    """
+    before = device.free_memory()
+    with closing(engine.create_context(for_graphs=False)):
+        return min(max(before - device.free_memory(), 0), engine.size)
 
 
 def _corners(inputs: Sequence[InputSpec]) -> Iterator[Shapes]:
