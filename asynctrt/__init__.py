@@ -1,5 +1,6 @@
 """Run TensorRT from async Python: batched, on many CUDA streams, with no server."""
 
+from asynctrt.building import build
 from asynctrt.errors import (
     AsyncTRTError,
     DeviceError,
@@ -16,10 +17,11 @@ from asynctrt.pool.opening import open_pool
 from asynctrt.pool.pool import Pool
 from asynctrt.pool.request import Request
 from asynctrt.pool.statistics import Statistics
-from asynctrt.spec import Decision, InputSpec, MemoryPlan, TensorSpec
+from asynctrt.spec import Buckets, Decision, InputSpec, MemoryPlan, TensorSpec
 
 __all__ = [
     "AsyncTRTError",
+    "Buckets",
     "Decision",
     "DeviceError",
     "InputError",
@@ -35,6 +37,7 @@ __all__ = [
     "Stream",
     "Tensor",
     "TensorSpec",
+    "build",
     "open_pool",
     "pinned",
     "pinned_empty",

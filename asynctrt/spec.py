@@ -1,5 +1,6 @@
 """Values that every layer shares."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Shapes: TypeAlias = tuple[Shape, ...]
-"""One shape for each input, or for each output, in the model's order."""
+"""One shape for each output; or for each data input, followed by each shape tensor's values."""
 
 FREE = -1
 """The length of an axis that the model does not fix."""
@@ -32,6 +33,22 @@ class InputSpec(TensorSpec):
     opt_shape: Shape
     max_shape: Shape
     axis_names: tuple[str, ...] = field(default=(), repr=False)
+    min_values: Shape | None = field(default=None, repr=False)
+    """With the next two, the range of a shape tensor's values. None for any other input."""
+    opt_values: Shape | None = field(default=None, repr=False)
+    max_values: Shape | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Pad one axis of some inputs up to a few lengths, so that more requests share a batch."""
+
+    lengths: Sequence[int]
+    pad: Mapping[str, float]
+    """The inputs that share the axis, and the value to pad each with."""
+    axis: int = 1
+    trim: Mapping[str, int | Sequence[int]] | None = None
+    """The axes of each output to cut back. By default, those whose length follows the inputs'."""
 
 
 @dataclass(frozen=True)

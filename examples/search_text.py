@@ -16,8 +16,8 @@ from paragraphs import read_paragraphs
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 MOST_TOKENS = 256
-# Only requests of one length share a batch, so lengths are rounded up to a few values.
-LENGTH_STEP = 64
+# Only requests of one length share a batch, so the pool pads them to a few. A mask of 0 hides that.
+BUCKETS = asynctrt.Buckets(lengths=(32, 64, 128, MOST_TOKENS), pad=dict.fromkeys(INPUTS, 0))
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
@@ -39,15 +39,12 @@ def find_file(folder: Path | None, name: str) -> str:
 
 
 def to_request(ids: list[int]) -> dict[str, NDArray[np.int64]]:
-    length = -(-len(ids) // LENGTH_STEP) * LENGTH_STEP
-    tokens, mask, types = np.zeros((3, 1, length), np.int64)
-    tokens[0, : len(ids)] = ids
-    mask[0, : len(ids)] = 1
-    return dict(zip(INPUTS, (tokens, mask, types), strict=True))
+    tokens = np.array([ids], np.int64)
+    return dict(zip(INPUTS, (tokens, np.ones_like(tokens), np.zeros_like(tokens)), strict=True))
 
 
-def to_embedding(outputs: dict[str, NDArray[np.float32]], tokens: int) -> NDArray[np.float32]:
-    mean: NDArray[np.float32] = outputs["last_hidden_state"][0, :tokens].mean(axis=0)
+def to_embedding(outputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+    mean: NDArray[np.float32] = outputs["last_hidden_state"][0].mean(axis=0)
     return mean / np.linalg.norm(mean)
 
 
@@ -64,20 +61,20 @@ async def main() -> None:
     if cut := sum(bool(encoding.overflowing) for encoding in encodings):
         print(f"{cut} long paragraph(s) are judged by their first {MOST_TOKENS} tokens.")
 
-    sizes = (1, LENGTH_STEP), (32, LENGTH_STEP), (32, MOST_TOKENS)
-    shapes = dict.fromkeys(INPUTS, sizes)
-    async with asynctrt.open_pool(model, device=arguments.device, shapes=shapes) as pool:
+    async with asynctrt.open_pool(
+        model, device=arguments.device, buckets=BUCKETS, precision="fp16", progress=True
+    ) as pool:
         embeddings: list[NDArray[np.float32]] = []
         start = time.perf_counter()
         with terminal.progress_bar() as bar:
             task = bar.add_task("Embedding", total=len(encodings))
             async with pool.map(to_request(encoding.ids) for encoding in encodings) as results:
                 async for outputs in results:
-                    embeddings.append(to_embedding(outputs, len(encodings[len(embeddings)])))
+                    embeddings.append(to_embedding(outputs))
                     bar.advance(task)
         terminal.print_rate(pool, len(embeddings), "paragraphs", time.perf_counter() - start)
         ids = tokenizer.encode(arguments.query).ids
-        query = to_embedding(await pool.infer(to_request(ids)), len(ids))
+        query = to_embedding(await pool.infer(to_request(ids)))
 
     print(f"\nQuery: {terminal.printable(arguments.query)}")
     scores = np.stack(embeddings) @ query

@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import os
 import threading
 
 import pytest
@@ -9,6 +10,8 @@ from asynctrt import DeviceError
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from tests.simulation.install import simulate
+
+os.environ["ASYNCTRT_CACHE"] = "off"  # A test that wants a cache names a folder of its own.
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

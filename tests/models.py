@@ -3,11 +3,7 @@
 import numpy as np
 import onnx
 
-from asynctrt.backends.protocol import Options
-from asynctrt.backends.source import identify
-from asynctrt.backends.tensorrt.build import build_engine
-from asynctrt.backends.tensorrt.library import load_library
-from asynctrt.cuda.device import get_device
+import asynctrt
 
 
 def model(signature, body, **constants):
@@ -18,12 +14,8 @@ def model(signature, body, **constants):
     return proto.SerializeToString()
 
 
-def engine(model, max_batch=None):
-    """The model, built for the first GPU."""
-    device = get_device(0)
-    with device:
-        options = Options("cuda", streams=None, max_batch=max_batch, shapes={}, graphs=True)
-        return bytes(build_engine(load_library(), identify(model), options, device.capability)[0])
+def engine(model, max_batch=None, **options):
+    return asynctrt.build(model, max_batch=max_batch, progress=False, **options)
 
 
 def double(shape="n, 4"):
@@ -36,6 +28,27 @@ def double(shape="n, 4"):
     )
 
 
+def with_axis_names(serialized, *names):
+    """Give every free axis of the inputs and outputs the name at its place, or none."""
+    proto = onnx.load_from_string(serialized)
+    for value in (*proto.graph.input, *proto.graph.output):
+        for dim, name in zip(value.type.tensor_type.shape.dim, names, strict=True):
+            if name:
+                dim.dim_param = name
+            else:
+                dim.ClearField("dim_param")
+    return proto.SerializeToString()
+
+
+def save_with_external_weights(folder, factor):
+    """y = factor * x. The ONNX file is the same whatever the factor."""
+    proto = onnx.load_from_string(rowwise("y = MatMul(x, w)", w=np.eye(4, dtype="f") * factor))
+    (folder / "weights.bin").unlink(missing_ok=True)
+    path = folder / "external.onnx"
+    onnx.save(proto, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    return path
+
+
 def rowwise(body, output="float[n, 4]", **constants):
     return model(f"(float[n, 4] x) => ({output} y)", body, **constants)
 
@@ -44,13 +57,13 @@ def identity(onnx_type):
     return model(f"({onnx_type}[n, 4] x) => ({onnx_type}[n, 4] y)", "y = Identity(x)")
 
 
-def exact_matmul(width=64, layers=4):
+def exact_matmul(width=64, layers=4, seed=0):
     """A MatMul network, and numpy's answer to it, for integer inputs from -8 to 8.
 
     Each layer adds or subtracts two of its inputs, so every value is a small integer, which
     any order of summation gets exactly, in TF32 too.
     """
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     eye = np.eye(width, dtype=np.float32)
     weights = {
         f"w{i}": eye[random.permutation(width)] - eye[random.permutation(width)][::-1] * (-1) ** i
@@ -76,3 +89,6 @@ THREE = model(
     "(float[n, 4] x) => (float[n, 4] negative, float[n, 4] doubled, float[n, 8] twice)",
     "negative = Neg(x) doubled = Add(x, x) twice = Concat<axis = 1>(x, x)",
 )
+RESHAPE = model("(float[6] x, int64[2] s) => (float[a, b] y)", "y = Reshape(x, s)")
+RESHAPE_RANGE = {"s": ((1, 1), (2, 3), (6, 6))}
+UNNAMED_AXES = with_axis_names(double("n, 3, h, w"), None, None, "?", "?")

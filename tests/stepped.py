@@ -6,6 +6,7 @@ import anyio
 import numpy as np
 
 from asynctrt import Decision, InputSpec, TensorSpec
+from asynctrt.backends.profiles import Profiles
 
 
 class SteppedSlot:
@@ -38,7 +39,7 @@ class SteppedSlot:
 
     def outputs(self):
         assert self.finished, "read while running"
-        return [2 * self.x + 1]
+        return [2 * self.x + self.backend.offset]
 
 
 class SteppedBackend:
@@ -46,7 +47,7 @@ class SteppedBackend:
     device_name = "stepped"
     gpu = None
     graphs = Decision(False, "stepped")
-    graph_shapes = ()
+    graph_shapes = growing_outputs = ()
     survives_bad_values = True
 
     def __init__(self):
@@ -55,14 +56,23 @@ class SteppedBackend:
         self.changed = anyio.Event()
         self.closed = threading.Event()
         self.on_load = self.on_stage = self.on_launch = self.on_look = lambda: None
+        self.on_apply, self.offset = lambda: None, 1
 
     def load(self, model, options):
         self.on_load()
         dtype, largest = np.dtype(np.float32), (options.max_batch, 1 << 22)
-        self.inputs = [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]
+        self.profiles = Profiles({0: [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]})
         self.outputs = [TensorSpec("y", dtype, (-1, -1))]
         self.slots = [SteppedSlot(self) for _ in range(options.streams)]
         return self
+
+    def prepare_refit(self, weights):
+        def apply():
+            assert all(slot.finished for slot in self.slots), "refitted while running"
+            self.on_apply()
+            self.offset = float(weights["one"])
+
+        return apply
 
     def close(self):
         self.closed.set()

@@ -3,13 +3,14 @@
 import logging
 
 from asynctrt.backends.cpu import CpuBackend
-from asynctrt.backends.protocol import Backend, Options
+from asynctrt.backends.options import Options
+from asynctrt.backends.protocol import Backend
 from asynctrt.backends.source import Model, identify
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import initialise
-from asynctrt.errors import DeviceError
+from asynctrt.errors import DeviceError, ModelError
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +18,9 @@ logger = logging.getLogger(__name__)
 def load_backend(model: Model, options: Options) -> Backend:
     """Load the model, allocate the slots and warm them up. Blocks."""
     source = identify(model)
+    for plugin in options.plugins:
+        if not plugin.is_file():
+            raise ModelError(f"the plugin library {str(plugin)!r} is missing")
     if options.device == "cpu":
         return CpuBackend(source, options)
     try:

@@ -1,17 +1,20 @@
 """The pool's backend on the CPU, over ONNX Runtime."""
 
 import ctypes
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from asynctrt.backends import onnx_file
+from asynctrt.backends.options import Options
 from asynctrt.backends.planning import input_sizes, plan_memory
-from asynctrt.backends.protocol import Options, Route
-from asynctrt.backends.ranges import DeclaredInput, resolve_inputs
+from asynctrt.backends.protocol import Route
+from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
 from asynctrt.backends.source import Source
+from asynctrt.backends.weights import not_refittable, with_new_weights
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError, ModelError
 from asynctrt.spec import FREE, Array, Decision, Shapes, TensorSpec
@@ -19,14 +22,16 @@ from asynctrt.spec import FREE, Array, Decision, Shapes, TensorSpec
 # One run already uses every core; a second slot covers the gap between runs.
 DEFAULT_STREAMS = 2
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-_ONNX_BFLOAT16 = 16
+_BFLOAT16, _FLOAT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
+# The dtypes that ONNX Runtime's numpy interface lacks, and ONNX's number for each.
+_NOT_NUMPYS = {_BFLOAT16: 16, _FLOAT8: 17}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES: dict[str, np.dtype[Any]] = {
     **{f"tensor({name})": np.dtype(name) for name in (*_INTEGERS, "bool", "float16")},
     "tensor(float)": np.dtype(np.float32),
     "tensor(double)": np.dtype(np.float64),
     "tensor(bfloat16)": _BFLOAT16,
+    "tensor(float8e4m3fn)": _FLOAT8,
 }
 _LOG_NOTHING = 4  # Failures reach the caller as exceptions; ONNX Runtime would print them too.
 
@@ -38,8 +43,13 @@ class CpuBackend:
                 f"{source} is a TensorRT engine, which runs only on a GPU; "
                 "on the CPU, open the ONNX model that it was built from"
             )
-        self._runtime = _import_runtime()
-        self._session = self._load(source)
+        self._runtime = onnx_file.require("onnxruntime", "running on the CPU")
+        self._source = source
+        options.progress.begin("Loading the model")
+        self._model = onnx_file.with_weights(source, source.read()) if options.refittable else None
+        self._session = self._load(source.content)
+        self.metadata = dict(self._session.get_modelmeta().custom_metadata_map)
+        self.growing_outputs: Sequence[str] = ()  # The check for batching finds them by running.
         self.device = "cpu"
         self.gpu: Device | None = None
         self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
@@ -47,52 +57,69 @@ class CpuBackend:
         self.graph_shapes: Sequence[Shapes] = ()
         self.survives_bad_values = True
         declared = [_describe(tensor) for tensor in self._session.get_inputs()]
-        self.inputs = resolve_inputs(declared, options)
+        self.profiles = resolve_profiles(declared, options)
         described = map(_describe, self._session.get_outputs())
         self.outputs = [TensorSpec(t.name, t.dtype, t.shape) for t in described]
-        self._has_bfloat16 = any(t.dtype == _BFLOAT16 for t in (*self.inputs, *self.outputs))
+        self._needs_own_values = any(t.dtype in _NOT_NUMPYS for t in (*declared, *self.outputs))
         # ONNX Runtime allocates activations and outputs as it runs, so they cannot be planned.
         self.memory = plan_memory(
             options,
             DEFAULT_STREAMS,
             weights=source.size(),
             activations=None,
-            buffers=sum(input_sizes(self.inputs)),
+            buffers=sum(input_sizes(self.profiles)),
             pinned=0,
         )
         self.slots = [CpuSlot(self) for _ in range(self.memory.streams)]
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
-        feed = {spec.name: array for spec, array in zip(self.inputs, arrays, strict=True)}
+    def run(self, arrays: Sequence[Array], values: Shapes) -> list[Array]:
+        feed = {spec.name: array for spec, array in zip(self.profiles.data, arrays, strict=True)}
+        for spec, given in zip(self.profiles.valued, values, strict=True):
+            feed[spec.name] = np.array(given, spec.dtype).reshape(spec.shape)
         try:
-            if self._has_bfloat16:
-                return self._run_with_bfloat16(feed)
+            if self._needs_own_values:
+                return self._run_with_own_values(feed)
             return list(self._session.run(None, feed))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             shapes = {name: array.shape for name, array in feed.items()}
             raise InputError(f"the model cannot run on these inputs {shapes}: {error}") from None
 
+    def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
+        if self._model is None:
+            raise not_refittable()
+        model, _ = with_new_weights(self._model, weights)
+        session = self._load(onnx_file.serialize(model, "refitting"))
+
+        def apply() -> None:
+            self._model, self._session = model, session
+
+        return apply
+
+    def drop_graphs(self) -> None:
+        return
+
     def close(self) -> None:
-        self._session = None
+        self._session = self._model = None
         self.slots = []
 
-    def _load(self, source: Source) -> Any:
+    def _load(self, content: Path | bytes) -> Any:
         settings = self._runtime.SessionOptions()
         settings.log_severity_level = _LOG_NOTHING
         # Spinning workers would burn the CPU in an idle pool, and crowd out the event loop.
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        model = source.content if isinstance(source.content, bytes) else str(source.content)
+        model = content if isinstance(content, bytes) else str(content)
         try:
             return self._runtime.InferenceSession(model, settings, ["CPUExecutionProvider"])
         except Exception as error:
-            raise ModelError(f"ONNX Runtime cannot load {source}: {error}") from error
+            raise ModelError(f"ONNX Runtime cannot load {self._source}: {error}") from error
 
-    def _run_with_bfloat16(self, feed: dict[str, Array]) -> list[Array]:
-        """ONNX Runtime's numpy interface has no bfloat16, so pass its own values instead."""
+    def _run_with_own_values(self, feed: dict[str, Array]) -> list[Array]:
         value = self._runtime.OrtValue
         values = {
-            name: value.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
-            if array.dtype == _BFLOAT16
+            name: value.ortvalue_from_numpy_with_onnx_type(
+                array.view(f"u{array.itemsize}"), _NOT_NUMPYS[array.dtype]
+            )
+            if array.dtype in _NOT_NUMPYS
             else value.ortvalue_from_numpy(array)
             for name, array in feed.items()
         }
@@ -112,19 +139,21 @@ class CpuSlot:
     def __init__(self, backend: CpuBackend) -> None:
         self._backend = backend
         try:
-            self._buffers = [np.empty(math.prod(s.max_shape), s.dtype) for s in backend.inputs]
+            self._buffers = [np.empty(size, np.uint8) for size in input_sizes(backend.profiles)]
         except (MemoryError, ValueError) as error:
             raise DeviceError(
                 f"cannot allocate a slot's inputs ({error}); lower max_batch= or shapes="
             ) from None
         self._staged: list[Array] = []
+        self._values: Shapes = ()
         self._outputs: list[Array] = []
 
     def stage(self, shapes: Shapes) -> Sequence[Array]:
-        self._outputs = []
+        specs = self._backend.profiles.data
+        self._outputs, self._values = [], shapes[len(specs) :]
         self._staged = [
-            buffer[: math.prod(shape)].reshape(shape)
-            for buffer, shape in zip(self._buffers, shapes, strict=True)
+            np.ndarray(shape, spec.dtype, buffer)
+            for buffer, spec, shape in zip(self._buffers, specs, shapes, strict=False)
         ]
         return self._staged
 
@@ -135,7 +164,7 @@ class CpuSlot:
         if rows is not None:
             for array in self._staged:
                 array[rows:] = array[rows - 1]  # Zeros, or stale rows, might be invalid values.
-        self._outputs = self._backend.run(self._staged)
+        self._outputs = self._backend.run(self._staged, self._values)
 
     def has_read_inputs(self) -> bool:
         return True
@@ -148,16 +177,6 @@ class CpuSlot:
 
     def outputs(self) -> Sequence[Array]:
         return self._outputs
-
-
-def _import_runtime() -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise DeviceError(
-            f"running on the CPU needs ONNX Runtime ({error}); install asynctrt[cpu]"
-        ) from error
-    return onnxruntime
 
 
 def _describe(tensor: Any) -> DeclaredInput:

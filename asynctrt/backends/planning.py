@@ -2,15 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
-from asynctrt.backends.protocol import Options
+from asynctrt.backends.options import Options
+from asynctrt.backends.profiles import Profiles
 from asynctrt.errors import ModelError
-from asynctrt.spec import InputSpec, MemoryPlan
+from asynctrt.spec import MemoryPlan
 
 
-def input_sizes(inputs: Sequence[InputSpec]) -> list[int]:
-    return [math.prod(spec.max_shape) * spec.dtype.itemsize for spec in inputs]
+def input_sizes(profiles: Profiles) -> list[int]:
+    """The most bytes of each data input, in any profile."""
+    return [
+        max(math.prod(spec.max_shape) * spec.dtype.itemsize for spec in specs)
+        for specs in zip(*(profile.data for profile in profiles), strict=True)
+    ]
 
 
 def plan_memory(
@@ -48,7 +52,7 @@ def plan_memory(
     )
 
 
-def check_early(options: Options, weights: int | None, inputs: Sequence[InputSpec]) -> None:
+def check_early(options: Options, weights: int | None, profiles: Profiles | None) -> None:
     """Refuse on what is known so far, before a build or a load spends time and memory."""
-    size = sum(input_sizes(inputs))
+    size = sum(input_sizes(profiles)) if profiles else 0
     plan_memory(options, 1, weights=weights, activations=None, buffers=size, pinned=size)

@@ -7,15 +7,15 @@ A slot's life, driven by one thread at a time:
                               +--raises--> wait() --> free, or the device is lost if that raises
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+from asynctrt.backends.profiles import Profiles
 from asynctrt.cuda.device import Device
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.dtypes import DType
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, Shape, Shapes, TensorSpec
+from asynctrt.spec import Array, Decision, MemoryPlan, Shape, Shapes, TensorSpec
 
 
 class Port(NamedTuple):
@@ -42,7 +42,7 @@ class Route(Protocol):
 
 class Slot(Protocol):
     def stage(self, shapes: Shapes) -> Sequence[Array]:
-        """The input buffers in these shapes, to fill. A launch leaves their contents alone."""
+        """The data inputs' buffers in these shapes, to fill. A launch does not change them."""
 
     def launch_is_quick(self, route: Route | None) -> bool:
         """Whether `launch` on the staged shapes may be called on the event loop."""
@@ -71,8 +71,11 @@ class Backend(Protocol):
     device_name: str
     gpu: Device | None
     memory: MemoryPlan
-    inputs: list[InputSpec]
+    metadata: dict[str, Any]
+    profiles: Profiles
     outputs: list[TensorSpec]
+    growing_outputs: Sequence[str]
+    """Those whose size is known to depend on the inputs' values."""
     graphs: Decision
     graph_shapes: Sequence[Shapes]
     survives_bad_values: bool
@@ -81,32 +84,23 @@ class Backend(Protocol):
     @property
     def slots(self) -> Sequence[Slot]: ...
 
+    def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
+        """Check the weights while the slots run on. Blocks, and changes nothing.
+
+        The function returned makes the change, once every slot is idle. It blocks too, and if
+        it fails, the weights are in an unknown state.
+        """
+
+    def drop_graphs(self) -> None:
+        """Launch plainly from now on. Blocks."""
+
     def close(self) -> None:
         """Wait for the slots and free everything. Blocks."""
 
 
-@dataclass(frozen=True)
-class ShapeRange:
-    min: Shape
-    opt: Shape | None
-    max: Shape
-
-
-@dataclass(frozen=True)
-class Options:
-    """The checked arguments of `open_pool` that a backend needs."""
-
-    device: str
-    streams: int | None
-    max_batch: int | None
-    shapes: dict[str, ShapeRange]
-    graphs: bool
-    memory_limit: int | None = None
-
-
-def run_blocking(slot: Slot, arrays: Sequence[Array]) -> list[Array]:
-    """Run the arrays on an idle slot, and return copies of its outputs."""
-    buffers = slot.stage(tuple(array.shape for array in arrays))
+def run_blocking(slot: Slot, arrays: Sequence[Array], values: Shapes = ()) -> list[Array]:
+    """Run data inputs and shape tensors' values on an idle slot. Returns copies of the outputs."""
+    buffers = slot.stage((*(array.shape for array in arrays), *values))
     for buffer, array in zip(buffers, arrays, strict=True):
         buffer[...] = array
     try:

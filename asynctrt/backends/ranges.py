@@ -1,107 +1,200 @@
-"""The shapes that each input may take, from the model, `shapes=` and `max_batch=`."""
+"""The shapes that each input may take, from the model and the options."""
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from asynctrt.backends.protocol import Options, ShapeRange
+from asynctrt.backends.options import Options, ShapeRange
+from asynctrt.backends.profiles import Profiles
 from asynctrt.errors import ModelError
-from asynctrt.spec import FREE, InputSpec, Shape, TensorSpec, format_range
+from asynctrt.spec import FREE, Buckets, InputSpec, Shape, TensorSpec, format_range
 
 DEFAULT_MAX_BATCH = 32
 
 
+class MissingRange(ModelError):
+    """The model leaves an axis free, and the options do not say how long it may be."""
+
+
 @dataclass(frozen=True)
 class DeclaredInput(TensorSpec):
-    """An input as found in an ONNX model, or in an engine, which has a profile."""
+    """An input as found in an ONNX model, or in an engine, which has profiles."""
 
     axis_names: tuple[str, ...] = ()
-    profile: ShapeRange | None = None
+    profiles: tuple[ShapeRange, ...] = ()
+    is_shape_tensor: bool | None = None
+    """None where TensorRT has not been asked."""
 
 
-def resolve_inputs(declared: Sequence[DeclaredInput], options: Options) -> list[InputSpec]:
+def resolve_profiles(declared: Sequence[DeclaredInput], options: Options) -> Profiles:
     names = [tensor.name for tensor in declared]
     if not names:
         raise ModelError("the model has no inputs")
-    for name in options.shapes:
-        if name not in names:
+    for given in options.profiles:
+        for name in given.keys() - names:
             raise ModelError(f"shapes= names {name!r}, but the model's inputs are {names}")
+    declared = [_classified(tensor, options) for tensor in declared]
+    for given in options.profiles:
+        for tensor in declared:
+            if tensor.name in given:
+                _check_fits(tensor, given[tensor.name])
+    if options.buckets:
+        _check_bucket_axes(declared, options.buckets)
 
-    given = [tensor for tensor in declared if tensor.name in options.shapes]
-    for tensor in given:
-        _check_fits(tensor, options.shapes[tensor.name])
-    given_rows = [options.shapes[t.name].max[0] for t in given if t.shape[:1] == (FREE,)]
-    default_rows = max(given_rows, default=options.max_batch or DEFAULT_MAX_BATCH)
-
-    specs = [_resolve(tensor, options, default_rows) for tensor in declared]
-    if options.max_batch is not None:
-        # Beside a free first axis, a fixed one is no batch axis, and max_batch leaves it be.
-        batched = [s for s in specs if s.shape[:1] == (FREE,)] or [s for s in specs if s.shape]
-        for spec in batched:
-            if spec.min_shape[0] > options.max_batch:
-                raise ModelError(
-                    f"max_batch={options.max_batch} is too small: input {spec.name!r} takes "
-                    f"at least {spec.min_shape[0]} rows"
-                )
-    return specs
+    if declared[0].profiles:
+        ranges = _narrowed(declared, options.profiles[0])
+    else:
+        varies = any(FREE in tensor.shape or tensor.is_shape_tensor for tensor in declared)
+        wanted = options.profiles if varies else options.profiles[:1]
+        ranges = {n: _completed(declared, given, options) for n, given in enumerate(wanted)}
+    resolved = {
+        number: [_resolve(tensor, found[tensor.name], options.max_batch) for tensor in declared]
+        for number, found in ranges.items()
+    }
+    profiles = Profiles(_within_max_batch(resolved, options.max_batch))
+    if options.buckets:
+        _check_bucket_lengths(profiles, options.buckets)
+    return profiles
 
 
-def with_varying_rows(inputs: Sequence[InputSpec]) -> list[InputSpec]:
-    return [spec for spec in inputs if spec.min_shape[:1] != spec.max_shape[:1]]
-
-
-def row_limits(inputs: Sequence[InputSpec]) -> tuple[int, int]:
-    """The fewest and most rows in one launch, judged by the inputs that can vary."""
-    batched = with_varying_rows(inputs) or [spec for spec in inputs if spec.shape]
-    return (
-        max((spec.min_shape[0] for spec in batched), default=1),
-        min((spec.max_shape[0] for spec in batched), default=1),
+def _classified(tensor: DeclaredInput, options: Options) -> DeclaredInput:
+    """Without TensorRT, a shape tensor shows by a range that suits its values and not its shape."""
+    if tensor.is_shape_tensor is not None:
+        return tensor
+    ranges = [given[tensor.name] for given in options.profiles if tensor.name in given]
+    could_be = tensor.dtype.name in ("int32", "int64") and len(tensor.shape) <= 1
+    valued = could_be and any(
+        len(given.min) == math.prod(tensor.shape) and not given.min == given.max == tensor.shape
+        for given in ranges
     )
+    return dataclasses.replace(tensor, is_shape_tensor=valued)
 
 
 def _check_fits(tensor: DeclaredInput, given: ShapeRange) -> None:
     asked = f"input {tensor.name!r}: shapes= asks for {format_range(given.min, given.max)}"
-    if len(given.min) != len(tensor.shape) or any(
+    if tensor.is_shape_tensor:
+        if len(given.min) != (count := math.prod(tensor.shape)):
+            raise ModelError(
+                f"{asked}, but it is a shape tensor: give the range of its {count} values"
+            )
+    elif len(given.min) != len(tensor.shape) or any(
         length != FREE and (low, high) != (length, length)
         for length, low, high in zip(tensor.shape, given.min, given.max, strict=True)
     ):
         raise ModelError(f"{asked}, but the model's shape is {tensor.shape}, where -1 is free")
-    if (profile := tensor.profile) and any(
-        _clamp(shape, profile.min, profile.max) != shape for shape in (given.min, given.max)
-    ):
-        raise ModelError(
-            f"{asked}, but the engine was built for {format_range(profile.min, profile.max)}; "
-            "narrow the range, or rebuild the engine"
+    if tensor.profiles:
+        low = tuple(map(min, zip(*(own.min for own in tensor.profiles), strict=True)))
+        high = tuple(map(max, zip(*(own.max for own in tensor.profiles), strict=True)))
+        if any(_clamp(shape, low, high) != shape for shape in (given.min, given.max)):
+            raise ModelError(
+                f"{asked}, but the engine was built for {format_range(low, high)}; "
+                "narrow the range, or rebuild the engine"
+            )
+
+
+def _narrowed(
+    declared: Sequence[DeclaredInput], given: Mapping[str, ShapeRange]
+) -> dict[int, dict[str, ShapeRange]]:
+    """An engine's profiles, cut to the given ranges. Those that lie outside them are left out."""
+    narrowed = {}
+    for number in range(len(declared[0].profiles)):
+        ranges = {}
+        for tensor in declared:
+            own = tensor.profiles[number]
+            asked = given.get(tensor.name, own)
+            low, high = tuple(map(max, own.min, asked.min)), tuple(map(min, own.max, asked.max))
+            ranges[tensor.name] = ShapeRange(low, asked.opt or own.opt, high)
+        if all(a <= b for r in ranges.values() for a, b in zip(r.min, r.max, strict=True)):
+            narrowed[number] = ranges
+    if not narrowed:
+        raise ModelError("shapes= lies between the engine's profiles, and inside none of them")
+    return narrowed
+
+
+def _completed(
+    declared: Sequence[DeclaredInput], given: Mapping[str, ShapeRange], options: Options
+) -> dict[str, ShapeRange]:
+    given_rows = [given[t.name].max[0] for t in declared if t.name in given and _has_free_rows(t)]
+    rows = max(given_rows, default=options.max_batch or DEFAULT_MAX_BATCH)
+    return {t.name: given.get(t.name) or _implied(t, rows, options.buckets) for t in declared}
+
+
+def _implied(tensor: DeclaredInput, rows: int, buckets: Buckets | None) -> ShapeRange:
+    name, shape = tensor.name, tensor.shape
+    if tensor.is_shape_tensor:
+        raise MissingRange(
+            f"input {name!r} is a shape tensor: its values decide other shapes. Give their range "
+            f"as shapes={{{name!r}: (min, opt, max)}}, where opt is values that the model accepts"
         )
-
-
-def _resolve(tensor: DeclaredInput, options: Options, default_rows: int) -> InputSpec:
-    allowed = options.shapes.get(tensor.name) or tensor.profile or _implied(tensor, default_rows)
-    low, high = allowed.min, allowed.max
-    if high and options.max_batch is not None:
-        high = (max(low[0], min(high[0], options.max_batch)), *high[1:])
-    opt = allowed.opt or (tensor.profile and tensor.profile.opt) or high
-    return InputSpec(
-        tensor.name,
-        tensor.dtype,
-        tensor.shape,
-        low,
-        _clamp(opt, low, high),
-        high,
-        tensor.axis_names,
-    )
-
-
-def _implied(tensor: DeclaredInput, rows: int) -> ShapeRange:
-    shape = tensor.shape
-    low = tuple(1 if length == FREE else length for length in shape)
-    high = (rows, *shape[1:]) if shape[:1] == (FREE,) else shape
+    low = [1 if length == FREE else length for length in shape]
+    high = [rows, *shape[1:]] if _has_free_rows(tensor) else list(shape)
+    if buckets and name in buckets.pad and shape[buckets.axis] == FREE:
+        low[buckets.axis], high[buckets.axis] = buckets.lengths[0], buckets.lengths[-1]
     if FREE in high:
-        example = tuple(256 if length == FREE else length for length in high)
-        raise ModelError(
-            f"input {tensor.name!r} has shape {shape}, with a free axis after the first; give "
-            f"its smallest and largest shapes, as in shapes={{{tensor.name!r}: {(low, example)}}}"
+        example = tuple(low), tuple(256 if length == FREE else length for length in high)
+        raise MissingRange(
+            f"input {name!r} has shape {shape}, with a free axis after the first; give "
+            f"its smallest and largest shapes, as in shapes={{{name!r}: {example}}}"
         )
-    return ShapeRange(low, None, high)
+    return ShapeRange(tuple(low), None, tuple(high))
+
+
+def _resolve(tensor: DeclaredInput, allowed: ShapeRange, max_batch: int | None) -> InputSpec:
+    low, high = allowed.min, allowed.max
+    if high and max_batch is not None and not tensor.is_shape_tensor:
+        high = (max(low[0], min(high[0], max_batch)), *high[1:])
+    opt = _clamp(allowed.opt or high, low, high)
+    declared = (tensor.name, tensor.dtype, tensor.shape)
+    if tensor.is_shape_tensor:
+        shape = tensor.shape
+        return InputSpec(*declared, shape, shape, shape, tensor.axis_names, low, opt, high)
+    return InputSpec(*declared, low, opt, high, tensor.axis_names)
+
+
+def _within_max_batch(
+    profiles: dict[int, list[InputSpec]], max_batch: int | None
+) -> dict[int, list[InputSpec]]:
+    if max_batch is None:
+        return profiles
+    kept, needs = {}, []
+    for number, specs in profiles.items():
+        data = [spec for spec in specs if spec.min_values is None and spec.shape]
+        # Beside a free first axis, a fixed one is no batch axis, and max_batch leaves it be.
+        batched = [spec for spec in data if _has_free_rows(spec)] or data
+        if over := [spec for spec in batched if spec.min_shape[0] > max_batch]:
+            needs.append((over[0].min_shape[0], over[0].name))
+        else:
+            kept[number] = specs
+    if not kept:
+        rows, name = min(needs)
+        raise ModelError(
+            f"max_batch={max_batch} is too small: input {name!r} takes at least {rows} rows"
+        )
+    return kept
+
+
+def _check_bucket_axes(declared: Sequence[DeclaredInput], buckets: Buckets) -> None:
+    ranks = {tensor.name: len(tensor.shape) for tensor in declared if not tensor.is_shape_tensor}
+    for name in buckets.pad:
+        if name not in ranks:
+            raise ModelError(f"buckets= names {name!r}, but the model's inputs are {list(ranks)}")
+        if buckets.axis >= ranks[name]:
+            raise ModelError(f"buckets= pads axis {buckets.axis}, which input {name!r} lacks")
+
+
+def _check_bucket_lengths(profiles: Profiles, buckets: Buckets) -> None:
+    for length in buckets.lengths:
+        if not any(p.fits(p.tuned(p.data[0].opt_shape[0], buckets, length)) for p in profiles):
+            spec = next(spec for spec in profiles.data if spec.name in buckets.pad)
+            raise ModelError(
+                f"the bucket of length {length} fits no profile; input {spec.name!r} may be "
+                f"{format_range(spec.min_shape, spec.max_shape)}"
+            )
+
+
+def _has_free_rows(tensor: TensorSpec) -> bool:
+    return tensor.shape[:1] == (FREE,)
 
 
 def _clamp(shape: Shape, low: Shape, high: Shape) -> Shape:

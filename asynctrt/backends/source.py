@@ -1,9 +1,10 @@
 """Telling what kind of model a path or bytes hold, without loading any runtime."""
 
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from asynctrt.errors import InputError, ModelError
 
@@ -14,51 +15,75 @@ _LFS_POINTER = b"version https://git-lfs"
 _ENGINE_MAGIC = b"trt"
 # Protobuf's tag for ModelProto's first field, ir_version.
 _ONNX_TAG = b"\x08"
+_HEAD = 64
 
 
 @dataclass(frozen=True)
 class Source:
     content: Path | bytes
     is_onnx: bool
+    offset: int = 0
+    """Where the plan begins. Ultralytics puts a length and JSON before it."""
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return repr(str(self.content)) if isinstance(self.content, Path) else "the model"
 
+    @property
+    def folder(self) -> Path:
+        """Where an ONNX model's external weights are looked for."""
+        return self.content.parent if isinstance(self.content, Path) else Path()
+
     def size(self) -> int:
         return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
 
-    def read(self) -> bytes:
-        return _read(self.content, -1) if isinstance(self.content, Path) else self.content
+    def read(self, size: int = -1) -> bytes:
+        if isinstance(self.content, bytes):
+            return self.content[self.offset : None if size < 0 else self.offset + size]
+        try:
+            with self.content.open("rb") as file:
+                if self.offset:
+                    file.seek(self.offset)
+                return file.read(size)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ModelError(f"cannot read the model {self}: {reason}") from error
 
 
 def identify(model: Model) -> Source:
     content: Path | bytes
     if isinstance(model, str | os.PathLike):
         content = Path(model)
-        head = _read(content, 64)
     else:
         try:
             content = model if isinstance(model, bytes) else memoryview(model).tobytes()
         except TypeError:
             raise InputError(f"model must be a path or bytes, not {type(model).__name__}") from None
-        head = content[:64]
 
-    is_engine = head[1:4] == _ENGINE_MAGIC
-    source = Source(content, is_onnx=not is_engine)
+    source = Source(content, is_onnx=False)
+    head = source.read(_HEAD)
     if not head:
         raise ModelError(f"{source} is empty")
     if head.startswith(_LFS_POINTER):
         raise ModelError(f"{source} is a Git LFS pointer; fetch the model with `git lfs pull`")
+    if head[1:4] == _ENGINE_MAGIC:
+        return source
+    if head[4:6] in (b'{"', b"{}", b"{\n"):
+        return _after_metadata(source, int.from_bytes(head[:4], "little"))
     named_onnx = isinstance(content, Path) and content.suffix.lower() == ".onnx"
-    if not (is_engine or named_onnx or head.startswith(_ONNX_TAG)):
+    if not (named_onnx or head.startswith(_ONNX_TAG)):
         raise ModelError(f"{source} is neither an ONNX model nor a TensorRT engine")
-    return source
+    return Source(content, is_onnx=True)
 
 
-def _read(path: Path, size: int) -> bytes:
+def _after_metadata(whole: Source, length: int) -> Source:
+    problem = f"{whole} opens like an Ultralytics engine, with {length} bytes of metadata, but"
+    if 4 + length >= whole.size():
+        raise ModelError(f"{problem} that length is impossible: it has {whole.size()} bytes in all")
+    if Source(whole.content, False, 4 + length).read(_HEAD)[1:4] != _ENGINE_MAGIC:
+        raise ModelError(f"{problem} no engine follows at that length")
     try:
-        with path.open("rb") as file:
-            return file.read(size)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ModelError(f"cannot read the model {str(path)!r}: {reason}") from error
+        metadata = json.loads(whole.read(4 + length)[4:])
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{problem} they are not JSON: {error}") from None
+    return Source(whole.content, False, 4 + length, metadata)

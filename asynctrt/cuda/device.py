@@ -3,6 +3,7 @@
 import threading
 
 from asynctrt.cuda.driver import api, call, check, initialise
+from asynctrt.cuda.inventory import describe
 from asynctrt.errors import DeviceError
 
 opened: dict[int, "Device"] = {}
@@ -23,20 +24,9 @@ class Device:
                 f"there is no device 'cuda:{ordinal}': this process sees {count} GPU(s); "
                 "check nvidia-smi and CUDA_VISIBLE_DEVICES"
             )
-        handle = call("cuDeviceGet", ordinal)
-
-        def attribute(name: str) -> int:
-            key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(call("cuDeviceGetAttribute", key, handle))
-
         self.ordinal = ordinal
-        self.name: str = call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode()
-        self.capability = (
-            attribute("COMPUTE_CAPABILITY_MAJOR"),
-            attribute("COMPUTE_CAPABILITY_MINOR"),
-        )
-        self.has_memory_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
-        self._context = call("cuDevicePrimaryCtxRetain", handle)
+        self.name, self.capability, self.has_memory_pools = describe(ordinal)
+        self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
     def free_memory(self) -> int:
         """In bytes. The device must be current."""

@@ -33,6 +33,7 @@ def copy_cost(sources: Sequence[Source]) -> int:
 
 class Batch:
     __slots__ = (
+        "_by_part",
         "_names",
         "_padding",
         "_route",
@@ -58,7 +59,7 @@ class Batch:
         self._padding = padding
         self._names = output_names
         self._sources: list[Sequence[Any]] = sources or []  # Each part's rows of each input.
-        rows, routed = 0, False
+        rows, routed, is_cut = 0, False, False
         for job, start, stop in parts:
             if sources is None:
                 entire = stop - start == job.rows
@@ -67,9 +68,12 @@ class Batch:
                 routed = True
                 if job.in_place:
                     self.in_place.append(job)
+            if job.cut is not None:
+                is_cut = True
             rows += stop - start
         self.rows = None if job.whole else rows
         self.shapes = job.key if job.whole else padding.launch_shapes(job.key, rows)
+        self._by_part = is_cut or bool(self.in_place)
         self._route = None
         if routed:
             launched = None if self._is_one_request() else self.shapes[0][0]
@@ -81,9 +85,10 @@ class Batch:
     def stage(self) -> None:
         sources = self._sources
         staged = self.slot.stage(self.shapes)
-        if self.in_place:
-            return self._stage_around_regions(staged)
-        self._sources = []
+        if not self.in_place:
+            self._sources = []
+        if self._by_part:
+            return self._stage_by_part(staged, sources)
         for index, buffer in enumerate(staged):
             filled = buffer if self.rows is None else buffer[: self.rows]
             if len(sources) == 1:
@@ -136,7 +141,7 @@ class Batch:
         """
         if self.rows is None or any(job.in_place and not self.in_place for job, *_ in self.parts):
             return None
-        unpadded = Padding(self._padding.min_rows, ())
+        unpadded = self._padding.without_graphs()
         staged = self.slot.stage(self.shapes)
         batches = []
         for index, (part, rows) in enumerate(zip(self.parts, self._spans(), strict=True)):
@@ -159,13 +164,21 @@ class Batch:
             spans.append(slice(first, first := first + stop - start))
         return spans
 
-    def _stage_around_regions(self, staged: Sequence[Array]) -> None:
+    def _stage_by_part(self, staged: Sequence[Array], sources: list[Sequence[Any]]) -> None:
+        """Leave out what the GPU reads in place, and pad what is shorter than its bucket."""
+        spans = None
         for index, buffer in enumerate(staged):
-            column = [sources[index] for sources in self._sources]
-            if set(map(type, column)) != {Region}:
-                for source, rows in zip(column, self._spans(), strict=True):
-                    if type(source) is not Region:
-                        buffer[... if self.rows is None else rows] = source
+            column = [own[index] for own in sources]
+            if set(map(type, column)) == {Region}:
+                continue
+            spans = spans or self._spans()
+            for (job, _, _), source, rows in zip(self.parts, column, spans, strict=True):
+                if type(source) is not Region:
+                    target = buffer if self.rows is None else buffer[rows]
+                    if job.cut is not None and target.shape != source.shape:
+                        target[...] = job.cut.pads[index]
+                        target = target[job.cut.filled]
+                    target[...] = source
 
 
 def _rejoin(job: Job, name: str, rows: Array, start: int) -> None:

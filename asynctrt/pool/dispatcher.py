@@ -41,17 +41,16 @@ _CONVERSION_THREADS = 2
 
 class Dispatcher:
     def __init__(
-        self, loop: Loop, backend: Backend, padding: Padding, max_rows: int, max_queue: int | None
+        self, loop: Loop, backend: Backend, padding: Padding, max_queue: int | None
     ) -> None:
         self.loop = loop
         self._thread = threading.get_ident()
         self._padding = padding
-        self._max_rows = max_rows
         self._max_queue = max_queue
         self._output_names = [spec.name for spec in backend.outputs]
         self._graph_shapes = frozenset(backend.graph_shapes)
 
-        self.ledger = Ledger(max_rows)
+        self.ledger = Ledger()
         self._queue = self.ledger.queue
         # The first free slot is taken, from the end of this list. TensorRT-RTX gives its
         # specialised kernels only to the first slot, which is 8% faster at batch 1.
@@ -63,7 +62,10 @@ class Dispatcher:
         self._batches = self._graph_batches = 0
 
         self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
+        self.on_stop: list[Callable[[AsyncTRTError], None]] = []
         self._stopped = False
+        self._paused = False
+        self._at_rest: Callable[[], None] | None = None
         self._step_is_due = False
         self._guarded_step = partial(self._guard, self._step)
         self._alarm_time = math.inf
@@ -113,7 +115,7 @@ class Dispatcher:
             job.readers += 1
             ledger.converting.add(job)
             work = partial(convert, job.arrays)
-            self._offload(work, partial(self._converted, job), self._converters)
+            self.in_background(work, partial(self._converted, job))
         if self._free or timeout is not None:
             self._step_soon()
         return job
@@ -137,7 +139,8 @@ class Dispatcher:
             self._last_batch_was_single
             and len(self.ledger.jobs) == 1
             and not self._busy
-            and job.rows <= self._max_rows
+            and job.rows <= job.room
+            and not self._paused
             and (timeout is None or timeout > 0)
         )
 
@@ -148,7 +151,7 @@ class Dispatcher:
         # A burst arrives before the next step. It is no overload while slots stand idle.
         self._guard(self._fill_free_slots)
         self.check_open()
-        if len(waiting) >= limit and (waiting or not self._free):
+        if len(waiting) >= limit and (waiting or self._paused or not self._free):
             raise OverloadedError(
                 f"{len(waiting)} requests are waiting, and max_queue={limit}; try again later"
             )
@@ -162,6 +165,23 @@ class Dispatcher:
             self._queue.add(job)
             self._step_soon()
         job.finish_reading()
+
+    # Work that needs the slots to be idle
+
+    def in_background(
+        self, work: Callable[[], Any], then: Callable[[Any, Exception | None], None]
+    ) -> None:
+        """Run `work` in a thread that closing waits for. An error from `then` breaks the pool."""
+        self._offload(work, then, self._converters)
+
+    def pause(self, at_rest: Callable[[], None]) -> None:
+        """Start no request until `resume`. Call `at_rest` when those under way have ended."""
+        self._paused, self._at_rest = True, at_rest
+        self._step_soon()
+
+    def resume(self) -> None:
+        self._paused = False
+        self._step_soon()
 
     # Closing
 
@@ -183,6 +203,8 @@ class Dispatcher:
         self._watcher.clear()
         self._free.clear()
         self.ledger.end_all(reason)
+        while self.on_stop:
+            self.on_stop.pop()(reason)
 
     def join(self) -> None:
         """After `stop`, in another thread: block until no thread touches a slot or an input."""
@@ -228,19 +250,26 @@ class Dispatcher:
             return
         for batch in self._watcher.ended(alone=len(self._busy) == 1, may_spin=not self._queue):
             self._collect(batch)
-        if not self.ledger.jobs and not self._watcher.running:
+        if not (self.ledger.jobs or self._watcher.running or self._paused):
             return
         self.ledger.expire()
-        if self._free and self._queue:
+        if self._can_start():
             # One batch a step, so that other tasks run between the copies.
-            self._start(self.ledger.take())
+            self._start(self.ledger.take(only_cut=self._paused))
+        elif self._at_rest and not self._busy:
+            at_rest, self._at_rest = self._at_rest, None
+            at_rest()
         self._plan_next_step()
+
+    def _can_start(self) -> bool:
+        """In a pause, a request that was cut across batches is still run to its end."""
+        return bool(self._free and (self._queue.cut if self._paused else self._queue))
 
     def _plan_next_step(self) -> None:
         look = self._watcher.next_look(alone=len(self._busy) == 1)
         when = min(self.ledger.next_deadline(), look)
         delay = when - monotonic()
-        if delay <= 0 or (self._free and self._queue):
+        if delay <= 0 or self._can_start():
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
@@ -248,8 +277,8 @@ class Dispatcher:
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()
-        while self._free and self._queue:
-            self._start(self.ledger.take())
+        while self._can_start():
+            self._start(self.ledger.take(only_cut=self._paused))
             self._step_soon()
 
     def _offload(
@@ -359,5 +388,5 @@ class Dispatcher:
                 self.ledger.end(job, for_caller(error))
             elif not job.unanswered:
                 self.ledger.end(job, None)
-        if self._queue:
+        if self._queue or self._paused:
             self._step_soon()

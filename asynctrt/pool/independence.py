@@ -14,8 +14,8 @@ from typing import TypeAlias
 import ml_dtypes
 import numpy as np
 
+from asynctrt.backends.profiles import Profile, row_limits
 from asynctrt.backends.protocol import Backend, run_blocking
-from asynctrt.backends.ranges import row_limits
 from asynctrt.errors import InputError, ModelError
 from asynctrt.memory.dtypes import integer_limits, is_float
 from asynctrt.spec import Array, Decision, InputSpec, Shapes
@@ -42,7 +42,11 @@ def decide_batching(backend: Backend, batching: bool | None) -> Decision:
     if batching is False:
         return Decision(False, "batching=False was passed")
     try:
-        _check_first_axes(backend)
+        if backend.growing_outputs:
+            name = backend.growing_outputs[0]
+            raise _Dependent(f"the size of output {name!r} depends on the inputs' values")
+        for profile in backend.profiles:
+            _check_first_axes(profile)
         if batching:
             return Decision(True, "batching=True was passed")
         _check_samples(backend)
@@ -53,9 +57,11 @@ def decide_batching(backend: Backend, batching: bool | None) -> Decision:
     return Decision(True, "rows were independent on sample inputs")
 
 
-def _check_first_axes(backend: Backend) -> None:
-    low, high = row_limits(backend.inputs)
-    for spec in backend.inputs:
+def _check_first_axes(profile: Profile) -> None:
+    if not profile.data:
+        raise _Dependent("every input is a shape tensor, so there are no rows")
+    low, high = row_limits(profile.data)
+    for spec in profile.data:
         if not spec.shape:
             raise _Dependent(f"input {spec.name!r} is a scalar, so it has no rows")
         if not spec.min_shape[0] <= low <= high <= spec.max_shape[0] or not high:
@@ -63,7 +69,11 @@ def _check_first_axes(backend: Backend) -> None:
 
 
 def _check_samples(backend: Backend) -> None:
-    if row_limits(backend.inputs)[1] < 2:
+    # A profile whose rows can vary shows the most.
+    limits = [row_limits(profile.data) for profile in backend.profiles]
+    ranks = [(high > low, high) for low, high in limits]
+    profile = list(backend.profiles)[ranks.index(max(ranks))]
+    if row_limits(profile.data)[1] < 2:
         raise _Dependent(
             "a launch holds one row, so rows cannot be compared; "
             "pass batching=True if they are independent"
@@ -73,22 +83,24 @@ def _check_samples(backend: Backend) -> None:
             max(low, min(high, _SAMPLE_LENGTH))
             for low, high in zip(spec.min_shape[1:], spec.max_shape[1:], strict=True)
         )
-        for spec in backend.inputs
+        for spec in profile.data
     )
-    tuned = tuple(spec.opt_shape[1:] for spec in backend.inputs)
+    tuned = tuple(spec.opt_shape[1:] for spec in profile.data)
     for row_shapes in dict.fromkeys([modest, tuned]):
         try:
-            return _Probe(backend, row_shapes).check()
+            return _Probe(backend, profile, row_shapes).check()
         except InputError as error:
             refusal = str(error)
     raise _Dependent(f"sample inputs were refused, so rows could not be compared: {refusal}")
 
 
 class _Probe:
-    def __init__(self, backend: Backend, row_shapes: Shapes) -> None:
+    def __init__(self, backend: Backend, profile: Profile, row_shapes: Shapes) -> None:
         self._backend = backend
+        self._inputs = profile.data
+        self._shape_values = profile.opt[len(profile.data) :]
         self._row_shapes = row_shapes
-        self._low, high = row_limits(backend.inputs)
+        self._low, high = row_limits(profile.data)
         self._rows = min(high, max(_SAMPLE_ROWS, self._low + 1))
         self._random = np.random.default_rng(0)
         self._tolerance = _OTHER_KERNEL_TOLERANCE[backend.device.partition(":")[0]]
@@ -156,7 +168,7 @@ class _Probe:
                 raise _Dependent(f"a row of output {spec.name!r} changes with {cause}")
 
     def _run(self, arrays: Tensors) -> Tensors:
-        outputs = run_blocking(self._backend.slots[0], arrays)
+        outputs = run_blocking(self._backend.slots[0], arrays, self._shape_values)
         rows = len(arrays[0])
         for spec, output in zip(self._backend.outputs, outputs, strict=True):
             if output.shape[:1] != (rows,):
@@ -169,7 +181,7 @@ class _Probe:
     def _sample(self, kind: str) -> Tensors:
         return [
             self._values(kind, spec, (self._rows, *shape)).astype(spec.dtype)
-            for spec, shape in zip(self._backend.inputs, self._row_shapes, strict=True)
+            for spec, shape in zip(self._inputs, self._row_shapes, strict=True)
         ]
 
     def _values(self, kind: str, spec: InputSpec, shape: tuple[int, ...]) -> Array:

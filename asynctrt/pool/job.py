@@ -18,6 +18,7 @@ class Job(Ticket):
         "arrays",
         "consumed",
         "consumed_waiters",
+        "cut",
         "ended",
         "error",
         "in_place",
@@ -36,8 +37,8 @@ class Job(Ticket):
     def __init__(
         self, serial: int, checked: Checked, selection: Selection | None, priority: float
     ) -> None:
-        key, rows, self.whole = checked.layout
-        Ticket.__init__(self, serial, key, rows, priority)
+        key, rows, room, self.whole, self.cut = checked.layout
+        Ticket.__init__(self, serial, key, rows, room, priority)
         self.arrays = checked.sources
         self.in_place = checked.in_place
         self.selection = selection
@@ -59,8 +60,11 @@ class Job(Ticket):
             self.error = error
             self.outputs = {}
             self._note_consumed()
-        elif self.selection is not None:
-            self.outputs = self.selection.present(self.outputs)
+        else:
+            if self.cut is not None:
+                self.outputs = self.cut.trim(self.outputs)
+            if self.selection is not None:
+                self.outputs = self.selection.present(self.outputs)
         wake_all(self.waiters)
         if self.on_end is not None:
             on_end, self.on_end = self.on_end, None

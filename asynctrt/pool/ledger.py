@@ -14,12 +14,12 @@ from asynctrt.scheduling.queue import BatchQueue, Part
 
 
 class Ledger:
-    def __init__(self, max_rows: int) -> None:
+    def __init__(self) -> None:
         self.accepted = 0
         self.jobs: set[Job] = set()
         self.limited: set[Job] = set()  # Those that wait and count against max_queue.
         self.converting: set[Job] = set()  # Those that wait for a thread before they can queue.
-        self.queue: BatchQueue[Job] = BatchQueue(max_rows)
+        self.queue: BatchQueue[Job] = BatchQueue()
         self.emptied: list[Waiter] = []
         self._deadlines: Heap[Job] = Heap()
 
@@ -33,8 +33,8 @@ class Ledger:
             self._deadlines.push(monotonic() + timeout, job.serial, job)
         return job
 
-    def take(self) -> list[Part[Job]]:
-        parts = self.queue.take()
+    def take(self, *, only_cut: bool) -> list[Part[Job]]:
+        parts = self.queue.take_cut() if only_cut else self.queue.take()
         if self.limited:
             self.limited.difference_update(job for job, _, stop in parts if stop == job.rows)
         return parts

@@ -1,17 +1,66 @@
-"""Checking the arguments of `open_pool`, before anything is loaded."""
+"""Checking the arguments of `open_pool` and `build`, before anything is loaded."""
 
 import operator
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, TypeAlias
 
-from asynctrt.backends.protocol import ShapeRange
+from asynctrt.backends.cache import DEFAULT_LIMIT, default_folder
+from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.errors import InputError
+from asynctrt.spec import Buckets
 
 ShapesOption: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
+ProfilesOption: TypeAlias = Sequence[ShapesOption]
+PluginsOption: TypeAlias = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
+CacheOption: TypeAlias = bool | str | os.PathLike[str]
+
+CACHE_VARIABLE = "ASYNCTRT_CACHE"
+CACHE_LIMIT_VARIABLE = "ASYNCTRT_CACHE_LIMIT"
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b", re.IGNORECASE | re.ASCII)
+
+
+def check_options(
+    *,
+    device: object,
+    max_batch: object,
+    shapes: object,
+    profiles: object,
+    precision: object,
+    refittable: object,
+    workspace: object,
+    plugins: object,
+    cache: object,
+    streams: object = None,
+    graphs: object = True,
+    memory_limit: object = None,
+    buckets: object = None,
+    allow_engine_code: object = False,
+) -> Options:
+    if precision not in (None, "fp16"):
+        raise InputError(f"precision must be 'fp16', or None for the model's own: {precision!r}")
+    limit = os.environ.get(CACHE_LIMIT_VARIABLE, "").strip() or f"{DEFAULT_LIMIT}"
+    return Options(
+        device=check_device(device),
+        streams=check_count("streams", streams),
+        max_batch=check_count("max_batch", max_batch),
+        profiles=_check_profiles(shapes, profiles),
+        buckets=_check_buckets(buckets),
+        graphs=check_flag("graphs", graphs),
+        memory_limit=check_size("memory_limit", memory_limit),
+        precision=None if precision is None else str(precision),
+        refittable=check_flag("refittable", refittable),
+        workspace=check_size("workspace", workspace),
+        plugins=_check_plugins(plugins),
+        allow_engine_code=check_flag("allow_engine_code", allow_engine_code),
+        cache=check_cache(cache),
+        cache_limit=check_size(CACHE_LIMIT_VARIABLE, f"{limit}B" if limit.isdigit() else limit)
+        or 0,
+    )
 
 
 def check_device(device: object) -> str:
@@ -48,15 +97,73 @@ def check_size(name: str, value: Any) -> int | None:
     return None if size is None else operator.index(size)
 
 
-def check_shapes(shapes: object) -> dict[str, ShapeRange]:
+def check_cache(cache: object) -> Path | None:
+    """The cache's folder, or None if it is off."""
+    if cache is True:
+        cache = os.environ.get(CACHE_VARIABLE, "").strip()
+        if cache.lower() in ("off", "0", "false", "no"):
+            return None
+        if cache.lower() in ("", "on", "1", "true", "yes"):
+            try:
+                return default_folder()
+            except RuntimeError:  # This user has no home.
+                return None
+    if cache is False:
+        return None
+    if not isinstance(cache, str | os.PathLike) or not os.fspath(cache):
+        raise InputError(f"cache must be True, False or a folder, not {cache!r}")
+    return Path(os.path.expanduser(cache))
+
+
+def _check_plugins(plugins: Any) -> tuple[Path, ...]:
+    try:
+        single = isinstance(plugins, str | os.PathLike)
+        return tuple(Path(path).absolute() for path in ([plugins] if single else plugins))
+    except TypeError:
+        raise InputError(f"plugins must be the paths of libraries, not {plugins!r}") from None
+
+
+def _check_buckets(buckets: Any) -> Buckets | None:
+    if buckets is None:
+        return None
+    try:
+        lengths = tuple(sorted(set(map(operator.index, buckets.lengths))))
+        axis, pad = operator.index(buckets.axis), dict(buckets.pad)
+        trim = None
+        if buckets.trim is not None:
+            trim = {
+                name: tuple(map(operator.index, axes if isinstance(axes, Iterable) else [axes]))
+                for name, axes in buckets.trim.items()
+            }
+        if lengths[0] > 0 and axis > 0 and pad and None not in pad.values():
+            return Buckets(lengths, pad, axis, trim)
+    except (AttributeError, IndexError, TypeError, ValueError):
+        pass
+    raise InputError(
+        "buckets must be like Buckets(lengths=[32, 64], pad={'input_ids': 0}, axis=1), with "
+        f"positive lengths and an axis after the first, not {buckets!r}"
+    )
+
+
+def _check_profiles(shapes: object, profiles: object) -> tuple[dict[str, ShapeRange], ...]:
+    if profiles is None:
+        return (_check_shapes(shapes),)
+    if shapes is not None:
+        raise InputError("pass shapes= for one profile, or profiles= for several, but not both")
+    if not isinstance(profiles, Sequence) or not profiles:
+        raise InputError(f"profiles must be a list of what shapes= takes, not {profiles!r}")
+    return tuple(map(_check_shapes, profiles))
+
+
+def _check_shapes(shapes: object) -> dict[str, ShapeRange]:
     if shapes is None:
         return {}
     if not isinstance(shapes, Mapping):
         raise InputError(f"shapes must map each input's name to (min, max), not {shapes!r}")
-    return {name: _check_range(name, given) for name, given in shapes.items()}
+    return {name: check_range(name, given) for name, given in shapes.items()}
 
 
-def _check_range(name: str, given: Any) -> ShapeRange:
+def check_range(name: str, given: Any) -> ShapeRange:
     try:
         low, *middle, high = (tuple(map(operator.index, shape)) for shape in given)
         opt = middle.pop() if middle else None

@@ -12,11 +12,14 @@ from anyio.lowlevel import checkpoint
 from asynctrt.backends.protocol import Backend
 from asynctrt.errors import InputError, PoolClosedError, RequestCancelledError
 from asynctrt.memory.tensor import Tensor
+from asynctrt.pool import describing
 from asynctrt.pool.batch import LARGE_ALLOCATION, copy_cost
 from asynctrt.pool.checking import Checker, Inputs
 from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.job import Job
+from asynctrt.pool.layouts import Layouts
 from asynctrt.pool.mapping import Results, running
+from asynctrt.pool.refitting import Refits, Weights
 from asynctrt.pool.request import Request
 from asynctrt.pool.selection import Names, Selector
 from asynctrt.pool.statistics import Statistics
@@ -33,15 +36,21 @@ class Pool:
     """A model ready to serve. `open_pool` makes one."""
 
     def __init__(
-        self, dispatcher: Dispatcher, backend: Backend, batching: Decision, max_batch: int
+        self,
+        dispatcher: Dispatcher,
+        backend: Backend,
+        layouts: Layouts,
+        batching: Decision,
+        max_batch: int,
     ) -> None:
         self._dispatcher = dispatcher
         self._backend = backend
         self._batching = batching
         self._max_batch = max_batch
         self._streams = len(backend.slots)
-        self._checker = Checker(backend.inputs, batching, max_batch, backend.gpu)
-        self._inputs = MappingProxyType({spec.name: spec for spec in backend.inputs})
+        self._checker = Checker(backend.profiles, layouts, backend.gpu)
+        self._refits = Refits(dispatcher, backend)
+        self._inputs = MappingProxyType({spec.name: spec for spec in backend.profiles.inputs})
         self._outputs = MappingProxyType({spec.name: spec for spec in backend.outputs})
         self._selector = Selector(list(self._outputs), on_gpu=backend.gpu is not None)
 
@@ -54,6 +63,17 @@ class Pool:
     def outputs(self) -> Mapping[str, TensorSpec]:
         """The model's outputs by name, in its order."""
         return self._outputs
+
+    @property
+    def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
+        """The inputs, as each optimization profile takes them. `inputs` spans them all."""
+        profiles = self._backend.profiles
+        return tuple(MappingProxyType({spec.name: spec for spec in p.inputs}) for p in profiles)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """An ONNX model's metadata, or the JSON that Ultralytics puts before an engine."""
+        return MappingProxyType(self._backend.metadata)
 
     @property
     def device(self) -> str:
@@ -232,6 +252,14 @@ class Pool:
         )
         return running(results, items)
 
+    async def refit(self, weights: Weights) -> None:
+        """Replace some or all weights under load. Each request sees the old ones or the new.
+
+        `weights` maps names to arrays or tensors, or is the path of a safetensors file. The pool
+        must have been opened, or its engine built, with `refittable=True`.
+        """
+        await self._refits.run(weights)
+
     def statistics(self) -> Statistics:
         """A snapshot of the counters. It still works after the pool has closed."""
         return self._dispatcher.statistics()
@@ -248,6 +276,17 @@ class Pool:
             f"batching {'on' if self.batching else 'off'}, "
             f"graphs {'on' if self.graphs else 'off'}, {state}>"
         )
+
+    def __str__(self) -> str:
+        serving = [("device", self.device_name), ("batching", str(self.batching))]
+        body = describing.sections(
+            ("Tensors", describing.tensor_lines(self.inputs.values(), self.outputs.values())),
+            ("Profiles", describing.profile_lines(self.profiles)),
+            ("Metadata", describing.metadata_lines(self.metadata)),
+            ("Serving", describing.table([*serving, ("graphs", str(self.graphs))])),
+            ("Memory", str(self.memory).splitlines()),
+        )
+        return f"{self!r}\n{body}"
 
     def _submit(
         self,

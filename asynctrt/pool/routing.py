@@ -52,12 +52,18 @@ class Route:
             staged: list[list[int]] = []
             pieces: list[int] = []
             offset, base = 0, port.device.address
-            for sources, size in zip(self._sources, self._sizes(port), strict=True):
+            shares = zip(self._parts, self._sources, self._sizes(port), strict=True)
+            for (job, _, _), sources, size in shares:
                 source = sources[index]
                 if not size:
                     continue
                 if not isinstance(source, Region):
                     _add_span(staged, offset, size)
+                elif job.cut is not None and (pad := job.cut.pads[index]) is not None:
+                    shape = (source.shape[0], *port.shape[1:])
+                    target = Region(port.device.view(offset, size), shape, source.dtype)
+                    copying.fill(work, target, pad)
+                    copying.copy_direct(work, target[job.cut.filled], source)
                 elif source.contiguous and source.buffer.block.device:
                     work.use(source.buffer)
                     pieces += (base + offset, source.address, size)

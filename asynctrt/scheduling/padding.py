@@ -1,6 +1,6 @@
 """How many rows to launch for a batch that holds fewer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from asynctrt.spec import Shapes
 
@@ -8,15 +8,26 @@ from asynctrt.spec import Shapes
 class Padding:
     """Pads up to the nearest captured size, and at least to the fewest rows that can run."""
 
-    def __init__(self, min_rows: int, graph_shapes: Iterable[Shapes]) -> None:
-        self.min_rows = min_rows
+    def __init__(
+        self,
+        data_inputs: int,
+        row_ranges: Callable[[Shapes], Sequence[tuple[int, int]]],
+        graph_shapes: Iterable[Shapes] = (),
+    ) -> None:
+        """In a key, the data inputs come first. What follows them has no rows."""
+        self._count = count = data_inputs
+        self._row_ranges = row_ranges
         self._captured: dict[Shapes, list[Shapes]] = {}
         for shapes in sorted(graph_shapes):
-            row_shapes = tuple(shape[1:] for shape in shapes)
-            self._captured.setdefault(row_shapes, []).append(shapes)
+            key = (*(shape[1:] for shape in shapes[:count]), *shapes[count:])
+            self._captured.setdefault(key, []).append(shapes)
 
-    def launch_shapes(self, row_shapes: Shapes, rows: int) -> Shapes:
-        for shapes in self._captured.get(row_shapes, ()):
+    def launch_shapes(self, key: Shapes, rows: int) -> Shapes:
+        for shapes in self._captured.get(key, ()):
             if shapes[0][0] >= rows:
                 return shapes
-        return tuple([(max(rows, self.min_rows), *shape) for shape in row_shapes])
+        rows = min(max(rows, low) for low, high in self._row_ranges(key) if high >= rows)
+        return (*[(rows, *shape) for shape in key[: self._count]], *key[self._count :])
+
+    def without_graphs(self) -> "Padding":
+        return Padding(self._count, self._row_ranges)

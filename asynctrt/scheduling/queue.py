@@ -19,12 +19,13 @@ OLDEST_EVERY = 8
 class Ticket:
     """All that scheduling knows of a request. Serial numbers rise with arrival."""
 
-    __slots__ = ("key", "priority", "rows", "serial", "taken")
+    __slots__ = ("key", "priority", "room", "rows", "serial", "taken")
 
-    def __init__(self, serial: int, key: Hashable, rows: int, priority: float) -> None:
+    def __init__(self, serial: int, key: Hashable, rows: int, room: int, priority: float) -> None:
         self.serial = serial
         self.key = key
         self.rows = rows
+        self.room = room  # The most rows in a batch with this key.
         self.priority = priority
         self.taken = 0
 
@@ -35,8 +36,8 @@ Part: TypeAlias = tuple[T, int, int]
 
 
 class BatchQueue(Generic[T]):
-    def __init__(self, max_rows: int) -> None:
-        self._max_rows = max_rows
+    def __init__(self) -> None:
+        self.cut: dict[int, T] = {}  # The tickets that have had some of their rows taken.
         self._by_age: OrderedDict[int, T] = OrderedDict()
         self._by_priority: Heap[T] = Heap()
         self._lanes: dict[Hashable, Heap[T]] = {}
@@ -57,6 +58,8 @@ class BatchQueue(Generic[T]):
     def discard(self, ticket: T) -> None:
         serial = ticket.serial
         if self._by_age.pop(serial, None) is not None:
+            if self.cut:
+                self.cut.pop(serial, None)
             self._by_priority.withdraw(serial)
             lane = self._lanes[ticket.key]
             lane.withdraw(serial)
@@ -70,9 +73,15 @@ class BatchQueue(Generic[T]):
             _, ticket = self._by_priority.first()
         else:
             ticket = next(iter(self._by_age.values()))
-        lane = self._lanes[ticket.key]
+        return self._fill(ticket, self._lanes[ticket.key])
+
+    def take_cut(self) -> list[Part[T]]:
+        """A batch of a cut ticket's next rows alone, which starts no other. There must be one."""
+        return self._fill(next(iter(self.cut.values())), Heap())
+
+    def _fill(self, ticket: T, lane: Heap[T]) -> list[Part[T]]:
         parts: list[Part[T]] = []
-        room = self._max_rows
+        room = ticket.room
         while True:
             start = ticket.taken
             stop = ticket.taken = min(ticket.rows, start + room)
@@ -80,6 +89,8 @@ class BatchQueue(Generic[T]):
             room -= stop - start
             if stop == ticket.rows:
                 self.discard(ticket)
+            else:
+                self.cut[ticket.serial] = ticket
             if not room or not lane.items:
                 return parts
             _, ticket = lane.first()

@@ -5,13 +5,16 @@ import asyncio
 import sys
 from pathlib import Path
 
-from tests.benchmarks import accuracy, assets, integrity, memory, speed
+from tests.benchmarks import accuracy, assets, integrity, loading, memory, speed
 from tests.benchmarks.report import Report
 from tests.conftest import why_no_gpu
 
 PARTS = {
     "resnet": accuracy.resnet,
     "minilm": accuracy.minilm,
+    "detector": accuracy.detector,
+    "cache": loading.cache,
+    "refit": loading.refit,
     "integrity": lambda report, _: integrity.run(report),
     "speed": speed.run,
     "memory": memory.run,

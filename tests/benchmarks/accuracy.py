@@ -1,6 +1,8 @@
 """Real models in fp16 against ONNX Runtime in fp32."""
 
 import asyncio
+import dataclasses
+import itertools
 import time
 
 import numpy as np
@@ -49,10 +51,10 @@ async def resnet(report, folder):
 
 
 async def minilm(report, folder):
-    report.heading("MiniLM in fp16, sentences of mixed length")
+    report.heading("MiniLM in fp16, sentences of mixed length in three buckets")
     reference = dict(np.load(folder / "minilm.npz"))
-    shapes = dict.fromkeys(MINILM_INPUTS, ((1, 1), (32, 256)))
-    async with asynctrt.open_pool(folder / "minilm.onnx", shapes=shapes) as pool:
+    buckets = asynctrt.Buckets([16, 32, 64], dict.fromkeys(MINILM_INPUTS, 0))
+    async with asynctrt.open_pool(folder / "minilm.onnx", buckets=buckets) as pool:
         report.figure("Batching", pool.batching)
         for name, copies in (("one request each", 1), ("200 requests each, at once", 200)):
             indices = list(range(len(SENTENCES))) * copies
@@ -64,3 +66,38 @@ async def minilm(report, folder):
             largest = max(np.abs(a - b).max() for a, b in zip(found, expected, strict=True))
             value = f"{error:.1e} ({largest:.1e} absolute)"
             report.target(f"Hidden states, {name}", value, "1e-2", error <= 1e-2)
+        report.figure(
+            "Requests, batches, graph replays", dataclasses.astuple(pool.statistics())[:3]
+        )
+
+
+def pages():
+    """scikit-image's scan of a page, cut and tiled to sizes that the detector takes."""
+    from skimage import data
+
+    tiled = np.tile(data.page(), (6, 3)).astype(np.float32) / 127.5 - 1
+    sizes = [(192, 384), (96, 320), (640, 480), (352, 960), (960, 736), (960, 960)]
+    return [np.stack([tiled[:height, :width]] * 3)[None] for height, width in sizes]
+
+
+async def detector(report, folder):
+    import onnxruntime
+
+    report.heading("The PP-OCRv6 detector with precision='fp16', pages of mixed size")
+    model, given = folder / "detector.onnx", pages()
+    session = onnxruntime.InferenceSession(model)
+    expected = [session.run(None, {"x": page})[0] for page in given]
+    shapes = {"x": ((1, 3, 32, 32), (1, 3, 640, 480), (4, 3, 960, 960))}
+    async with asynctrt.open_pool(model, precision="fp16", shapes=shapes) as pool:
+        report.figure("Batching", pool.batching)
+        alone = [await pool.infer(page) for page in given]
+        together = await asyncio.gather(*map(pool.infer, given * 8))
+    for name, answers in (("one at a time", alone), ("48 at once", together)):
+        pairs = [(*a.values(), b) for a, b in zip(answers, itertools.cycle(expected))]
+        error = max(relative_error(a, b) for a, b in pairs)
+        report.target(f"Text probabilities, {name}", f"{error:.1e}", "1e-2", error <= 1e-2)
+        report.figure(
+            "Their mean error", f"{np.mean([np.abs(a - b).mean() for a, b in pairs]):.1e}"
+        )
+        flipped = max(((a > 0.3) != (b > 0.3)).mean() for a, b in pairs)
+        report.figure("Most pixels of a page that cross the threshold", f"{flipped:.3%}")

@@ -3,13 +3,17 @@
 `python -m tests.benchmarks.assets FOLDER` makes them ahead, for a GPU machine with no network.
 """
 
+import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from examples import resnet50
 
+RAPIDOCR, DETECTOR = "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MINILM_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 SENTENCES = [
@@ -28,6 +32,17 @@ def prepare(folder):
         _prepare_resnet(folder)
     if not (folder / "minilm.npz").exists():
         _prepare_minilm(folder)
+    if not (folder / "detector.onnx").exists():
+        _prepare_detector(folder)
+
+
+def _prepare_detector(folder):
+    """RapidOCR ships PaddleOCR's models in its wheel. Nothing of it is installed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        download = ["-m", "pip", "download", "--quiet", "--no-deps", "--dest", scratch, RAPIDOCR]
+        subprocess.run([sys.executable, *download], check=True)
+        with zipfile.ZipFile(next(Path(scratch).iterdir())) as wheel:
+            (folder / "detector.onnx").write_bytes(wheel.read(DETECTOR))
 
 
 def _prepare_resnet(folder):

@@ -3,11 +3,14 @@
 import enum
 import inspect
 import sys
+from types import SimpleNamespace
 
+import asynctrt
 from asynctrt import ModelError
-from asynctrt.backends.protocol import Options, ShapeRange
+from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.source import identify
 from asynctrt.backends.tensorrt.build import build_engine
+from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.backends.tensorrt.log import checked
 from tests import models
@@ -15,10 +18,10 @@ from tests.simulation import tensorrt as simulation
 
 BUILDER = {
     *("Builder", "IBuilderConfig", "INetworkDefinition", "IOptimizationProfile", "ITensor"),
-    *("NetworkDefinitionCreationFlag", "OnnxParser"),
+    *("NetworkDefinitionCreationFlag", "OnnxParser", "OnnxParserRefitter", "ParserError"),
 }
 RTX_ONLY = {
-    *("DynamicShapesKernelSpecializationStrategy", "IRuntimeConfig"),
+    *("DynamicShapesKernelSpecializationStrategy", "IRuntimeCache", "IRuntimeConfig"),
     *("ICudaEngine.create_runtime_config", "IExecutionContext.is_stream_capturable"),
 }
 
@@ -28,7 +31,7 @@ def names(library):
     excused = set() if library.is_rtx else BUILDER | RTX_ONLY
     missing, compared = [], 0
     for name, thing in inspect.getmembers(simulation, inspect.isclass):
-        if thing.__module__ != simulation.__name__ or name in excused:
+        if not thing.__module__.startswith(simulation.__name__) or name in excused:
             continue
         members = thing.__members__ if issubclass(thing, enum.Enum) else vars(thing)
         for member in members:
@@ -55,8 +58,12 @@ def log(library):
 
 def builds(library):
     def build(model, capability=(8, 9), **shapes):
-        options = Options("cuda", streams=None, max_batch=8, shapes=shapes, graphs=True)
-        return build_engine(library, identify(model), options, capability)
+        options, device = (
+            Options(max_batch=8, profiles=(shapes,)),
+            SimpleNamespace(capability=capability),
+        )
+        plan, profiles = build_engine(library, identify(model), model, options, device)
+        return plan, profiles.inputs
 
     plan, (x,) = build(models.D)
     assert not identify(plan).is_onnx
@@ -64,11 +71,25 @@ def builds(library):
     wide = ShapeRange((1, 2), None, (4, 16))
     _, inputs = build(models.ADD, (7, 5), a=wide, b=wide)
     assert [spec.opt_shape for spec in inputs] == [(4, 16)] * 2
-    assert "Unheard" in refusal(lambda: build(models.rowwise("y = Unheard(x)")))
+    assert "node 0, operator Unheard: " in refusal(lambda: build(models.rowwise("y = Unheard(x)")))
     assert "cannot parse" in refusal(lambda: build(models.D[:60]))
     assert "shapes=" in refusal(lambda: build(models.ADD))
     other = ShapeRange((1, 20), None, (4, 30))
     assert "TensorRT: " in refusal(lambda: build(models.ADD, a=wide, b=other))
+
+    assert f"has 5,000 of its {len(plan):,} bytes" in diagnose(library, plan[:5000], "")
+    older = plan[:24] + bytes([1, 0, 0, 21]) + plan[28:]
+    assert "built by TensorRT-RTX version 1.0.0.21" in diagnose(library, older, "")
+    assert "damaged" in diagnose(library, plan, "")
+
+    assert "shape tensor" in refusal(lambda: build(models.RESHAPE))
+    _, (_, s) = build(models.RESHAPE, s=ShapeRange((1, 1), (2, 3), (6, 6)))
+    assert (s.shape, s.opt_values) == ((2,), (2, 3))
+    image = ShapeRange((1, 3, 48, 192), None, (4, 3, 48, 192))
+    assert build(models.UNNAMED_AXES, x=image)[1][0].max_shape == (4, 3, 48, 192)
+    two = [{"x": ((1, 4), (1, 4))}, {"x": ((1, 4), (64, 4))}]
+    options = {"precision": "fp16", "workspace": "1 GiB", "progress": False}
+    assert len(asynctrt.build(models.D, profiles=two, **options)) > len(plan)
 
 
 def refusal(action):

@@ -1,5 +1,6 @@
 """What the real libraries can show without a GPU. `make libraries` installs them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests import models
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = sorted(Path(sys.prefix).glob("libraries/tensorrt-*[0-9]"))
@@ -30,6 +33,22 @@ def test_tensorrt(folder, check):
         text=True,
     )
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("folder", [f for f in FOLDERS if "rtx" in f.name], ids=lambda f: f.name)
+def test_the_command_builds_an_engine(folder, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(models.UNNAMED_AXES)
+    shapes = ["--min-shapes", "x:1x3x48x32", "--max-shapes", "x:4x3x48x192"]
+    result = subprocess.run(
+        [sys.executable, "-m", "asynctrt", "build", "m.onnx", "-o", "m.engine", "--json", *shapes],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": f"{folder}:{ROOT}", "ASYNCTRT_TENSORRT": "tensorrt_rtx"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["bytes"] == len(plan := (tmp_path / "m.engine").read_bytes())
+    assert plan.startswith(b"vtrt")
 
 
 def test_the_simulated_driver_has_only_real_calls():

@@ -49,10 +49,10 @@ async def test_a_huge_profile_is_refused_with_a_breakdown(open_pool):
 
 @pytest.mark.parametrize("target", ["tensorrt", "tensorrt_rtx"], indirect=True)
 async def test_a_refusal_allocates_nothing_and_narrower_shapes_fit(open_pool):
-    from tests.simulation.tensorrt import _serialize
+    from tests.simulation.tensorrt import serialize
 
     low, high = HUGE["x"]
-    engine = _serialize(IMAGES, {"x": (low, low, high)})
+    engine = serialize(IMAGES, {"x": (low, low, high)})
     options = {"max_batch": None, "streams": 4, "memory_limit": 1 << 30}
     with pytest.raises(ModelError, match="memory_limit"):
         async with open_pool(engine, **options):

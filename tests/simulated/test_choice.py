@@ -13,9 +13,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 
 @pytest.fixture
 def engine(simulated):
-    from tests.simulation.tensorrt import _serialize
+    from tests.simulation.tensorrt import serialize
 
-    return _serialize(models.double("n, w"), {"x": ((1, 2), (4, 4), (16, 8))})
+    return serialize(models.double("n, w"), {"x": ((1, 2), (4, 4), (16, 8))})
 
 
 async def assert_refused(error, message, model, **options):

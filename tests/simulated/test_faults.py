@@ -141,7 +141,7 @@ async def test_pageable_memory_works_and_warns_once(simulated, caplog):
 @ASYNCIO
 @pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
 async def test_an_engine_that_cannot_be_captured_uses_plain_launches(simulated, monkeypatch):
-    monkeypatch.setattr("tests.simulation.tensorrt._capturable", False)
+    monkeypatch.setattr("tests.simulation.tensorrt.state.capturable", False)
     async with open_pool(D, **SMALL) as pool:
         assert not pool.graphs
         assert "capture failed" in pool.graphs.reason
@@ -172,10 +172,9 @@ async def test_the_callers_device_stays_current(simulated):
     ("model", "message"),
     [
         (b"ftrt and no more", "cannot load.*\n  TensorRT: Serialization assertion"),
-        (models.NON_ZERO, "'y' depends on the input's values"),
-        (models.identity("float8e4m3fn"), "'x' has the unsupported type FP8"),
+        (models.identity("int4"), "'x' has the unsupported type INT4"),
     ],
-    ids=["damaged", "data-dependent", "fp8"],
+    ids=["damaged", "int4"],
 )
 async def test_an_engine_that_cannot_be_served(simulated, model, message):
     with pytest.raises(ModelError, match=message):
@@ -186,7 +185,7 @@ async def test_an_engine_that_cannot_be_served(simulated, model, message):
 @ASYNCIO
 async def test_a_vectorised_format_is_refused_by_name(simulated, monkeypatch):
     vectorised = "Two wide channel vectorized row major FP16 format (kCHW2)"
-    monkeypatch.setattr("tests.simulation.tensorrt._format", vectorised)
+    monkeypatch.setattr("tests.simulation.tensorrt.state.format", vectorised)
     with pytest.raises(ModelError, match=r"'x'.*kCHW2"):
         async with open_pool(D):
             pass

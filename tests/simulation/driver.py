@@ -18,7 +18,7 @@ from tests.simulation import kernels
 
 Result = real.CUresult
 FRESH, FREED = 0xCD, 0xDD
-NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPush", "cuEventQuery", "cuThread")
+NEEDS_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuEventQuery", "cuThread")
 # Calls that would stall an event loop.
 SLOW = (
     *("Alloc", "Free", "Synchronize", "Capture", "Instantiate", "Destroy", "cuInit"),
@@ -67,6 +67,7 @@ class Driver:
     def __init__(self):
         self.device_count = 2
         self.capability = (8, 9)
+        self.version = 13000
         self.has_memory_pools = True
         self.held = False  # While true, looking at an event lets no work run.
         self.sticky = None
@@ -211,6 +212,9 @@ class Driver:
     def _cuInit(self, flags):
         if not self.device_count:
             raise Failure(Result.CUDA_ERROR_NO_DEVICE)
+
+    def _cuDriverGetVersion(self):
+        return self.version
 
     def _cuDeviceGetCount(self):
         return self.device_count

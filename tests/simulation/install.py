@@ -67,8 +67,7 @@ def simulate(package="tensorrt"):
         for name in library.PACKAGES:
             patch.setitem(sys.modules, name, tensorrt if name == package else None)
         patch.setattr(tensorrt, "__version__", VERSIONS.get(package))
-        patch.setattr(tensorrt, "_driver", simulated)
-        patch.setattr(tensorrt, "_is_rtx", package == "tensorrt_rtx")
+        tensorrt.reset(simulated, package, VERSIONS.get(package))
         forget()
         try:
             yield simulated

@@ -18,6 +18,13 @@ def test_batch_sizes_are_few_and_keep_both_ends(low, span):
 
 
 def test_padding_reaches_a_captured_size_of_the_same_row_shape_only():
-    padding = Padding(2, [((8, 4),), ((2, 4),), ((4, 4),)])
+    padding = Padding(1, lambda key: [(2, 8)], [((8, 4),), ((2, 4),), ((4, 4),)])
     for width, rows, launched in [(4, 1, 2), (4, 2, 2), (4, 3, 4), (4, 5, 8), (5, 1, 2), (5, 3, 3)]:
         assert padding.launch_shapes(((width,),), rows) == ((launched, width),)
+
+
+def test_padding_skips_the_gap_between_profiles_and_leaves_shape_values_alone():
+    padding = Padding(1, lambda key: [(1, 2), (8, 16)], [((4, 4), (7, 7))])
+    assert padding.launch_shapes(((4,), (7, 7)), 3) == ((4, 4), (7, 7))
+    assert padding.launch_shapes(((4,), (7, 6)), 3) == ((8, 4), (7, 6))
+    assert padding.launch_shapes(((4,), (7, 6)), 2) == ((2, 4), (7, 6))

@@ -1,65 +1,165 @@
 """Building an engine from ONNX."""
 
+from pathlib import Path
 from typing import Any
 
+from asynctrt.backends import onnx_file
+from asynctrt.backends.cache import Cache, entry_name
+from asynctrt.backends.options import Options
 from asynctrt.backends.planning import check_early
-from asynctrt.backends.protocol import Options
-from asynctrt.backends.ranges import DeclaredInput, resolve_inputs
+from asynctrt.backends.profiles import Profile, Profiles
+from asynctrt.backends.progress import Progress
+from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
 from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.log import checked
+from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
-from asynctrt.spec import FREE, InputSpec
+from asynctrt.spec import FREE
 
 
 def build_engine(
-    library: Library, source: Source, options: Options, capability: tuple[int, int]
-) -> tuple[Any, list[InputSpec]]:
-    """Return the serialized engine, and the inputs that it was built for."""
-    trt = library.trt
+    library: Library, source: Source, data: bytes, options: Options, device: Device | None
+) -> tuple[bytes, Profiles]:
+    """Return the plan for `data`, which is the source's content, and the ranges that it takes.
+
+    The device must be current. Only TensorRT-RTX can do without one.
+    """
+    trt, progress = library.trt, options.progress
+    data = _prepared(source, data, options)
+    progress.begin("Building the engine")
     problem = f"{library} cannot start its builder"
     builder = checked(DeviceError, problem, trt.Builder, library.logger)
     network = checked(DeviceError, problem, builder.create_network, library.network_flags())
     config = checked(DeviceError, problem, builder.create_builder_config)
     parser = trt.OnnxParser(network, library.logger)  # It owns the weights until the build ends.
-    _parse(parser, source)
+    _parse(parser, source, data)
 
-    declared = [_describe(library, network.get_input(i)) for i in range(network.num_inputs)]
-    inputs = resolve_inputs(declared, options)
-    check_early(options, None, inputs)
-    if dynamic := [spec for spec in inputs if FREE in spec.shape]:
-        profile = checked(DeviceError, problem, builder.create_optimization_profile)
-        for spec in dynamic:
-            try:
-                profile.set_shape(spec.name, spec.min_shape, spec.opt_shape, spec.max_shape)
-            except (RuntimeError, ValueError) as error:
-                raise ModelError(f"input {spec.name!r}: its range is refused: {error}") from None
-        checked(
-            ModelError,
-            "the shape ranges do not form a valid profile",
-            lambda: config.add_optimization_profile(profile) >= 0,
-        )
-    library.target(config, capability)
-    problem = f"{library} cannot build {source}"
-    return checked(ModelError, problem, builder.build_serialized_network, network, config), inputs
+    tensors = [network.get_input(index) for index in range(network.num_inputs)]
+    profiles = resolve_profiles([_describe(library, tensor) for tensor in tensors], options)
+    check_early(options, None, profiles)
+    if profiles.valued or any(FREE in spec.shape for spec in profiles.inputs):
+        for profile in profiles:
+            _add_profile(builder, config, profile)
+    if options.refittable:
+        config.set_flag(trt.BuilderFlag.REFIT)
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+    library.target(config, device.capability if device else None)
+    config.progress_monitor = monitor = _make_monitor(trt, progress)  # noqa: F841 - Kept alive.
+    timings = _Timings(library, device, options, config)
 
-
-def _parse(parser: Any, source: Source) -> None:
-    # The path lets the parser find weights that are stored beside the model.
-    path = () if isinstance(source.content, bytes) else (str(source.content),)
     try:
-        checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, source.read(), *path)
+        problem = f"{library} cannot build {source}"
+        plan = checked(ModelError, problem, builder.build_serialized_network, network, config)
+    finally:
+        progress.check()
+    timings.save()
+    return bytes(plan), profiles
+
+
+def _prepared(source: Source, data: bytes, options: Options) -> bytes:
+    if options.precision == "fp16":
+        options.progress.begin("Converting to fp16")
+        model = onnx_file.with_weights(source, data)
+        onnx_file.untie_axes(model)
+        return onnx_file.serialize(onnx_file.to_fp16(model), "precision='fp16'")
+    try:
+        model = onnx_file.parse(source, data)
+    except DeviceError:  # There is no `onnx` package, and most models need no mending.
+        return data
+    onnx_file.external_files(source, model)
+    return onnx_file.serialize(model, "renaming axes") if onnx_file.untie_axes(model) else data
+
+
+def _parse(parser: Any, source: Source, data: bytes) -> None:
+    # The path lets the parser find weights that are stored beside the model.
+    path = (str(source.content),) if isinstance(source.content, Path) else ()
+    try:
+        checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, data, *path)
     except ModelError as error:
-        details = (f"\n  parser: {parser.get_error(i)}" for i in range(parser.num_errors))
-        raise ModelError(f"{error}{''.join(details)}") from None
+        found = [_explain(parser.get_error(index)) for index in range(parser.num_errors)]
+        if not any(line.startswith("node") for line in found):
+            raise ModelError("\n  parser: ".join([str(error), *found])) from None
+        advice = "export the model without it, or pass plugins= if a plugin provides it"
+        lines = [f"TensorRT cannot read an operator of {source}; {advice}", *found]
+        raise ModelError("\n  ".join(lines)) from None
+
+
+def _explain(error: Any) -> str:
+    if error.node() < 0:
+        return str(error.desc())
+    name = f" {error.node_name()!r}" if error.node_name() else ""
+    return f"node {error.node()}{name}, operator {error.node_operator()}: {error.desc()}"
 
 
 def _describe(library: Library, tensor: Any) -> DeclaredInput:
-    if tensor.is_shape_tensor:
-        raise ModelError(f"input {tensor.name!r} is a shape tensor, which is not supported")
     shape = tuple(tensor.shape)
     names = tuple(
         (tensor.get_dimension_name(axis) or "") if length == FREE else ""
         for axis, length in enumerate(shape)
     )
-    return DeclaredInput(tensor.name, library.dtype(tensor.name, tensor.dtype), shape, names)
+    dtype = library.dtype(tensor.name, tensor.dtype)
+    return DeclaredInput(tensor.name, dtype, shape, names, (), bool(tensor.is_shape_tensor))
+
+
+def _add_profile(builder: Any, config: Any, wanted: Profile) -> None:
+    profile = checked(DeviceError, "cannot make a profile", builder.create_optimization_profile)
+    for spec in wanted.inputs:
+        try:
+            if spec.min_values is not None:
+                profile.set_shape_input(
+                    spec.name, spec.min_values, spec.opt_values, spec.max_values
+                )
+            elif FREE in spec.shape:
+                profile.set_shape(spec.name, spec.min_shape, spec.opt_shape, spec.max_shape)
+        except (RuntimeError, ValueError) as error:
+            raise ModelError(f"input {spec.name!r}: its range is refused: {error}") from None
+    problem = "the shape ranges do not form a valid profile"
+    checked(ModelError, problem, lambda: config.add_optimization_profile(profile) >= 0)
+
+
+def _make_monitor(trt: Any, progress: Progress) -> Any:
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.phases: dict[str, tuple[int, int]] = {}  # Outermost first: steps done, and all.
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            self.phases[phase_name] = (0, max(num_steps, 1))
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            self.phases[phase_name] = (step + 1, self.phases.get(phase_name, (0, 1))[1])
+            fraction = 0.0
+            for done, steps in reversed(list(self.phases.values())):
+                fraction = (done + fraction) / steps
+            progress.report(phase_name, fraction)
+            return not progress.stop.is_set()
+
+        def phase_finish(self, phase_name: str) -> None:
+            self.phases.pop(phase_name, None)
+
+    return Monitor()
+
+
+class _Timings:
+    """Standard TensorRT's measurements of kernels, which all builds for one GPU share."""
+
+    def __init__(
+        self, library: Library, device: Device | None, options: Options, config: Any
+    ) -> None:
+        self._timings = None
+        if options.cache is None or device is None or library.is_rtx:
+            return
+        self._cache = Cache(options.cache, options.cache_limit)
+        self._name = entry_name("timing", str(library), device.name, device.capability)
+        _, saved = self._cache.read(self._name) or ({}, b"")
+        for content in dict.fromkeys([saved, b""]):  # What TensorRT refuses is started afresh.
+            timings = config.create_timing_cache(content)
+            if timings is not None and config.set_timing_cache(timings, False):
+                self._timings = timings
+                break
+
+    def save(self) -> None:
+        if self._timings is not None:
+            self._cache.write(self._name, {}, bytes(self._timings.serialize()))

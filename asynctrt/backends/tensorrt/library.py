@@ -1,9 +1,13 @@
 """Picks the TensorRT package, and holds every difference between its flavours."""
 
+import ctypes
 import functools
 import importlib
 import logging
 import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -27,6 +31,7 @@ _DTYPES: dict[str, type[np.generic]] = {
     "FLOAT": np.float32,
     "HALF": np.float16,
     "BF16": ml_dtypes.bfloat16,
+    "FP8": ml_dtypes.float8_e4m3fn,
     "INT8": np.int8,
     "UINT8": np.uint8,
     "INT32": np.int32,
@@ -46,6 +51,8 @@ class Library:
             raise DeviceError(f"{self} is too old; install {oldest} or later")
         self.logger = make_logger(module)
         self._warned_of: set[tuple[int, int]] = set()
+        self._plugins: dict[Path | None, object] = {}
+        self._loading_plugins = threading.Lock()
 
     def __str__(self) -> str:
         return f"{self.package} {self.trt.__version__}"
@@ -67,10 +74,37 @@ class Library:
                 "asynctrt[tensorrt]"
             )
 
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        """Register the stock plugins and these libraries, for the life of the process."""
+        with self._loading_plugins:
+            stock = getattr(self.trt, "init_libnvinfer_plugins", None)  # The lean runtime has none.
+            if stock is not None and None not in self._plugins:
+                self._plugins[None] = stock(self.logger, "")
+            for path in paths:
+                if path not in self._plugins:
+                    self._plugins[path] = self._load_plugin(path)
+
+    def _load_plugin(self, path: Path) -> object:
+        problem = f"cannot load the plugin library {str(path)!r}"
+        try:
+            library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise ModelError(f"{problem}: {error}") from None
+        # Older libraries register their plugins as they load. Newer ones wait to be asked.
+        if any(hasattr(library, name) for name in ("getCreators", "getPluginCreators")):
+            try:
+                checked(ModelError, problem, self.trt.get_plugin_registry().load_library, str(path))
+            except ModelError as error:
+                if "already" not in str(error):  # Some do both.
+                    raise
+        return library
+
+    def supports(self, capability: tuple[int, int]) -> bool:
+        since = _RTX_SUPPORTS.get(capability)
+        return not self.is_rtx or (since is not None and since <= self.version)
+
     def warn_if_unsupported(self, device: Device) -> None:
-        since = _RTX_SUPPORTS.get(device.capability)
-        supported = not self.is_rtx or (since is not None and since <= self.version)
-        if not supported and device.capability not in self._warned_of:
+        if not self.supports(device.capability) and device.capability not in self._warned_of:
             self._warned_of.add(device.capability)
             logger.warning(
                 "%s (compute capability %d.%d) is outside TensorRT-RTX's support matrix. On such "
@@ -85,7 +119,7 @@ class Library:
         flag = getattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         return 0 if flag is None else 1 << int(flag)
 
-    def target(self, config: Any, capability: tuple[int, int]) -> None:
+    def target(self, config: Any, capability: tuple[int, int] | None) -> None:
         """TensorRT-RTX builds a portable engine by default, which leaves Turing out."""
         if self.is_rtx and capability == _TURING:
             config.num_compute_capabilities = 1

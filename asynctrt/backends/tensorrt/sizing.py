@@ -1,57 +1,99 @@
-"""Which shapes a slot is allocated for, and which get a graph."""
+"""Asking TensorRT how large a slot must be, and choosing the shapes that get a graph."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
 
-from asynctrt.backends.ranges import row_limits, with_varying_rows
-from asynctrt.backends.tensorrt.engine import Context, Engine
+from asynctrt.backends.options import Options
+from asynctrt.backends.profiles import Profile, Profiles, row_limits, with_varying_rows
+from asynctrt.backends.tensorrt.context import Context
+from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError, ModelError
-from asynctrt.spec import InputSpec, Shapes, TensorSpec
+from asynctrt.spec import FREE, Buckets, Shapes
 
-MOST_GRAPHS = 8
+MOST_GRAPHS = 8  # For one shape of row.
+_MOST_GRAPHS_IN_ALL = 32
 _MOST_CORNERS = 256
 
 
-def measure_outputs(
-    context: Context, inputs: Sequence[InputSpec], outputs: Sequence[TensorSpec]
-) -> tuple[list[int], Shapes]:
-    """Ask TensorRT for each output's largest size in bytes; also return valid input shapes.
-
-    An output need not be largest when every input is, so the corners of the range are tried.
-    """
-    sizes = [0] * len(outputs)
-    valid: list[Shapes] = []
-    refusals: list[InputError] = []
-    for shapes in _corners(inputs):
-        try:
-            found = context.set_shapes(shapes)
-        except InputError as error:
-            refusals.append(error)
-            continue
-        valid.append(shapes)
-        for index, (spec, shape) in enumerate(zip(outputs, found, strict=True)):
-            sizes[index] = max(sizes[index], math.prod(shape) * spec.dtype.itemsize)
-    if not valid:
-        raise ModelError(f"no shape in the range was accepted; check shapes=: {refusals[0]}")
-    return sizes, valid[0]
+@dataclass
+class Survey:
+    output_sizes: list[int]
+    activations: int = 0
+    context_size: int = 0
+    growing: list[str] = field(default_factory=list)
+    """The outputs whose size depends on the inputs' values."""
+    valid: dict[int, Shapes] = field(default_factory=dict)
+    """For each profile, shapes that it accepts."""
+    graph_shapes: list[Shapes] = field(default_factory=list)
 
 
-def measure_activations(
-    context: Context, inputs: Sequence[InputSpec], captured: Sequence[Shapes]
-) -> int:
-    """The most activation memory that any corner of the range needs, or any captured shape."""
-    largest = 0
-    for shapes in (*_corners(inputs), *captured):
-        with suppress(InputError):
-            context.set_shapes(shapes)
-            largest = max(largest, context.activations_needed())
-    return largest
+def survey(engine: Engine, device: Device, profiles: Profiles, options: Options) -> Survey:
+    found = Survey([0] * len(engine.outputs))
+    # The corners may miss the largest need, so TensorRT's own bound is given up only for a limit.
+    narrowing = options.memory_limit is not None and _is_narrowed(engine, profiles)
+    lengths = len(options.buckets.lengths) if options.buckets else 1
+    most = min(max(_MOST_GRAPHS_IN_ALL // max(lengths, len(profiles)), 2), MOST_GRAPHS)
+    for number, profile in profiles.numbered.items():
+        options.progress.check()
+        with closing(engine.create_context(for_graphs=False, profile=number)) as context:
+            refusals = []
+            captured = list(_tuned(profile, options.buckets, most)) if options.graphs else []
+            for shapes in dict.fromkeys([*_corners(profile), *captured]):
+                try:
+                    _note(found, engine, context, shapes, narrowing)
+                except InputError as error:
+                    refusals.append(str(error))
+                    captured = [other for other in captured if other != shapes]
+                else:
+                    found.valid.setdefault(number, shapes)
+            if number not in found.valid:
+                raise ModelError(
+                    f"no shape in the range was accepted; check shapes=: {refusals[0]}"
+                )
+            found.graph_shapes += [s for s in captured if s not in found.graph_shapes]
+            if len(found.valid) == 1:
+                found.context_size = _measure_context(engine, device)
+    if not narrowing:
+        found.activations = engine.activation_size
+    return found
 
 
-def measure_context(engine: Engine, device: Device) -> int:
+def batch_sizes(low: int, high: int, most: int = MOST_GRAPHS) -> list[int]:
+    """Both ends and the powers of two between them, thinned evenly."""
+    powers = (1 << bit for bit in range(high.bit_length()))
+    sizes = sorted(size for size in {low, high, *powers} if low <= size <= high)
+    while len(sizes) > most:
+        narrowest = min(range(1, len(sizes) - 1), key=lambda i: sizes[i + 1] / sizes[i - 1])
+        del sizes[narrowest]
+    return sizes
+
+
+def _note(found: Survey, engine: Engine, context: Context, shapes: Shapes, narrowing: bool) -> None:
+    outputs = zip(engine.outputs, context.set_shapes(shapes), strict=True)
+    for index, (spec, shape) in enumerate(outputs):
+        if FREE not in shape:
+            size = math.prod(shape) * spec.dtype.itemsize
+            found.output_sizes[index] = max(found.output_sizes[index], size)
+        elif spec.name not in found.growing:
+            found.growing.append(spec.name)
+    if narrowing:
+        found.activations = max(found.activations, context.activations_needed())
+
+
+def _is_narrowed(engine: Engine, profiles: Profiles) -> bool:
+    built = {tensor.name: tensor.profiles for tensor in engine.inputs}
+    return len(profiles) < len(engine.inputs[0].profiles) or any(
+        built[spec.name][number].max != spec.max_shape
+        for number, profile in profiles.numbered.items()
+        for spec in profile.data
+    )
+
+
+def _measure_context(engine: Engine, device: Device) -> int:
     """What a context allocates by itself. Another must exist, to have paid the one-off costs.
 
     On TensorRT-RTX that can be a copy of the weights. Other processes disturb the measure, so
@@ -62,34 +104,21 @@ def measure_context(engine: Engine, device: Device) -> int:
         return min(max(before - device.free_memory(), 0), engine.size)
 
 
-def _corners(inputs: Sequence[InputSpec]) -> Iterator[Shapes]:
-    yield tuple(spec.opt_shape for spec in inputs)
-    yield tuple(spec.min_shape for spec in inputs)
+def _corners(profile: Profile) -> Iterator[Shapes]:
+    """An output need not be largest when every input is, so the corners of the range are tried."""
+    yield profile.opt
+    yield profile.low
     for_each_input = (
-        itertools.product(*map(dict.fromkeys, zip(spec.max_shape, spec.min_shape, strict=True)))
-        for spec in inputs
+        itertools.product(*map(dict.fromkeys, zip(high, low, strict=True)))
+        for high, low in zip(profile.high, profile.low, strict=True)
     )
     yield from itertools.islice(itertools.product(*for_each_input), _MOST_CORNERS)
 
 
-def graph_shapes(context: Context, inputs: Sequence[InputSpec]) -> list[Shapes]:
-    """The tuned shapes at a few batch sizes, less any that the engine refuses."""
-    free = with_varying_rows(inputs)
-    low, high = row_limits(free)
-    accepted = []
-    for rows in batch_sizes(max(low, 1), high):
-        shapes = tuple((rows, *s.opt_shape[1:]) if s in free else s.opt_shape for s in inputs)
-        with suppress(InputError):
-            context.set_shapes(shapes)
-            accepted.append(shapes)
-    return accepted
-
-
-def batch_sizes(low: int, high: int) -> list[int]:
-    """Both ends and the powers of two between them, thinned evenly to MOST_GRAPHS."""
-    powers = (1 << bit for bit in range(high.bit_length()))
-    sizes = sorted(size for size in {low, high, *powers} if low <= size <= high)
-    while len(sizes) > MOST_GRAPHS:
-        narrowest = min(range(1, len(sizes) - 1), key=lambda i: sizes[i + 1] / sizes[i - 1])
-        del sizes[narrowest]
-    return sizes
+def _tuned(profile: Profile, buckets: Buckets | None, most: int) -> Iterator[Shapes]:
+    """The opt shapes at a few batch sizes, for each bucket if there are any."""
+    low, high = row_limits(with_varying_rows(profile.data))
+    for length in buckets.lengths if buckets else [0]:
+        for rows in batch_sizes(max(low, 1), high, most):
+            if profile.fits(shapes := profile.tuned(rows, buckets, length)):
+                yield shapes

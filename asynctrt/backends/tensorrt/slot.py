@@ -1,14 +1,17 @@
 """A slot on a GPU: a stream, contexts, graphs, and a pair of buffers for each tensor."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-
-from asynctrt.backends.protocol import Port, Route
-from asynctrt.backends.tensorrt.engine import Context, Engine
+from asynctrt.backends.planning import input_sizes
+from asynctrt.backends.profiles import Profiles
+from asynctrt.backends.protocol import Route
+from asynctrt.backends.tensorrt.context import Context
+from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.tensorrt.pair import Pair
+from asynctrt.backends.tensorrt.sizing import Survey
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import Stream
@@ -18,32 +21,9 @@ from asynctrt.memory.blocks import DEBUG_BYTE, debug_fill
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.fence import Fence
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.spec import Array, Shape, Shapes, TensorSpec
+from asynctrt.spec import FREE, Array, Shape, Shapes
 
-
-class _Pair:
-    def __init__(self, stack: ExitStack, device: Device, spec: TensorSpec, size: int) -> None:
-        self.spec = spec
-        self.host = stack.enter_context(closing(Buffer.pinned(device, size)))
-        self.device = stack.enter_context(closing(Buffer.on_device(device, size)))
-        self._bytes = self._last_array = self.host.bytes()
-        stack.callback(self._drop_arrays)
-
-    def size(self, shape: Shape) -> int:
-        return math.prod(shape) * self.spec.dtype.itemsize
-
-    def array(self, shape: Shape) -> Array:
-        array = self._last_array
-        if array.shape != shape or array.dtype is not self.spec.dtype:
-            array = self._last_array = np.ndarray(shape, self.spec.dtype, self._bytes)
-        return array
-
-    def port(self, shape: Shape) -> Port:
-        size = self.size(shape)
-        return Port(self.host.view(0, size), self.device.view(0, size), shape, self.spec.dtype)
-
-    def _drop_arrays(self) -> None:
-        del self._bytes, self._last_array
+Run = Callable[[Stream], object]
 
 
 @dataclass(frozen=True)
@@ -53,21 +33,18 @@ class _Captured:
     run: Graph
     with_copies: Graph | None
     output_shapes: Shapes
+    values: Sequence[Array]
 
 
 class GpuSlot:
     """Built and closed with its device current. What it acquires goes on `stack`."""
 
     def __init__(
-        self,
-        stack: ExitStack,
-        device: Device,
-        engine: Engine,
-        sizes: Sequence[int],
-        activation_size: int,
+        self, stack: ExitStack, device: Device, engine: Engine, profiles: Profiles, survey: Survey
     ) -> None:
         self._device = device
         self._engine = engine
+        self._profiles = profiles
         self._shapes: Shapes = ()
         self._output_shapes: Shapes = ()
         self._graphs: dict[Shapes, _Captured] = {}
@@ -76,17 +53,22 @@ class GpuSlot:
         own = stack.enter_context
         self._work = own(closing(LockingStream(device)))
         self._stream = self._work.stream
-        pairs = [
-            _Pair(stack, device, spec, size)
-            for spec, size in zip([*engine.inputs, *engine.outputs], sizes, strict=True)
-        ]
-        self._inputs, self._outputs = pairs[: len(engine.inputs)], pairs[len(engine.inputs) :]
+        specs, sizes = (
+            [*profiles.data, *engine.outputs],
+            input_sizes(profiles) + survey.output_sizes,
+        )
+        pairs = [own(closing(Pair(device, *pair))) for pair in zip(specs, sizes, strict=True)]
+        self._inputs, self._outputs = pairs[: len(profiles.data)], pairs[len(profiles.data) :]
         self._pinned = all(pair.host.block.pinned for pair in pairs)
         self._tensors = {pair.spec.name: pair.device for pair in pairs}
-        self._activations = own(closing(Buffer.on_device(device, activation_size)))
+        self._activations = own(closing(Buffer.on_device(device, survey.activations)))
         self._buffers = [self._activations, *self._tensors.values(), *(p.host for p in pairs)]
-        self._plain = self._new_context(stack, for_graphs=False)
+        self._plain = {n: self._new_context(stack, n, for_graphs=False) for n in profiles.numbered}
+        if survey.growing:
+            for context in self._plain.values():
+                context.allocate_by(survey.growing, self._provide)
         self._graph_stack = own(ExitStack())
+        self._graph_contexts: dict[int, Context] = {}
         stack.callback(self._drain)  # Last in, so nothing above is freed under a running stream.
 
         if debug_fill():
@@ -106,23 +88,22 @@ class GpuSlot:
             return False
         if route is None:
             return True
-        size = sum(map(_Pair.size, self._outputs, captured.output_shapes))
+        size = sum(map(Pair.size, self._outputs, captured.output_shapes))
         return route.is_quick(self._device, size)
 
     def launch(self, rows: int | None, route: Route | None) -> None:
         captured = self._graphs.get(self._shapes)
         padded = rows is not None and rows < self._shapes[0][0]
         with self._device:
-            self._output_shapes = captured.output_shapes if captured else self._reshape()
+            if captured is None:
+                run = self._plain_run(self._plain[self._choose(self._shapes)])
+            else:
+                run, self._output_shapes = captured.run.launch, captured.output_shapes
             self._work.lock(*self._buffers)
             if route is not None:
-                self._enqueue_routed(
-                    captured.run.launch if captured else self._plain.enqueue, route
-                )
-            elif captured is None:
-                self._enqueue(self._plain.enqueue, rows)
-            elif padded or captured.with_copies is None:
-                self._enqueue(captured.run.launch, rows)
+                self._enqueue_routed(run, route)
+            elif padded or captured is None or captured.with_copies is None:
+                self._enqueue(run, rows)
             else:
                 captured.with_copies.launch(self._stream)
             self._work.mark()
@@ -140,44 +121,70 @@ class GpuSlot:
     def outputs(self) -> Sequence[Array]:
         return self._arrays(self._outputs, self._output_shapes)
 
-    def warm_up(self, shapes: Shapes) -> None:
-        self._plain.set_shapes(shapes)
-        self._run_once(self._plain.enqueue)
+    def warm_up(self, valid: Mapping[int, Shapes]) -> None:
+        for number, shapes in valid.items():
+            self._shapes = shapes
+            self._run_once(self._plain_run(self._plain[number]))
 
-    def capture(self, all_shapes: Sequence[Shapes]) -> None:
-        context = None
-        for shapes in all_shapes:
-            if context is None or not self._engine.library.graphs_share_a_context:
-                context = self._new_context(self._graph_stack, for_graphs=True)
-            self._capture_one(context, shapes)
-
-    def drop_graphs(self) -> None:
-        self._work.synchronize()
-        self._graphs.clear()
-        self._graph_stack.close()
-
-    def _capture_one(self, context: Context, shapes: Shapes) -> None:
-        self._shapes, self._output_shapes = shapes, context.set_shapes(shapes)
-        self._check_room(self._output_shapes)
+    def capture(self, shapes: Shapes) -> None:
+        number = self._choose(shapes)
+        context = self._graph_contexts.get(number)
+        if context is None or not self._engine.library.graphs_share_a_context:
+            context = self._new_context(self._graph_stack, number, for_graphs=True)
+            self._graph_contexts[number] = context
+        self._shapes = shapes
         # After a change of shape, the first run cannot be captured.
-        self._run_once(context.enqueue)
+        self._run_once(self._plain_run(context))
         if not context.can_capture(self._stream):
             raise DeviceError("TensorRT reports that this engine cannot be captured")
-        run = self._record(lambda: context.enqueue(self._stream))
+        run = self._record(partial(context.enqueue, self._stream))
         with_copies = None
         if self._pinned:
             for buffer in self.stage(shapes):
                 buffer[...] = 0
-            with_copies = self._record(lambda: self._enqueue(context.enqueue, None))
-        self._graphs[shapes] = _Captured(run, with_copies, self._output_shapes)
+            with_copies = self._record(partial(self._enqueue, context.enqueue, None))
+        self._graphs[shapes] = _Captured(run, with_copies, self._output_shapes, context.values)
 
-    def _record(self, enqueue: Callable[[], None]) -> Graph:
+    def drop_graphs(self) -> None:
+        self._work.synchronize()
+        self._graphs.clear()
+        self._graph_contexts.clear()
+        self._graph_stack.close()
+
+    def _choose(self, shapes: Shapes) -> int:
+        number = self._profiles.choose(shapes)
+        if number is None:
+            raise InputError(f"inputs of shapes {shapes} fit none of the model's profiles")
+        return number
+
+    def _plain_run(self, context: Context) -> Run:
+        """Set the context to the staged shapes, and return what launches it."""
+        self._output_shapes = context.set_shapes(self._shapes)
+        for pair, shape in zip(self._outputs, self._output_shapes, strict=True):
+            if FREE not in shape and pair.size(shape) > pair.device.size:
+                raise InputError(
+                    f"output {pair.spec.name!r} would have shape {shape}, larger than at any "
+                    "corner of the inputs' range; make these inputs the opt shapes in shapes="
+                )
+
+        def run(stream: Stream) -> None:
+            self._output_shapes = context.enqueue(stream)
+
+        return run
+
+    def _provide(self, name: str, size: int) -> int:
+        pair = next(pair for pair in self._outputs if pair.spec.name == name)
+        pair.grow(size)
+        self._work.lock(pair.device)
+        return pair.device.address
+
+    def _record(self, enqueue: Callable[[], object]) -> Graph:
         graph = self._graph_stack.enter_context(closing(Graph(self._stream, enqueue)))
         self._run_once(graph.launch)  # The first launch uploads the graph, and is slow.
         return graph
 
-    def _enqueue(self, run: Callable[[Stream], None], rows: int | None) -> None:
-        for pair, shape in zip(self._inputs, self._shapes, strict=True):
+    def _enqueue(self, run: Run, rows: int | None) -> None:
+        for pair, shape in zip(self._inputs, self._shapes, strict=False):
             port = pair.port(self._unpadded(shape, rows))
             self._work.copy(port.device, port.host)
         run(self._stream)
@@ -185,21 +192,22 @@ class GpuSlot:
             port = pair.port(self._unpadded(shape, rows))
             self._work.copy(port.host, port.device)
 
-    def _enqueue_routed(self, run: Callable[[Stream], None], route: Route) -> None:
+    def _enqueue_routed(self, run: Run, route: Route) -> None:
         route.check(self._output_shapes)
-        route.send(self._work, list(map(_Pair.port, self._inputs, self._shapes)))
+        route.send(self._work, list(map(Pair.port, self._inputs, self._shapes)))
         self._sent = self._work.mark()
         self._work.lock(*self._buffers)
         run(self._stream)
-        route.fetch(self._work, list(map(_Pair.port, self._outputs, self._output_shapes)))
+        route.fetch(self._work, list(map(Pair.port, self._outputs, self._output_shapes)))
 
-    def _arrays(self, pairs: Sequence[_Pair], shapes: Shapes) -> list[Array]:
+    def _arrays(self, pairs: Sequence[Pair], shapes: Shapes) -> list[Array]:
         if self._work.holds_locks:
             raise RuntimeError("the stream is still using this slot's buffers")
-        return list(map(_Pair.array, pairs, shapes))
+        return list(map(Pair.array, pairs, shapes))
 
-    def _new_context(self, stack: ExitStack, *, for_graphs: bool) -> Context:
-        context = stack.enter_context(closing(self._engine.create_context(for_graphs=for_graphs)))
+    def _new_context(self, stack: ExitStack, profile: int, *, for_graphs: bool) -> Context:
+        context = self._engine.create_context(for_graphs=for_graphs, profile=profile)
+        stack.callback(context.close)
         context.bind(self._activations, self._tensors)
         return context
 
@@ -209,25 +217,12 @@ class GpuSlot:
             return shape
         return (rows, *shape[1:])
 
-    def _reshape(self) -> Shapes:
-        output_shapes = self._plain.set_shapes(self._shapes)
-        self._check_room(output_shapes)
-        return output_shapes
-
-    def _check_room(self, output_shapes: Shapes) -> None:
-        for pair, shape in zip(self._outputs, output_shapes, strict=True):
-            if pair.size(shape) > pair.device.size:
-                raise InputError(
-                    f"output {pair.spec.name!r} would have shape {shape}, larger than at any "
-                    "corner of the inputs' range; make these inputs the opt shapes in shapes="
-                )
-
-    def _run_once(self, run: Callable[[Stream], None]) -> None:
+    def _run_once(self, run: Run) -> None:
         self._work.lock(*self._buffers)
         run(self._stream)
         self._work.synchronize()
 
     def _drain(self) -> None:
+        self._work.drain()
         self._graphs.clear()
         self._sent = None
-        self._work.drain()

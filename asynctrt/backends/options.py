@@ -1,0 +1,36 @@
+"""The checked arguments of `open_pool` and `build` that a backend needs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asynctrt.backends.progress import Progress
+from asynctrt.spec import Buckets, Shape
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    """For a shape tensor, it is a range of values."""
+
+    min: Shape
+    opt: Shape | None
+    max: Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str = "auto"
+    streams: int | None = None
+    max_batch: int | None = None
+    profiles: tuple[dict[str, ShapeRange], ...] = ({},)
+    """From `profiles=`, or the one from `shapes=`."""
+    buckets: Buckets | None = None
+    graphs: bool = True
+    memory_limit: int | None = None
+    precision: str | None = None
+    refittable: bool = False
+    workspace: int | None = None
+    plugins: tuple[Path, ...] = ()
+    allow_engine_code: bool = False
+    cache: Path | None = None
+    cache_limit: int = 0
+    progress: Progress = field(default_factory=Progress)

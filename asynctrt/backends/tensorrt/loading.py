@@ -1,0 +1,178 @@
+"""From a source to a loaded engine: read, built, or found in the cache."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asynctrt.backends import onnx_file
+from asynctrt.backends.cache import Cache, entry_name
+from asynctrt.backends.options import Options
+from asynctrt.backends.planning import check_early
+from asynctrt.backends.profiles import Profiles
+from asynctrt.backends.ranges import resolve_profiles
+from asynctrt.backends.source import Source
+from asynctrt.backends.tensorrt.build import build_engine
+from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.weights import not_refittable
+from asynctrt.cuda.device import Device
+from asynctrt.errors import DeviceError, ModelError
+from asynctrt.memory.dtypes import BY_NAME
+from asynctrt.spec import InputSpec
+
+logger = logging.getLogger(__name__)
+
+# Raise this when the same model and options would be built into another engine.
+_RECIPE = 1
+
+
+class Loaded(NamedTuple):
+    profiles: Profiles
+    metadata: dict[str, Any]
+    save_kernels: Callable[[], None]
+    """Keeps the kernels that TensorRT-RTX has compiled so far."""
+    model: Any = None
+    """The ONNX model with its weights, if it is to be refitted."""
+
+
+def load(engine: Engine, device: Device, source: Source, options: Options) -> Loaded:
+    engine.library.load_plugins(options.plugins)
+    loader = _Loader(engine, device, source, options)
+    return loader.from_onnx() if source.is_onnx else loader.from_plan()
+
+
+class _Loader:
+    def __init__(self, engine: Engine, device: Device, source: Source, options: Options) -> None:
+        self._engine, self._device, self._source, self._options = engine, device, source, options
+        self._cache = Cache(options.cache, options.cache_limit) if options.cache else None
+        self._stack = (str(engine.library), device.name, device.capability)
+
+    def from_plan(self) -> Loaded:
+        options = self._options
+        if options.precision or options.workspace or len(options.profiles) > 1:
+            raise ModelError(
+                f"{self._source} is an engine, which is built already; precision=, workspace= "
+                "and profiles= apply to ONNX"
+            )
+        save_kernels = self._load(self._source.read(), str(self._source), None)
+        if options.refittable and not self._engine.is_refittable:
+            raise not_refittable()
+        profiles = resolve_profiles(self._engine.inputs, options)
+        return Loaded(profiles, self._source.metadata, save_kernels)
+
+    def from_onnx(self) -> Loaded:
+        source, options = self._source, self._options
+        data = source.read()  # Once, so that a file replaced meanwhile cannot get a wrong key.
+        notes, files = self._survey(data)
+        model = onnx_file.with_weights(source, data) if options.refittable else None
+        if self._cache is None or files is None:
+            plan, profiles = self._build(data)
+        else:
+            stamps = _stamps(files)
+            name = self._name(data, files)
+            if found := self._from_cache(self._cache, name):
+                return Loaded(found[0], notes, found[1], model)
+            with self._cache.locked(name, options.progress):
+                if found := self._from_cache(self._cache, name):
+                    return Loaded(found[0], notes, found[1], model)
+                plan, profiles = self._build(data)
+                if _stamps(files) == stamps:
+                    self._cache.write(name, {"profiles": _encode(profiles)}, plan)
+        save_kernels = self._load(plan, f"the engine built from {source}", profiles)
+        return Loaded(self._in_the_engines_order(profiles), notes, save_kernels, model)
+
+    def _survey(self, data: bytes) -> tuple[dict[str, Any], list[Path] | None]:
+        """The metadata, and the other files that the engine depends on if those can be known."""
+        try:
+            graph = onnx_file.parse(self._source, data)
+        except DeviceError:  # There is no `onnx` package. External weights would show this key.
+            return {}, None if b"\n\x08location\x12" in data else list(self._options.plugins)
+        files = onnx_file.external_files(self._source, graph)
+        return onnx_file.metadata(graph), [*files, *self._options.plugins]
+
+    def _name(self, data: bytes, files: Sequence[Path]) -> str:
+        options, buckets = self._options, self._options.buckets
+        return entry_name(
+            "engine",
+            _RECIPE,
+            self._stack,
+            [hashlib.sha256(data).hexdigest(), *map(_digest, files)],
+            [{name: dataclasses.astuple(r) for name, r in p.items()} for p in options.profiles],
+            buckets and (buckets.lengths, buckets.axis, sorted(buckets.pad)),
+            (options.max_batch, options.refittable, options.workspace),
+            options.precision and (options.precision, _converter_version()),
+        )
+
+    def _from_cache(self, cache: Cache, name: str) -> tuple[Profiles, Callable[[], None]] | None:
+        entry = cache.read(name)
+        if entry is None:
+            cache.discard(name)
+            return None
+        notes, plan = entry
+        profiles = _decode(notes["profiles"])
+        check_early(self._options, len(plan), profiles)
+        try:
+            save_kernels = self._load(plan, "a cached engine", profiles)
+        except ModelError as error:
+            logger.warning("rebuilding, because %s", str(error))
+            cache.discard(name)
+            return None
+        return self._in_the_engines_order(profiles), save_kernels
+
+    def _build(self, data: bytes) -> tuple[bytes, Profiles]:
+        return build_engine(self._engine.library, self._source, data, self._options, self._device)
+
+    def _load(self, plan: bytes, label: str, profiles: Profiles | None) -> Callable[[], None]:
+        engine, cache = self._engine, self._cache
+        check_early(self._options, len(plan), profiles)
+        self._options.progress.begin("Loading the engine")
+        engine.load(plan, label, allow_code=self._options.allow_engine_code)
+        if cache is None or not engine.library.is_rtx:
+            return lambda: None
+        name = entry_name("runtime", self._stack, hashlib.sha256(plan).hexdigest())
+        _, kernels = cache.read(name) or ({}, b"")
+        size = len(kernels) if kernels and engine.restore_kernels(kernels) else 0
+
+        def save_kernels() -> None:
+            nonlocal size
+            if len(kernels := engine.compiled_kernels()) > size:
+                size = len(kernels)
+                cache.write(name, {}, kernels)
+
+        return save_kernels
+
+    def _in_the_engines_order(self, profiles: Profiles) -> Profiles:
+        place = {tensor.name: index for index, tensor in enumerate(self._engine.inputs)}
+        numbered = profiles.numbered.items()
+        return Profiles({n: sorted(p.inputs, key=lambda s: place[s.name]) for n, p in numbered})
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error.strerror}") from error
+
+
+def _stamps(files: Sequence[Path]) -> list[tuple[int, int, int]]:
+    return [(status.st_ino, status.st_mtime_ns, status.st_size) for status in map(Path.stat, files)]
+
+
+def _converter_version() -> str:
+    return str(onnx_file.require("onnxruntime", "precision='fp16'").__version__)
+
+
+def _encode(profiles: Profiles) -> list[list[dict[str, Any]]]:
+    return [[vars(s) | {"dtype": s.dtype.name} for s in profile.inputs] for profile in profiles]
+
+
+def _decode(encoded: list[list[dict[str, Any]]]) -> Profiles:
+    def decode(fields: dict[str, Any]) -> InputSpec:
+        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        fields["dtype"] = BY_NAME[fields["dtype"]]
+        return InputSpec(**fields)
+
+    return Profiles({number: list(map(decode, specs)) for number, specs in enumerate(encoded)})

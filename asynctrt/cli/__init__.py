@@ -1,0 +1,1 @@
+"""The `asynctrt` command: one module for each subcommand."""

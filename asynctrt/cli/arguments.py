@@ -1,0 +1,114 @@
+"""The arguments that several commands share. A mistake in one is a usage error."""
+
+import re
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from asynctrt.errors import InputError
+from asynctrt.pool.options import check_device, check_range, check_size
+from asynctrt.spec import Shape
+
+
+class PrecisionName(StrEnum):
+    FP16 = "fp16"
+
+
+def _usage(check: Callable[[Any], object]) -> Callable[[Any], Any]:
+    def callback(value: Any) -> Any:
+        try:
+            if value is not None:
+                check(value)
+        except InputError as error:
+            raise typer.BadParameter(str(error)) from None
+        return value
+
+    return callback
+
+
+def _shapes_option(end: str, text: str) -> Any:
+    names = f"--{end}-shapes", f"--{end}Shapes"
+    return typer.Option(*names, metavar="NAME:1x3x48x32,...", help=text, show_default=False)
+
+
+def in_bytes(size: str | None) -> str | None:
+    return f"{size}B" if size and size.isdigit() else size
+
+
+Model = Annotated[Path, typer.Argument(help="An ONNX model or an engine.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MinShapes = Annotated[list[str] | None, _shapes_option("min", "The smallest input shapes.")]
+OptShapes = Annotated[list[str] | None, _shapes_option("opt", "The shapes to tune for.")]
+MaxShapes = Annotated[
+    list[str] | None,
+    _shapes_option("max", "The largest input shapes. Repeat these flags for more profiles."),
+]
+MaxBatch = Annotated[int | None, typer.Option(min=1, help="The most rows in one launch.")]
+Precision = Annotated[PrecisionName | None, typer.Option(help="Convert an ONNX model first.")]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="PATH", help="A plugin library. May be repeated."),
+]
+AllowEngineCode = Annotated[
+    bool, typer.Option("--allow-engine-code", help="Run host code that the engine carries.")
+]
+Device = Annotated[
+    str | None, typer.Option(help="auto, cpu, cuda or cuda:N.", callback=_usage(check_device))
+]
+Workspace = Annotated[
+    str | None,
+    typer.Option(
+        help="The most scratch memory for a layer, such as 2GiB.",
+        callback=_usage(lambda size: check_size("it", in_bytes(size))),
+    ),
+]
+
+
+def profiles_from(
+    lows: list[str] | None, opts: list[str] | None, highs: list[str] | None
+) -> list[dict[str, tuple[Shape, Shape, Shape]]] | None:
+    """As in trtexec, opt alone means exactly that shape. Without opt, it is the max."""
+    given = [flags or [] for flags in (lows, opts, highs)]
+    counts = {len(flags) for flags in given if flags}
+    if len(counts) > 1:
+        raise typer.BadParameter("give --min-shapes, --opt-shapes and --max-shapes once a profile")
+    profiles = []
+    for number in range(max(counts, default=0)):
+        low, opt, high = (_parse(flags[number]) if flags else {} for flags in given)
+        profile = {}
+        for name in low | opt | high:
+            ends = low.get(name), opt.get(name), high.get(name)
+            if ends[0] and ends[2]:
+                profile[name] = (ends[0], ends[1] or ends[2], ends[2])
+            elif ends[1] and not (ends[0] or ends[2]):
+                profile[name] = (ends[1], ends[1], ends[1])
+            else:
+                raise typer.BadParameter(f"{name!r} needs both --min-shapes and --max-shapes")
+            try:
+                check_range(name, profile[name])
+            except InputError:
+                raise typer.BadParameter(
+                    f"the shapes of {name!r} need one rank, and min <= opt <= max on each axis"
+                ) from None
+        profiles.append(profile)
+    return profiles or None
+
+
+def _parse(text: str) -> dict[str, Shape]:
+    """`a:1x3,'b:0':4`. A name may hold colons, and commas too if it is quoted."""
+    shapes: dict[str, Shape] = {}
+    item = re.compile(r"\s*('[^']+'|\"[^\"]+\"|[^,]+?)\s*:\s*([0-9]+(?:[xX][0-9]+)*)\s*(?:,|$)")
+    position = 0
+    while position < len(text) or not shapes:
+        found = item.match(text, position)
+        if found is None:
+            raise typer.BadParameter(f"{text!r} is not like x:1x3x48x32 or ids:1x8,mask:1x8")
+        name = found[1][1:-1] if found[1][0] == found[1][-1] in "'\"" else found[1]
+        if name in shapes:
+            raise typer.BadParameter(f"{text!r} names {name!r} twice")
+        shapes[name] = tuple(map(int, found[2].lower().split("x")))
+        position = found.end()
+    return shapes

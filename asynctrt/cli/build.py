@@ -1,0 +1,53 @@
+"""`asynctrt build`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asynctrt.backends.tensorrt.library import load_library
+from asynctrt.building import build
+from asynctrt.cli import arguments
+from asynctrt.cli.reporting import explaining_failure, show
+from asynctrt.spec import format_size
+
+
+def command(
+    model: Annotated[Path, typer.Argument(help="An ONNX model.", show_default=False)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The engine to write.")],
+    min_shapes: arguments.MinShapes = None,
+    opt_shapes: arguments.OptShapes = None,
+    max_shapes: arguments.MaxShapes = None,
+    max_batch: arguments.MaxBatch = None,
+    precision: arguments.Precision = None,
+    refittable: Annotated[bool, typer.Option("--refittable", help="Allow pool.refit.")] = False,
+    workspace: arguments.Workspace = None,
+    plugins: arguments.Plugins = None,
+    device: arguments.Device = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Build an engine from ONNX. With TensorRT-RTX this needs no GPU."""
+    profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
+    with explaining_failure(as_json):
+        start = time.monotonic()
+        plan = build(
+            model,
+            output,
+            device=device or "auto",
+            max_batch=max_batch,
+            profiles=profiles,
+            precision=precision,
+            refittable=refittable,
+            workspace=arguments.in_bytes(workspace),
+            plugins=plugins or (),
+        )
+        seconds, library = time.monotonic() - start, str(load_library())
+        fields = {
+            "engine": str(output),
+            "bytes": len(plan),
+            "seconds": seconds,
+            "tensorrt": library,
+        }
+        text = f"Wrote {output}: {format_size(len(plan))}, built by {library} in {seconds:.1f} s"
+        show(as_json, fields, text)

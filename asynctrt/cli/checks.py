@@ -1,0 +1,148 @@
+"""The four checks of `verify`. They drive a backend's slots directly, to vary one thing each."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from asynctrt.backends.protocol import Backend, Slot, run_blocking
+from asynctrt.cli.comparing import Tally, error
+from asynctrt.cli.samples import Sample
+from asynctrt.errors import InputError, ModelError
+from asynctrt.spec import Array, Decision
+
+_MOST_ROWS_ALONE = 8
+_DISTINCT_INPUTS = 4
+_STREAMS_SECONDS = 10
+
+
+class Checks:
+    def __init__(
+        self, backend: Backend, batching: Decision, samples: Sequence[Sample], tolerance: float
+    ) -> None:
+        self._backend = backend
+        self._batching = batching
+        self._samples = samples
+        self._tolerance = tolerance
+        self._names = [spec.name for spec in backend.outputs]
+
+    def against_reference(self, reference: Backend | None) -> Tally:
+        tally = Tally("engine against ONNX Runtime", self._tolerance)
+        if reference is None:
+            tally.skipped = "give the engine's ONNX model with --onnx"
+            if self._backend.gpu is None:
+                tally.skipped = "on the CPU, ONNX Runtime is the engine"
+            return tally
+        order = [spec.name for spec in reference.outputs]
+        if missing := set(self._names) - set(order):
+            raise ModelError(f"the ONNX model lacks the engine's outputs {sorted(missing)}")
+        for sample in self._samples:
+            named = dict(
+                zip((s.name for s in self._backend.profiles.data), sample.arrays, strict=True)
+            )
+            arrays = [named[spec.name] for spec in reference.profiles.data]
+            outputs = run_blocking(reference.slots[0], arrays, sample.values)
+            expected = [outputs[order.index(name)] for name in self._names]
+            tally.add(self._names, self._run(sample), expected, _label(sample))
+        return tally
+
+    def batched_against_single(self) -> Tally:
+        tally = Tally("batched against single", self._tolerance, f"batching is {self._batching}")
+        if not self._batching:
+            return tally
+        tally.skipped = "a launch takes one number of rows only"
+        for sample in self._samples:
+            ranges = self._backend.profiles.row_ranges(sample.key)
+            fewest = max(min(low for low, _ in ranges), 1)
+            batch = self._with_neighbours(sample, fewest, ranges)
+            rows = len(batch.arrays[0])
+            together = self._run(batch)
+            for row in range(min(rows, _MOST_ROWS_ALONE) if rows > fewest else 0):
+                alone = [output[:1] for output in self._run(batch.rows(row, 1).rows(0, fewest))]
+                found = [output[row : row + 1] for output in together]
+                tally.add(self._names, found, alone, _label(batch))
+        return tally
+
+    def many_streams_against_one(self, runs: int, stop: threading.Event) -> Tally:
+        """Each slot is compared with itself, so any difference counts if it repeats when alone."""
+        slots, first = self._backend.slots, self._samples[0]
+        if self._batching:  # The smallest launches overlap the most.
+            fewest = max(min(low for low, _ in self._backend.profiles.row_ranges(first.key)), 1)
+            inputs = [first.rows(row, fewest) for row in range(_DISTINCT_INPUTS)]
+        else:
+            inputs = [first]
+        alone, again = ([[self._run(s, slot) for s in inputs] for slot in slots] for _ in "12")
+        repeats = all(
+            not error(a, b)
+            for own, own_again in zip(alone, again, strict=True)
+            for x, y in zip(own, own_again, strict=True)
+            for a, b in zip(x, y, strict=True)
+        )
+        tally = Tally("many streams against one", 0.0 if repeats else self._tolerance)
+        if len(slots) < 2:
+            tally.skipped = "there is one stream"
+            return tally
+        counting = threading.Lock()
+        deadline = time.monotonic() + _STREAMS_SECONDS
+
+        def drive(place: int) -> None:
+            for turn in range(place, runs, len(slots)):
+                if stop.is_set() or (turn > place and time.monotonic() > deadline):
+                    return
+                which = (turn // len(slots) + place) % len(inputs)
+                found = self._run(inputs[which], slots[place])
+                with counting:
+                    tally.add(self._names, found, alone[place][which], _label(inputs[which]))
+
+        with ThreadPoolExecutor(len(slots)) as threads:
+            list(threads.map(drive, range(len(slots))))
+        return tally
+
+    def graph_against_plain(self) -> Tally:
+        """This drops the backend's graphs, so the checks that follow run plain launches."""
+        backend = self._backend
+        tally = Tally("graph against plain", self._tolerance, f"graphs are {backend.graphs}")
+        if backend.graphs:
+            tally.skipped = "no graph has these inputs' shapes; give them as --opt-shapes"
+        count, chosen = len(backend.profiles.data), []
+        for shapes in backend.graph_shapes:
+            key = (*(shape[1:] for shape in shapes[:count]), *shapes[count:])
+            for sample in [sample for sample in self._samples if sample.key == key][:1]:
+                if self._batching:  # Twice, with other values: a stale replay would show.
+                    chosen += [sample.rows(first, shapes[0][0]) for first in (0, 1)]
+                elif (*(array.shape for array in sample.arrays), *sample.values) == shapes:
+                    chosen.append(sample)
+        replayed = [self._run(sample) for sample in chosen]
+        backend.drop_graphs()
+        for sample, found in zip(chosen, replayed, strict=True):
+            tally.add(self._names, found, self._run(sample), _label(sample))
+        return tally
+
+    def _with_neighbours(
+        self, sample: Sample, fewest: int, ranges: list[tuple[int, int]]
+    ) -> Sample:
+        rows = len(sample.arrays[0])
+        more = [max(low, fewest + 1) for low, high in ranges if high > fewest]
+        return sample.rows(0, min(more)) if rows <= fewest and more else sample
+
+    def _run(self, sample: Sample, slot: Slot | None = None) -> list[Array]:
+        return run_blocking(slot or self._backend.slots[0], *sample)
+
+
+def runnable(backend: Backend, samples: Sequence[Sample]) -> list[Sample]:
+    """Random samples, less those at a corner of the range that the model itself refuses."""
+    kept, refusals = [], []
+    for sample in samples:
+        try:
+            run_blocking(backend.slots[0], *sample)
+        except InputError as refusal:
+            refusals.append(str(refusal))
+        else:
+            kept.append(sample)
+    if not kept:
+        raise InputError(f"the model refuses random inputs, so give --inputs: {refusals[0]}")
+    return kept
+
+
+def _label(sample: Sample) -> str:
+    return ", ".join(str(shape) for shape in (*(a.shape for a in sample.arrays), *sample.values))

@@ -1,0 +1,138 @@
+"""`asynctrt doctor`."""
+
+import os
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+import typer
+
+from asynctrt.backends.tensorrt.library import Library, load_library
+from asynctrt.cli import arguments
+from asynctrt.cli.reporting import FAILED, explaining_failure, show
+from asynctrt.cuda import inventory
+from asynctrt.errors import DeviceError
+from asynctrt.pool import describing
+from asynctrt.pool.options import check_cache
+
+_OLDEST_GPU = (7, 5)
+
+
+class Finding(NamedTuple):
+    subject: str
+    status: str  # "ok", "warning" or "failed".
+    found: str
+    fix: str | None = None
+
+
+def command(as_json: arguments.AsJson = False) -> None:
+    """Check the driver, the GPUs, cuda-python and TensorRT, and say how to fix a mismatch."""
+    with explaining_failure(as_json):
+        findings = list(examine())
+        passed = all(finding.status != "failed" for finding in findings)
+        rows = []
+        for subject, status, found, fix in findings:
+            rows.append((status.upper() if status == "failed" else status, subject, found))
+            rows += [("", "", f"Fix: {fix}")] if fix else []
+        fields = {"passed": passed, "checks": [finding._asdict() for finding in findings]}
+        show(as_json, fields, "\n".join(describing.table(rows)))
+    if not passed:
+        raise typer.Exit(FAILED)
+
+
+def examine() -> Iterator[Finding]:
+    cuda, gpus = None, []
+    try:
+        cuda = inventory.driver_version()
+        found = f"supports CUDA {cuda[0]}.{cuda[1]}"
+        if cuda[0] < 12:
+            yield Finding("driver", "failed", found, "update the NVIDIA driver to 525 or later")
+        else:
+            yield Finding("driver", "ok", found)
+        gpus = inventory.list_gpus()
+    except DeviceError as error:
+        problem, _, fix = str(error).rpartition(": " if "CUDA_ERROR" in str(error) else "; ")
+        yield Finding("driver" if cuda is None else "GPU", "failed", problem, fix)
+    try:
+        library, missing = load_library(), ""
+    except DeviceError as error:
+        library, missing = None, str(error)
+
+    for ordinal, gpu in enumerate(gpus):
+        yield _gpu(f"GPU cuda:{ordinal}", gpu, library)
+    yield _bindings(cuda)
+    if library is None:
+        problem, _, fix = missing.rpartition("; ")
+        yield Finding("TensorRT", "failed", problem, fix)
+    else:
+        yield _tensorrt(library, cuda)
+    yield _onnx()
+    yield _cache()
+
+
+def _gpu(subject: str, gpu: inventory.Gpu, library: Library | None) -> Finding:
+    found = f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}"
+    if gpu.capability < _OLDEST_GPU:
+        fix = "TensorRT 10.5 and later need 7.5; use a newer GPU, or device='cpu'"
+        return Finding(subject, "failed", found, fix)
+    if library is not None and not library.supports(gpu.capability):
+        found += ", which is outside TensorRT-RTX's support matrix"
+        fix = "install asynctrt[tensorrt]; or run `asynctrt verify`, and prefer streams=1"
+        return Finding(subject, "warning", found, fix)
+    return Finding(subject, "ok", found)
+
+
+def _bindings(cuda: tuple[int, int] | None) -> Finding:
+    version = _version("cuda-bindings") or _version("cuda-python")
+    if version is None:
+        return Finding("cuda-python", "failed", "not installed", "pip install cuda-python")
+    if cuda and int(version.partition(".")[0]) > cuda[0]:
+        fix = f"pip install 'cuda-python<{cuda[0] + 1}', or update the driver"
+        return Finding("cuda-python", "failed", f"{version}, which is newer than the driver", fix)
+    return Finding("cuda-python", "ok", version)
+
+
+def _tensorrt(library: Library, cuda: tuple[int, int] | None) -> Finding:
+    name = library.package.replace("_", "-")
+    built_for = [major for major in (12, 13) if _version(f"{name}-cu{major}")]
+    found = ", for CUDA ".join([str(library), *map(str, built_for)])
+    if len(built_for) > 1:
+        fix = f"uninstall every {name}-cu* package, and install one"
+        return Finding("TensorRT", "failed", f"{library}, in builds for two versions of CUDA", fix)
+    if cuda and built_for and built_for[0] > cuda[0]:
+        fix = f"replace {name}-cu{built_for[0]} by {name}-cu{cuda[0]}, or update the driver"
+        return Finding("TensorRT", "failed", f"{found}, which is newer than the driver", fix)
+    if library.is_rtx and cuda and cuda < (12, 9):
+        fix = "update the driver to 575 or later, or install tensorrt-cu12"
+        return Finding("TensorRT", "failed", f"{found}, which needs CUDA 12.9", fix)
+    if library.package == "tensorrt_lean":
+        fix = "to open ONNX, install asynctrt[tensorrt]"
+        return Finding("TensorRT", "warning", f"{found}, which cannot build", fix)
+    return Finding("TensorRT", "ok", found)
+
+
+def _onnx() -> Finding:
+    runtime, reader = _version("onnxruntime") or _version("onnxruntime-gpu"), _version("onnx")
+    if runtime and reader:
+        return Finding("ONNX Runtime", "ok", f"{runtime}, with onnx {reader}")
+    found = "it or onnx is missing; the CPU, verify and precision='fp16' need both"
+    return Finding("ONNX Runtime", "warning", found, "install asynctrt[cpu]")
+
+
+def _cache() -> Finding:
+    folder = check_cache(True)
+    if folder is None:
+        return Finding("cache", "ok", "off")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return Finding("cache", "ok", str(folder))
+    return Finding(
+        "cache", "warning", f"{folder} cannot be written", "set ASYNCTRT_CACHE to a folder"
+    )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

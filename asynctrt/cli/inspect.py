@@ -1,0 +1,107 @@
+"""`asynctrt inspect`."""
+
+import dataclasses
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from asynctrt.backends import onnx_file
+from asynctrt.backends.ranges import MissingRange
+from asynctrt.backends.source import Source, identify
+from asynctrt.cli import arguments
+from asynctrt.cli.reporting import explaining_failure, in_flags, show
+from asynctrt.errors import DeviceError, ModelError
+from asynctrt.pool import describing
+from asynctrt.pool.opening import open_pool
+from asynctrt.spec import InputSpec, TensorSpec
+
+_ON_THE_CPU = "This is the model on the CPU. Graphs and a GPU's memory show with --device cuda."
+
+
+def command(
+    model: arguments.Model,
+    min_shapes: arguments.MinShapes = None,
+    opt_shapes: arguments.OptShapes = None,
+    max_shapes: arguments.MaxShapes = None,
+    max_batch: arguments.MaxBatch = None,
+    precision: arguments.Precision = None,
+    plugins: arguments.Plugins = None,
+    allow_engine_code: arguments.AllowEngineCode = False,
+    device: arguments.Device = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Show a model's tensors, profiles and metadata, and how a pool would serve it.
+
+    ONNX is opened on the CPU unless --device says otherwise. An engine needs a GPU.
+    """
+    profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
+    with explaining_failure(as_json):
+        source = identify(model)
+        opening = partial(
+            open_pool,
+            model,
+            device=device or ("cpu" if source.is_onnx else "cuda"),
+            max_batch=max_batch,
+            profiles=profiles,
+            precision=precision,
+            plugins=plugins or (),
+            allow_engine_code=allow_engine_code,
+            progress=bool(device) or not source.is_onnx,
+        )
+        try:
+            fields, text = anyio.run(_opened, opening)
+        except (ModelError, DeviceError) as error:
+            chosen = device or profiles or max_batch or plugins
+            if not source.is_onnx or (chosen and not isinstance(error, MissingRange)):
+                raise
+            fields, text = _declared(source, in_flags(str(error)))
+        show(as_json, fields, text)
+
+
+async def _opened(opening: Any) -> tuple[dict[str, Any], str]:
+    async with opening() as pool:
+        memory = pool.memory
+        fields = {
+            "tensors": _tensors(pool.inputs.values(), pool.outputs.values()),
+            "metadata": dict(pool.metadata),
+            "profiles": [{name: _range(s) for name, s in p.items()} for p in pool.profiles],
+            "device": pool.device,
+            "device_name": pool.device_name,
+            "max_batch": pool.max_batch,
+            "batching": dataclasses.asdict(pool.batching),
+            "graphs": dataclasses.asdict(pool.graphs),
+            "memory": vars(memory) | {"per_slot": memory.per_slot, "total": memory.total},
+            "not_opened": None,
+        }
+        _, _, text = str(pool).partition("\n")
+        return fields, f"{text}\n{_ON_THE_CPU}" if pool.device == "cpu" else text
+
+
+def _declared(source: Source, reason: str) -> tuple[dict[str, Any], str]:
+    """What the file itself says, for a model that cannot be opened as it stands."""
+    graph = onnx_file.parse(source, source.read())
+    onnx_file.external_files(source, graph)
+    tensors, metadata = onnx_file.declared_tensors(graph), onnx_file.metadata(graph)
+    unknown = ("profiles", "device", "device_name", "max_batch", "batching", "graphs", "memory")
+    fields = {"tensors": _tensors(*tensors), "metadata": metadata, **dict.fromkeys(unknown)}
+    text = describing.sections(
+        ("Tensors", describing.tensor_lines(*tensors)),
+        ("Metadata", describing.metadata_lines(metadata)),
+        ("Profiles, batching and memory are not known", reason.splitlines()),
+    )
+    return fields | {"not_opened": reason}, text
+
+
+def _tensors(inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
+    tensors = [*(("input", spec) for spec in inputs), *(("output", spec) for spec in outputs)]
+    return [
+        {"index": i, "name": s.name, "direction": way, "dtype": str(s.dtype), "shape": s.shape}
+        for i, (way, s) in enumerate(tensors)
+    ]
+
+
+def _range(spec: InputSpec) -> dict[str, Any]:
+    kind = "shape" if spec.min_values is None else "values"
+    return {"of": kind, **{end: getattr(spec, f"{end}_{kind}") for end in ("min", "opt", "max")}}

@@ -1,0 +1,82 @@
+"""How every command prints its result, and how it ends."""
+
+import json
+import logging
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from asynctrt.errors import AsyncTRTError
+
+JSON_VERSION = 1
+FAILED, INTERRUPTED = 1, 130
+
+# The library's messages name its arguments, and here the user has flags.
+_FLAGS = {
+    r"shapes=\{.*\}": "--min-shapes NAME:AxBxC --max-shapes NAME:AxBxC",
+    r"\bshapes=": "--min-shapes and --max-shapes",
+    r"\bmax_batch=": "--max-batch ",
+    r"\bplugins=": "--plugin",
+    r"\ballow_engine_code=True": "--allow-engine-code",
+    r", or pass device='cpu'": "",
+    r"\bprecision='fp16'": "--precision fp16",
+}
+
+
+def show(as_json: bool, fields: dict[str, Any], text: str) -> None:
+    if as_json:
+        print(json.dumps(_finite({"version": JSON_VERSION, **fields}), indent=2))
+    else:
+        print(_printable(text, sys.stdout.encoding))
+
+
+def in_flags(message: str) -> str:
+    for argument, flag in _FLAGS.items():
+        message = re.sub(argument, flag, message)
+    return message
+
+
+@contextmanager
+def explaining_failure(as_json: bool) -> Iterator[None]:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logger = logging.getLogger("asynctrt")
+    logger.addHandler(handler)
+    try:
+        yield
+    except (AsyncTRTError, OSError, MemoryError) as error:
+        message = in_flags(str(error) or "there is not enough memory")
+        if as_json:
+            show(True, {"error": message, "kind": type(error).__name__}, "")
+        print(_printable(f"error: {message}", sys.stderr.encoding), file=sys.stderr)
+        raise typer.Exit(FAILED) from None
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _printable(f"{record.levelname.lower()}: {record.getMessage()}", sys.stderr.encoding)
+
+
+def _printable(text: str, encoding: str | None) -> str:
+    """Messages quote models and paths, whose control characters a terminal would obey."""
+    text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

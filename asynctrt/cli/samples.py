@@ -1,0 +1,96 @@
+"""The inputs that `verify` runs: the user's own, or random ones."""
+
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from asynctrt.backends.profiles import Profiles, row_limits
+from asynctrt.errors import InputError
+from asynctrt.memory.dtypes import integer_limits, is_float
+from asynctrt.pool.checking import Checker
+from asynctrt.pool.layouts import Layouts
+from asynctrt.spec import Array, Decision, InputSpec, Shape, Shapes
+
+_RANDOM_ROWS = 8
+
+
+class Sample(NamedTuple):
+    """One launch."""
+
+    arrays: list[Array]
+    values: Shapes
+
+    @property
+    def key(self) -> Shapes:
+        return (*(array.shape[1:] for array in self.arrays), *self.values)
+
+    def rows(self, first: int, count: int) -> "Sample":
+        """Rows from `first` on, starting over at the end."""
+        chosen = np.arange(first, first + count)
+        return Sample([array.take(chosen, 0, mode="wrap") for array in self.arrays], self.values)
+
+
+def random_samples(profiles: Profiles) -> list[Sample]:
+    """For each profile: its opt shapes with a few rows, and its smallest and largest rows."""
+    random, launches = np.random.default_rng(0), []
+    for profile in profiles:
+        low, high = row_limits(profile.data)
+        launches.append(profile.tuned(min(max(low, _RANDOM_ROWS), high)))
+        for end in (profile.low, profile.high):
+            varied = [
+                (*fewest[:1], *shape[1:])
+                for fewest, shape in zip(profile.tuned(max(low, 1)), end, strict=True)
+            ]
+            launches.append((*varied[: len(profile.data)], *profile.opt[len(profile.data) :]))
+    count = len(profiles.data)
+    return [
+        Sample(
+            [_random(random, *pair) for pair in zip(profiles.data, shapes, strict=False)],
+            shapes[count:],
+        )
+        for shapes in dict.fromkeys(launches)
+    ]
+
+
+def file_samples(path: Path, profiles: Profiles, batching: Decision) -> list[Sample]:
+    """The arrays of an .npz file, checked as a pool would, and cut into launches."""
+    max_rows = max(1, *(row_limits(profile.data)[1] for profile in profiles))
+    checker = Checker(profiles, Layouts(profiles, batching, max_rows, None), None)
+    named = _load(path)
+    single = len(named) == len(profiles.inputs) == 1
+    checked = checker.check(named.popitem()[1] if single else named)
+    arrays, layout = list(map(np.asarray, checker.convert(checked.sources))), checked.layout
+    whole = Sample(arrays, layout.key[len(arrays) :])
+    if layout.whole:
+        return [whole]
+    ranges = profiles.row_ranges(layout.key)
+    samples = []
+    for first in range(0, layout.rows, layout.room):
+        left = min(layout.rows - first, layout.room)
+        samples.append(whole.rows(first, min(max(left, a) for a, b in ranges if b >= left)))
+    return samples
+
+
+def _load(path: Path) -> dict[str, Array]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {path.stem: loaded}
+        with loaded:
+            return dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        reason = getattr(error, "strerror", None) or "it is not a whole .npz file of numbers"
+        raise InputError(f"cannot read the inputs {str(path)!r}: {reason}") from None
+
+
+def _random(random: np.random.Generator, spec: InputSpec, shape: Shape) -> Array:
+    if is_float(spec.dtype):
+        return np.asarray(random.random(shape, np.float32)).astype(spec.dtype)
+    # Wide integers are often indices or masks, and a kernel need not check its bounds.
+    low, high = integer_limits(spec.dtype) if spec.dtype.itemsize == 1 else (0, 1)
+    values = np.asarray(random.integers(low, high, shape, endpoint=True)).astype(spec.dtype)
+    if spec.dtype.itemsize > 1 and len(shape) > 1:
+        values[..., :1] = 1  # A mask that hides everything has no right answer.
+    return values

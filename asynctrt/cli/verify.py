@@ -1,0 +1,125 @@
+"""`asynctrt verify`."""
+
+import math
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from asynctrt.backends.choice import load_backend
+from asynctrt.backends.options import Options, ShapeRange
+from asynctrt.backends.protocol import Backend
+from asynctrt.backends.source import identify
+from asynctrt.cli import arguments
+from asynctrt.cli.checks import Checks, runnable
+from asynctrt.cli.comparing import Tally
+from asynctrt.cli.reporting import FAILED, explaining_failure, show
+from asynctrt.cli.samples import file_samples, random_samples
+from asynctrt.errors import ModelError
+from asynctrt.pool import describing
+from asynctrt.pool.independence import decide_batching
+from asynctrt.pool.options import check_options
+
+
+def command(
+    model: arguments.Model,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file of inputs by name. By default, random ones.")
+    ] = None,
+    onnx: Annotated[Path | None, typer.Option(help="The ONNX model behind an engine.")] = None,
+    tolerance: Annotated[
+        float,
+        typer.Option(min=0, max=1, help="The error allowed, as a share of the largest value."),
+    ] = 1e-2,
+    streams: Annotated[int, typer.Option(min=1, help="Streams to overlap.")] = 4,
+    runs: Annotated[int, typer.Option(min=1, help="Overlapped runs, within ten seconds.")] = 10_000,
+    min_shapes: arguments.MinShapes = None,
+    opt_shapes: arguments.OptShapes = None,
+    max_shapes: arguments.MaxShapes = None,
+    max_batch: arguments.MaxBatch = None,
+    precision: arguments.Precision = None,
+    plugins: arguments.Plugins = None,
+    allow_engine_code: arguments.AllowEngineCode = False,
+    device: arguments.Device = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Check a model's answers: against ONNX Runtime, batched, on many streams, and by graph.
+
+    It needs a GPU, unless --device cpu asks for the checks that apply there.
+    """
+    profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
+    if math.isnan(tolerance):
+        raise typer.BadParameter("--tolerance must be a number")
+    with explaining_failure(as_json):
+        options = check_options(
+            device=device or "cuda",
+            streams=streams,
+            max_batch=max_batch,
+            shapes=None,
+            profiles=profiles,
+            precision=precision,
+            refittable=False,
+            workspace=None,
+            plugins=plugins or (),
+            allow_engine_code=allow_engine_code,
+            cache=True,
+        )
+        reference = onnx or (model if identify(model).is_onnx else None)
+        name, tallies = options.progress.run(
+            lambda: _verify(model, reference, inputs, options, tolerance, runs), shown=True
+        )
+        passed = not any(tally.failures for tally in tallies)
+        fields = {"passed": passed, "device_name": name, "checks": [t.fields() for t in tallies]}
+        rows = describing.table(
+            (t.status.upper() if t.failures else t.status, t.name, t.detail()) for t in tallies
+        )
+        show(as_json, fields, "\n".join([name, *rows]))
+    if not passed:
+        raise typer.Exit(FAILED)
+
+
+def _verify(
+    model: Path,
+    onnx: Path | None,
+    inputs: Path | None,
+    options: Options,
+    tolerance: float,
+    runs: int,
+) -> tuple[str, list[Tally]]:
+    begin = options.progress.begin
+    with ExitStack() as stack:
+        backend = stack.enter_context(closing(load_backend(model, options)))
+        batching = decide_batching(backend, None)
+        if inputs is None:
+            samples = runnable(backend, random_samples(backend.profiles))
+        else:
+            samples = file_samples(inputs, backend.profiles, batching)
+        reference = None
+        if onnx is not None and (backend.gpu is not None or onnx != model):
+            reference = stack.enter_context(closing(_open_reference(onnx, backend, options)))
+        checks = Checks(backend, batching, samples, tolerance)
+        begin("Comparing with ONNX Runtime")
+        against_reference = checks.against_reference(reference)
+        begin("Comparing many streams with one")
+        streams = checks.many_streams_against_one(runs, options.progress.stop)
+        begin("Comparing graphs with plain launches")
+        graphs = checks.graph_against_plain()
+        begin("Comparing batches with single rows")
+        batches = checks.batched_against_single()
+        return backend.device_name, [against_reference, batches, streams, graphs]
+
+
+def _open_reference(onnx: Path, backend: Backend, options: Options) -> Backend:
+    """The model as it is in the file, on the CPU, over the same ranges."""
+    names = [spec.name for spec in (*backend.profiles.data, *backend.profiles.valued)]
+    profiles = tuple(
+        dict(zip(names, map(ShapeRange, p.low, p.opt, p.high), strict=True))
+        for p in backend.profiles
+    )
+    on_cpu = Options(device="cpu", streams=1, profiles=profiles, progress=options.progress)
+    reference = load_backend(onnx, on_cpu)
+    ours, theirs = ({s.name: s.dtype.name for s in b.profiles.inputs} for b in (backend, reference))
+    if ours != theirs:
+        raise ModelError(f"the engine's inputs are {ours}, but the ONNX model's are {theirs}")
+    return reference

@@ -1,0 +1,108 @@
+"""The enumerations, the logger, plans, and the settings that tests may change."""
+
+import json
+import struct
+import weakref
+from enum import IntEnum
+from types import SimpleNamespace
+
+import onnx
+
+from tests.simulation.driver import Failure
+
+state = SimpleNamespace()
+
+DataType = IntEnum("DataType", "FLOAT HALF BF16 INT8 UINT8 INT32 INT64 BOOL FP8 INT4")
+TensorIOMode = IntEnum("TensorIOMode", "INPUT OUTPUT")
+TensorLocation = IntEnum("TensorLocation", "DEVICE HOST")
+BuilderFlag = IntEnum("BuilderFlag", "REFIT")
+MemoryPoolType = IntEnum("MemoryPoolType", "WORKSPACE")
+NetworkDefinitionCreationFlag = IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
+ExecutionContextAllocationStrategy = IntEnum("ExecutionContextAllocationStrategy", "USER_MANAGED")
+DynamicShapesKernelSpecializationStrategy = IntEnum(
+    "DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE"
+)
+HEADER = struct.Struct("<4s4xI4xQ4B")
+_RENAMED = {"FLOAT16": "HALF", "BFLOAT16": "BF16", "FLOAT8E4M3FN": "FP8"}
+
+
+def reset(driver, package, version):
+    vars(state).update(
+        driver=driver,
+        is_rtx=package == "tensorrt_rtx",
+        version=version,
+        capturable=True,
+        format="Row major linear FP32 format (kLINEAR)",
+        plugins=set(),
+        on_build_step=lambda: None,
+        tamper=lambda context, captured, outputs: None,  # To make the engine answer wrongly.
+        launches=[],  # The profile and the shapes of each.
+        events=[],
+    )
+
+
+def succeeds(logger, name):
+    try:
+        state.driver.enter(name, slow=True)
+    except Failure as failure:
+        return fail(logger, f"{name}: {failure.args[0].name}")
+    return True
+
+
+def fail(logger, message):
+    logger.log(ILogger.Severity.ERROR, message)
+    return False
+
+
+def count(thing):
+    """TensorRT frees an object with its last reference, which needs the device to be current."""
+    driver = state.driver
+    handle = driver.create(type(thing).__name__)
+
+    def free():
+        driver.enter(f"Destroy {driver.live.pop(handle)}", slow=True)
+
+    weakref.finalize(thing, free)
+
+
+def serialize(model, *profiles, version=None, **flags):
+    body = json.dumps({"model": model.hex(), "profiles": profiles or [{}], **flags}).encode()
+    numbers = [*map(int, (version or state.version).split(".")), 0]
+    magic = b"vtrt" if state.is_rtx else b"ftrt"
+    return HEADER.pack(magic, 2, HEADER.size + len(body), *numbers) + body
+
+
+def data_type(elem_type):
+    name = onnx.TensorProto.DataType.Name(elem_type)
+    return DataType[_RENAMED.get(name, name)]
+
+
+def shape_inputs(model):
+    """The names whose values decide shapes."""
+    places = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0}
+    return {node.input[places[node.op_type]] for node in model.graph.node if node.op_type in places}
+
+
+def init_libnvinfer_plugins(logger, namespace):
+    state.plugins.add("stock")
+    return True
+
+
+class ILogger:
+    Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE")
+
+
+class ITensor:
+    is_shape_tensor = name = shape = dtype = None
+
+    def __init__(self, value, model):
+        tensor = value.type.tensor_type
+        self._dims = tensor.shape.dim
+        self._numpy = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        self.name = value.name
+        self.shape = tuple(d.dim_value if d.HasField("dim_value") else -1 for d in self._dims)
+        self.dtype = data_type(tensor.elem_type)
+        self.is_shape_tensor = value.name in shape_inputs(model)
+
+    def get_dimension_name(self, index):
+        return self._dims[index].dim_param or None

@@ -1,0 +1,290 @@
+"""Engines and execution contexts."""
+
+import ctypes
+import json
+import math
+import weakref
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from tests.simulation.tensorrt.common import (
+    HEADER,
+    DynamicShapesKernelSpecializationStrategy,
+    ITensor,
+    TensorIOMode,
+    TensorLocation,
+    count,
+    fail,
+    state,
+    succeeds,
+)
+
+
+class Runtime:
+    engine_host_code_allowed = False
+
+    def __init__(self, logger):
+        self._logger = logger
+
+    def deserialize_cuda_engine(self, plan):
+        try:
+            content = json.loads(plan[HEADER.size :])
+        except ValueError:
+            return fail(self._logger, "Serialization assertion failed") or None
+        if ".".join(map(str, HEADER.unpack_from(plan)[3:6])) != state.version:
+            return fail(self._logger, "Version tag does not match") or None
+        if not state.plugins.issuperset(content.get("plugins", ())):
+            return fail(self._logger, "IPluginCreator not found in Plugin Registry") or None
+        if content.get("has_code") and not self.engine_host_code_allowed:
+            return fail(self._logger, "Cannot deserialize engine with host code") or None
+        if not succeeds(self._logger, "deserialize_cuda_engine"):
+            return None
+        return ICudaEngine(self._logger, content)
+
+
+class IRuntimeCache:
+    def __init__(self):
+        self._shapes = set()
+
+    def serialize(self):
+        return json.dumps(sorted(self._shapes)).encode()
+
+    def deserialize(self, blob):
+        self._shapes = set(json.loads(blob))
+        return True
+
+
+class IRuntimeConfig:
+    dynamic_shapes_kernel_specialization_strategy = DynamicShapesKernelSpecializationStrategy.LAZY
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+
+class IOutputAllocator:
+    pass
+
+
+class ICudaEngine:
+    refittable = False
+
+    def __init__(self, logger, content):
+        model = onnx.load_from_string(bytes.fromhex(content["model"]))
+        self._logger = logger
+        self._profiles = content["profiles"]
+        self.refittable = content.get("refittable", False)
+        self._use(model)
+        self._data_dependent = {n.output[0] for n in model.graph.node if n.op_type == "NonZero"}
+        self._inputs = {value.name: ITensor(value, model) for value in model.graph.input}
+        self._outputs = {value.name: ITensor(value, model) for value in model.graph.output}
+        self._tensors = self._inputs | self._outputs
+        self._data = [name for name, tensor in self._inputs.items() if not tensor.is_shape_tensor]
+        count(self)
+
+    def _use(self, model):
+        self._model = model
+        # The converter to fp16 leaves nodes out of order, which TensorRT's parser accepts.
+        known, nodes = {"", *(v.name for v in (*model.graph.input, *model.graph.initializer))}, []
+        while len(nodes) < len(model.graph.node):
+            for node in model.graph.node:
+                if known.issuperset(node.input) and node.output[0] not in known:
+                    nodes.append(node)
+                    known.update(node.output)
+        ordered = onnx.load_from_string(model.SerializeToString())
+        del ordered.graph.node[:]
+        ordered.graph.node.extend(nodes)
+        self._evaluator = ReferenceEvaluator(ordered)
+
+    @property
+    def device_memory_size_v2(self):
+        return max(
+            self._activations([self.get_tensor_profile_shape(name, n)[2] for name in self._data])
+            for n in range(len(self._profiles))
+        )
+
+    def _activations(self, shapes):
+        return 1024 + sum(map(math.prod, shapes))
+
+    @property
+    def num_io_tensors(self):
+        return len(self._tensors)
+
+    @property
+    def num_optimization_profiles(self):
+        return len(self._profiles)
+
+    def get_tensor_name(self, index):
+        return list(self._tensors)[index]
+
+    def get_tensor_mode(self, name):
+        return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
+
+    def get_tensor_location(self, name):
+        return TensorLocation.HOST if self._tensors[name].is_shape_tensor else TensorLocation.DEVICE
+
+    def get_tensor_format_desc(self, name):
+        return state.format
+
+    def get_tensor_dtype(self, name):
+        return self._tensors[name].dtype
+
+    def get_tensor_shape(self, name):
+        return self._tensors[name].shape
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        return self._profiles[profile_index].get(name, [self._inputs[name].shape] * 3)
+
+    def get_tensor_profile_values(self, profile_index, name):
+        return self._profiles[profile_index][name]
+
+    def create_runtime_config(self):
+        assert state.is_rtx
+        return IRuntimeConfig()
+
+    def create_execution_context(self, settings):
+        assert isinstance(settings, IRuntimeConfig) == state.is_rtx
+        if succeeds(self._logger, "create_execution_context"):
+            return IExecutionContext(self, getattr(settings, "_cache", None))
+        return None
+
+    def _run(self, feed):
+        with np.errstate(all="ignore"):
+            return dict(zip(self._outputs, self._evaluator.run(None, feed), strict=True))
+
+
+class IExecutionContext:
+    def __init__(self, engine, kernels):
+        self._engine = engine
+        self._kernels = kernels
+        self._profile = 0
+        self._shapes = {}
+        self._addresses = {}
+        self._allocators = {}
+        self._has_run = None
+        count(self)
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        self._profile = profile_index
+        return True
+
+    def set_device_memory(self, memory, size):
+        self._activations = (memory, size)
+
+    def update_device_memory_size_for_shapes(self):
+        return self._engine._activations([self._shapes[name] for name in self._engine._data])
+
+    def set_tensor_address(self, name, memory):
+        self._addresses = self._addresses | {name: memory}
+        return bool(memory)
+
+    def set_output_allocator(self, name, output_allocator):
+        self._allocators[name] = weakref.ref(output_allocator)
+        return True
+
+    def set_input_shape(self, name, shape):
+        if not self._allows(name, shape):
+            return fail(self._engine._logger, "outside the profile")
+        self._shapes = self._shapes | {name: shape}
+        return True
+
+    def infer_shapes(self):
+        engine = self._engine
+        try:
+            feed = {n: np.zeros(self._shapes[n], engine._inputs[n]._numpy) for n in engine._data}
+            values = self._values(self._addresses)
+            assert all(self._allows(name, given.flat) for name, given in values.items())
+            self._shapes = self._shapes | {
+                n: o.shape for n, o in engine._run(feed | values).items()
+            }
+        except Exception as error:
+            fail(engine._logger, f"inferShapes: {error}")
+            raise RuntimeError("infer_shapes error code: -1") from None
+        return []
+
+    def get_tensor_shape(self, name):
+        return (1, -1) if name in self._engine._data_dependent else self._shapes[name]
+
+    def is_stream_capturable(self, stream):
+        assert state.is_rtx
+        return state.capturable
+
+    def execute_async_v3(self, stream_handle):
+        logger, driver, shapes = self._engine._logger, state.driver, self._shapes
+        if not succeeds(logger, "execute_async_v3"):
+            return False
+        capturing = driver.live[stream_handle].recording is not None
+        blocks = self._engine._data_dependent
+        if capturing and (self._has_run != shapes or blocks or not state.capturable):
+            return fail(logger, "not permitted when capturing")
+        self._has_run = shapes
+        if self._kernels is not None and str(shapes) not in self._kernels._shapes:
+            self._kernels._shapes.add(str(shapes))
+            state.events.append(("compiled", shapes))
+        reference, addresses = weakref.ref(self), self._addresses
+
+        def work():
+            context = reference()
+            if context is None:
+                driver.violations.append("a context was destroyed before its work ran")
+            elif capturing and not state.is_rtx and context._shapes != shapes:
+                driver.violations.append("a graph ran after its context changed shape")
+            else:
+                return context._compute(shapes, addresses, capturing)
+            return None
+
+        if blocks:
+            driver.cuStreamSynchronize(stream_handle)
+            return work()
+        driver.enqueue(stream_handle, work)
+        return True
+
+    def _allows(self, name, lengths):
+        low, _, high = self._engine.get_tensor_profile_shape(name, self._profile)
+        return all(a <= n <= b for a, n, b in zip(low, lengths, high, strict=True))
+
+    def _values(self, addresses):
+        """Read at each run, as they are where a shape tensor is also used on the device."""
+        values = {}
+        for name, tensor in self._engine._inputs.items():
+            if tensor.is_shape_tensor:
+                raw = ctypes.string_at(
+                    addresses[name], math.prod(tensor.shape) * tensor._numpy.itemsize
+                )
+                values[name] = np.frombuffer(raw, tensor._numpy).reshape(tensor.shape)
+        return values
+
+    def _compute(self, shapes, addresses, captured):
+        engine, driver = self._engine, state.driver
+
+        def tensor(name, address, shape):
+            dtype = engine._tensors[name]._numpy
+            return (
+                driver.memory(address, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+            )
+
+        driver.memory(*self._activations)
+        if self._activations[1] < engine._activations([shapes[name] for name in engine._data]):
+            driver.violations.append("too little activation memory")
+        feed = {name: tensor(name, addresses[name], shapes[name]) for name in engine._data}
+        state.launches.append((self._profile, *(array.shape for array in feed.values())))
+        outputs = {n: np.array(o) for n, o in engine._run(feed | self._values(addresses)).items()}
+        state.tamper(self, captured, outputs)
+        for name, output in outputs.items():
+            address = addresses[name]
+            if name in engine._data_dependent:
+                allocator = self._allocators[name]()
+                address = allocator.reallocate_output_async(name, address, output.nbytes, 256, 0)
+                if not address:
+                    return fail(engine._logger, "the output allocator failed")
+                allocator.notify_shape(name, output.shape)
+            tensor(name, address, output.shape)[...] = output
+        return True
