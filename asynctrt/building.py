@@ -39,8 +39,8 @@ def build(
 ) -> bytes:
     """Build an ONNX model into an engine, return it, and write it to `output` if that is given.
 
-    It blocks, and Ctrl-C stops it. The other arguments are those of `open_pool`. TensorRT-RTX
-    needs a GPU only for a refittable engine; standard TensorRT builds for the one that `device` names.
+    It blocks, and Ctrl-C stops it. The other arguments are those of `open_pool`. Standard TensorRT
+    builds for the GPU that `device` names. TensorRT-RTX needs one only for a refittable engine.
     """
     options = check_options(
         device=device,

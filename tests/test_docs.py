@@ -5,6 +5,7 @@ import asyncio
 import dataclasses
 import inspect
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import asynctrt
 from tests import models
+from tests.simulation.install import simulate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,7 +45,8 @@ def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
     if "import asynctrt" in code:
         exec(compiled, names)
     else:
-        asyncio.run(run_fragment())
+        with simulate() if "asynctrt.build(" in code else nullcontext():
+            asyncio.run(run_fragment())
     promised = re.findall(r"print\(.*\)  # (.*)", code)
     assert promised
     assert set(promised) <= set(printed)
@@ -51,9 +54,16 @@ def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
 
 def test_the_api_page_is_complete():
     names = {*asynctrt.__all__, *inspect.signature(asynctrt.open_pool).parameters}
+    names |= set(inspect.signature(asynctrt.build).parameters)
     for owner in (asynctrt.Pool, asynctrt.Request, asynctrt.Tensor, asynctrt.Stream):
         names |= {name for name in dir(owner) if not name.startswith("_")}
-    for owner in (asynctrt.Statistics, asynctrt.InputSpec, asynctrt.Decision, asynctrt.MemoryPlan):
+    for owner in (
+        asynctrt.Statistics,
+        asynctrt.InputSpec,
+        asynctrt.Decision,
+        asynctrt.MemoryPlan,
+        asynctrt.Buckets,
+    ):
         names |= {field.name for field in dataclasses.fields(owner)}
     assert names - set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text())) == set()
 
@@ -62,3 +72,6 @@ def test_the_api_page_is_complete():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

@@ -65,6 +65,7 @@ class Cache:
         self._folder = folder / _SUBFOLDER
         self._limit = limit
         self._has_warned = False
+        self._damaged: set[str] = set()
 
     def read(self, name: str) -> tuple[dict[str, Any], bytes] | None:
         path = self._folder / name
@@ -78,10 +79,12 @@ class Cache:
             self._warn(error)
             return None
         if (magic, digest) != (_MAGIC, _digest(head, payload)) or json.loads(head)["name"] != name:
-            logger.warning("the cache entry %r is damaged, and will be made anew", str(path))
+            if name not in self._damaged:
+                self._damaged.add(name)
+                logger.warning("the cache entry %r is damaged, and will be made anew", str(path))
             return None
         with suppress(OSError):
-            path.touch()
+            os.utime(path)
         return json.loads(head)["notes"], payload
 
     def write(self, name: str, notes: dict[str, Any], payload: bytes) -> None:
@@ -99,10 +102,6 @@ class Cache:
             self._evict(keep=name)
         except OSError as error:
             self._warn(error)
-
-    def discard(self, name: str) -> None:
-        with suppress(OSError):
-            (self._folder / name).unlink()
 
     @contextmanager
     def locked(self, name: str, progress: Progress) -> Iterator[None]:

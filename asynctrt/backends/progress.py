@@ -66,7 +66,14 @@ class Progress:
         text = TextColumn("{task.description}", markup=False)
         columns = (SpinnerColumn(), BarColumn(), TimeElapsedColumn(), text)
         hidden = not console.is_terminal
-        bar = Bar(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False)
+        bar = Bar(
+            *columns,
+            console=console,
+            transient=True,
+            disable=hidden,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         task = bar.add_task("", total=1)
 
         def show(step: str, fraction: float | None) -> None:

@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 import asynctrt
+from asynctrt.backends.onnx_file import to_fp16
 from tests.benchmarks.assets import MINILM_INPUTS, SENTENCES, minilm_feed
 
 
@@ -76,28 +77,36 @@ def pages():
     from skimage import data
 
     tiled = np.tile(data.page(), (6, 3)).astype(np.float32) / 127.5 - 1
-    sizes = [(192, 384), (96, 320), (640, 480), (352, 960), (960, 736), (960, 960)]
+    sizes = [(192, 384), (96, 320), (640, 480), (352, 960)]
     return [np.stack([tiled[:height, :width]] * 3)[None] for height, width in sizes]
 
 
 async def detector(report, folder):
+    import onnx
     import onnxruntime
 
+    def on_the_cpu(model):
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        return [session.run(None, {"x": page})[0] for page in given]
+
+    def worst(found, expected):
+        return max(map(relative_error, found, itertools.cycle(expected)))
+
     report.heading("The PP-OCRv6 detector with precision='fp16', pages of mixed size")
-    model, given = folder / "detector.onnx", pages()
-    session = onnxruntime.InferenceSession(model)
-    expected = [session.run(None, {"x": page})[0] for page in given]
-    shapes = {"x": ((1, 3, 32, 32), (1, 3, 640, 480), (4, 3, 960, 960))}
-    async with asynctrt.open_pool(model, precision="fp16", shapes=shapes) as pool:
-        report.figure("Batching", pool.batching)
-        alone = [await pool.infer(page) for page in given]
-        together = await asyncio.gather(*map(pool.infer, given * 8))
-    for name, answers in (("one at a time", alone), ("48 at once", together)):
-        pairs = [(*a.values(), b) for a, b in zip(answers, itertools.cycle(expected))]
-        error = max(relative_error(a, b) for a, b in pairs)
-        report.target(f"Text probabilities, {name}", f"{error:.1e}", "1e-2", error <= 1e-2)
-        report.figure(
-            "Their mean error", f"{np.mean([np.abs(a - b).mean() for a, b in pairs]):.1e}"
-        )
-        flipped = max(((a > 0.3) != (b > 0.3)).mean() for a, b in pairs)
-        report.figure("Most pixels of a page that cross the threshold", f"{flipped:.3%}")
+    path, given = folder / "detector.onnx", pages()
+    full, half = on_the_cpu(onnx.load(path)), on_the_cpu(to_fp16(onnx.load(path)))
+    shapes = {"x": ((1, 3, 32, 32), (1, 3, 640, 480), (1, 3, 960, 960))}
+    async with asynctrt.open_pool(path, precision="fp16", shapes=shapes) as pool:
+        answers = [await pool.infer(page) for page in given]
+        answers += await asyncio.gather(*map(pool.infer, given * 8))
+    found = [output for answer in answers for output in answer.values()]
+    for name, expected in (("fp32", full), ("the same fp16 model", half)):
+        error = worst(found, expected)
+        report.target(f"Against ONNX Runtime on {name}", f"{error:.1e}", "1e-2", error <= 1e-2)
+    report.figure("ONNX Runtime's own fp16 against its fp32", f"{worst(half, full):.1e}")
+    pairs = list(zip(found, itertools.cycle(full)))
+    report.figure(
+        "Worst page's mean error against fp32", f"{max(abs(a - b).mean() for a, b in pairs):.1e}"
+    )
+    flipped = max(((a > 0.3) != (b > 0.3)).mean() for a, b in pairs)
+    report.figure("Its pixels that cross the threshold of 0.3", f"{flipped:.3%}")

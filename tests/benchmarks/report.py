@@ -11,6 +11,6 @@ class Report:
         print(f"  {name:<52}{value}", flush=True)
 
     def target(self, name, value, goal, met):
-        self.figure(name, f"{value:<28}{'met' if met else 'MISSED'}: {goal}")
+        self.figure(name, f"{value:<26}  {'met' if met else 'MISSED'}: {goal}")
         if not met:
             self.missed.append(name)

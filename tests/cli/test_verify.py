@@ -144,4 +144,6 @@ def test_the_measure_of_error(found, expected, size):
 def test_on_a_real_gpu():
     Path("matmul.onnx").write_bytes(models.exact_matmul()[0])
     assert statuses("matmul.onnx", *QUICK) == ["passed"] * 4
+    run("build", "matmul.onnx", "-o", "matmul.engine", "--max-batch", 4)
+    assert run_json("inspect", "matmul.engine")["graphs"]["enabled"]
     assert run_json("doctor")["passed"]

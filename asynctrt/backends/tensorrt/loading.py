@@ -48,6 +48,7 @@ class _Loader:
         self._engine, self._device, self._source, self._options = engine, device, source, options
         self._cache = Cache(options.cache, options.cache_limit) if options.cache else None
         self._stack = (str(engine.library), device.name, device.capability)
+        self._refused: bytes | None = None
 
     def from_plan(self) -> Loaded:
         options = self._options
@@ -107,8 +108,7 @@ class _Loader:
 
     def _from_cache(self, cache: Cache, name: str) -> tuple[Profiles, Callable[[], None]] | None:
         entry = cache.read(name)
-        if entry is None:
-            cache.discard(name)
+        if entry is None or entry[1] == self._refused:
             return None
         notes, plan = entry
         profiles = _decode(notes["profiles"])
@@ -117,7 +117,7 @@ class _Loader:
             save_kernels = self._load(plan, "a cached engine", profiles)
         except ModelError as error:
             logger.warning("rebuilding, because %s", str(error))
-            cache.discard(name)
+            self._refused = plan
             return None
         return self._in_the_engines_order(profiles), save_kernels
 
