@@ -83,7 +83,7 @@ def _build(source: Source, options: Options) -> bytes:
     with device or nullcontext():
         try:
             library.load_plugins(options.plugins)
-            return build_engine(library, source, source.read(), options, device)[0]
+            return bytes(build_engine(library, source, source.read(), options, device)[0])
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the builder.
             raise

@@ -47,7 +47,7 @@ def entry_name(kind: str, *key: object) -> str:
     return f"{hashlib.sha256(text.encode()).hexdigest()}.{kind}"
 
 
-def write_atomically(path: Path, *pieces: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.part")
     try:
         with partial.open("xb") as file:
@@ -87,7 +87,7 @@ class Cache:
             os.utime(path)
         return json.loads(head)["notes"], payload
 
-    def write(self, name: str, notes: dict[str, Any], payload: bytes) -> None:
+    def write(self, name: str, notes: dict[str, Any], payload: bytes | memoryview) -> None:
         head = json.dumps({"name": name, "notes": notes}).encode() + b"\n"
         pieces = (_MAGIC, _digest(head, payload), head, payload)
         size = sum(map(len, pieces))
@@ -152,7 +152,7 @@ class Cache:
             logger.warning("the cache cannot be used (%s); move it with ASYNCTRT_CACHE", str(error))
 
 
-def _digest(head: bytes, payload: bytes) -> bytes:
+def _digest(head: bytes, payload: bytes | memoryview) -> bytes:
     digest = hashlib.sha256(head)
     digest.update(payload)
     return digest.hexdigest().encode() + b"\n"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from asynctrt.backends.protobuf import without_weights
 from asynctrt.backends.source import Source
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.spec import FREE, TensorSpec
@@ -20,8 +21,13 @@ def require(module: str, purpose: str) -> Any:
         raise DeviceError(f"{purpose} needs {package} ({error}); install asynctrt[cpu]") from error
 
 
+def outline(source: Source, data: bytes) -> Any:
+    """The model's graph and metadata, with no weights. It is quick."""
+    return parse(source, without_weights(data))
+
+
 def parse(source: Source, data: bytes) -> Any:
-    """The model's graph, without its external weights."""
+    """The model, without its external weights."""
     onnx = require("onnx", "reading ONNX")
     try:
         model = onnx.load_from_string(data)

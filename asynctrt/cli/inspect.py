@@ -81,7 +81,7 @@ async def _opened(opening: Any) -> tuple[dict[str, Any], str]:
 
 def _declared(source: Source, reason: str) -> tuple[dict[str, Any], str]:
     """What the file itself says, for a model that cannot be opened as it stands."""
-    graph = onnx_file.parse(source, source.read())
+    graph = onnx_file.outline(source, source.read())
     onnx_file.external_files(source, graph)
     tensors, metadata = onnx_file.declared_tensors(graph), onnx_file.metadata(graph)
     unknown = ("profiles", "device", "device_name", "max_batch", "batching", "graphs", "memory")

@@ -29,9 +29,12 @@ class Loan:
         block.users.extend(streams)
 
     def __del__(self) -> None:
-        try:  # noqa: SIM105 - At exit, the module's names may be gone.
-            self._end()
-        except Exception:
+        try:
+            if reclaim.stalls:  # A fence would wait for the stall.
+                reclaim.free_when_quiet(self._device, self._end)
+            else:
+                self._end()
+        except Exception:  # At exit, the module's names may be gone.
             pass
 
     def _end(self) -> None:

@@ -7,7 +7,8 @@ from asynctrt.cuda.device import Device, any_device, get_device
 from asynctrt.cuda.driver import api, call
 from asynctrt.cuda.stream import LEGACY_STREAM, Stream
 from asynctrt.errors import AsyncTRTError, DeviceError, InputError
-from asynctrt.memory import dlpack
+from asynctrt.memory import dlpack, reclaim
+from asynctrt.memory.blocks import ForeignStream
 from asynctrt.memory.dtypes import as_dtype
 from asynctrt.memory.fence import fence_if_busy
 from asynctrt.memory.frameworks import Admit, recognise
@@ -28,7 +29,7 @@ def borrow_from_gpu(
             if lasting:
                 region.buffer.block.users.append(stream)
             else:
-                _order_after(region, device, stream[0])
+                _order_after(region, device, stream)
             return region
         if hasattr(value, "__dlpack_device__"):
             return _by_dlpack(value, admit)
@@ -58,11 +59,17 @@ def _by_dlpack(value: Any, admit: Admit) -> Region | None:
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         return None
     device = admit(ordinal)
+    if reclaim.stalls:  # Making a stream would wait for the stall.
+        with device:
+            capsule = _capsule(value, LEGACY_STREAM)
+        region = _region(dlpack.read(capsule), capsule, device)
+        region.buffer.block.users.append((LEGACY_STREAM, None))
+        return region
     # The producer makes this stream wait. A shared one would make each array wait for all before.
     with device, closing(Stream()) as gate:
         capsule = _capsule(value, int(gate))
         region = _region(dlpack.read(capsule), capsule, device)
-        _order_after(region, device, int(gate))
+        _order_after(region, device, (int(gate), None), now=True)
     return region
 
 
@@ -88,7 +95,7 @@ def _by_interface(value: object, interface: dict[str, Any], admit: Admit) -> Reg
     # Before version 3 there is no stream to name, and None means that the data is ready.
     stream = interface.get("stream", LEGACY_STREAM)
     if stream is not None:
-        _order_after(region, device, stream or LEGACY_STREAM)
+        _order_after(region, device, (stream or LEGACY_STREAM, value))
     return region
 
 
@@ -106,10 +113,16 @@ def _region(found: dlpack.Description, owner: object, device: Device | None) -> 
     return Region.borrowed(address, shape, dtype, strides, owner, device, read_only)
 
 
-def _order_after(region: Region, device: Device, stream: int) -> None:
+def _order_after(
+    region: Region, device: Device, stream: ForeignStream, *, now: bool = False
+) -> None:
+    block = region.buffer.block
+    if reclaim.stalls and not now:  # A fence would wait for the stall, so the reader makes it.
+        block.users.append(stream)
+        return
     with device:
-        if fence := fence_if_busy(device, stream):
-            region.buffer.block.fences.add(fence)
+        if fence := fence_if_busy(device, stream[0]):
+            block.fences.add(fence)
 
 
 def _unreadable(value: object, error: Exception) -> InputError:

@@ -35,7 +35,7 @@ async def resnet(report, folder):
     async with asynctrt.open_pool(folder / "resnet50.onnx") as pool:
         opened.set()
         report.figure("Device", pool.device_name)
-        report.figure("Pool", pool)
+        report.figure("Pool", repr(pool))
         report.figure("Time to open", f"{time.perf_counter() - start:.1f} s")
         report.figure("Longest stall of the loop meanwhile", f"{await heartbeat * 1e3:.0f} ms")
         for index, (photo, label) in enumerate([("cat", 285), ("coffee", 967)]):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,10 @@ async def cache(report, folder):
     report.heading("Opening ResNet-50 from ONNX, each time in a new process")
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-m", __name__, folder, empty]
-        first, second = (json.loads(subprocess.check_output(command)) for _ in "12")
+        environment = os.environ | {"CUDA_CACHE_PATH": empty}  # The driver's cache is empty too.
+        first, second = (
+            json.loads(subprocess.check_output(command, env=environment)) for _ in "12"
+        )
     for name, found in (("With an empty cache", first), ("From the cache", second)):
         report.figure(
             name, "{seconds:.1f} s; then one caller's p50 is {p50:.0f} us".format(**found)

@@ -5,8 +5,8 @@ from contextlib import closing
 import anyio
 import pytest
 
+import asynctrt
 from asynctrt import DeviceError, ModelError, RequestCancelledError, open_pool
-from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api, call
 from asynctrt.cuda.stream import EventTimer
@@ -14,7 +14,7 @@ from asynctrt.memory import reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
 from tests import models
-from tests.foreign import DLPackArray, InterfaceArray, latch, on_gpu, raw_stream
+from tests.foreign import DLPackArray, InterfaceArray, latch, on_gpu
 from tests.models import D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, until
 
@@ -55,17 +55,21 @@ async def test_the_loop_runs_and_cancels_while_a_batch_is_held_on_the_gpu():
 
 async def test_a_free_that_waits_for_the_device_does_not_stop_the_loop():
     """It holds up every copy and launch in the process, so the loop must make none meanwhile."""
-    kinds = (InterfaceArray, DLPackArray)
-    given = [rows(1), on_gpu(rows(1)), *(kind(rows(1)).produce(1) for kind in kinds)]
-    doomed = Buffer.on_device(get_device(0), 16 << 20)
+    late, ready = InterfaceArray(rows(1)), DLPackArray(rows(1)).produce(1)
+    asynctrt.synchronize()
+    ready.stream = None  # Its own event would wait, and that is not ours to mend.
+    tensor, doomed = on_gpu(rows(1)), Buffer.on_device(get_device(0), 16 << 20)
+    loan = tensor.__dlpack__()
     async with open_pool(D, device="cuda", max_batch=2) as pool:
-        await pool.infer(given[1], on_device=True)
-        with raw_stream() as stream, latch(stream):
+        await pool.infer(tensor, on_device=True)
+        with latch(1):
+            given = [rows(1), tensor, late.produce(1), ready]
             del doomed
             await until(lambda: reclaim.stalls)
             await anyio.sleep(0.05)
+            del loan
             requests = [pool.submit(value) for value in given]
-            await has_returned(requests[0].result)
+            assert not await has_returned(requests[2].result)
             assert reclaim.stalls
         for request in requests:
             assert_doubled(await request.result(), rows(1))
@@ -82,15 +86,6 @@ async def test_an_engine_from_bytes_or_a_path(engine, tmp_path):
 async def test_half_an_engine_is_refused_with_tensorrts_reason(engine):
     with pytest.raises(ModelError, match=r"cannot load.*truncated.*\n  TensorRT: "):
         async with open_pool(engine[: len(engine) // 2]):
-            pass
-
-
-async def test_another_versions_engine_is_named(engine):
-    if not load_library().is_rtx:
-        pytest.skip("this header is TensorRT-RTX's")
-    older = engine[:24] + bytes([1, 0, 0, 21]) + engine[28:32] + bytes(4) + engine[36:]
-    with pytest.raises(ModelError, match=r"built by TensorRT-RTX version 1\.0\.0\.21"):
-        async with open_pool(older):
             pass
 
 

@@ -63,7 +63,7 @@ def builds(library):
             SimpleNamespace(capability=capability),
         )
         plan, profiles = build_engine(library, identify(model), model, options, device)
-        return plan, profiles.inputs
+        return bytes(plan), profiles.inputs
 
     plan, (x,) = build(models.D)
     assert not identify(plan).is_onnx

@@ -129,12 +129,16 @@ def test_a_bad_interface_is_refused(gpu, change, message):
         Tensor.from_dlpack(bad())
 
 
-@pytest.mark.parametrize("consumer", ["default", "unknown", "unnamed", "interface"])
-async def test_lent_memory_is_kept_until_the_consumers_work_has_ended(gpu, consumer):
+@pytest.mark.parametrize(
+    "consumer", ["default", "default, during a free", "unknown", "unnamed", "interface"]
+)
+async def test_lent_memory_is_kept_until_the_consumers_work_has_ended(gpu, consumer, monkeypatch):
+    if "free" in consumer:
+        monkeypatch.setattr(reclaim, "stalls", {"a free"})
     tensor, result = Tensor.full(4, 5, device="cuda"), Tensor.zeros(4, device="cuda")
     block = block_of(tensor)
     with raw_stream() as own:
-        stream = LEGACY_STREAM if consumer == "default" else own
+        stream = LEGACY_STREAM if "default" in consumer else own
         if consumer == "interface":
             loan, address = tensor, tensor.__cuda_array_interface__["data"][0]
         else:

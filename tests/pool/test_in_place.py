@@ -84,7 +84,11 @@ async def test_one_request_may_mix_them(open_pool, batching):
 
 @ON_A_GPU
 @FOREIGN
-async def test_an_input_is_read_after_its_producer_and_kept_until_then(open_pool, kind):
+@pytest.mark.parametrize("stalls", [set(), {"a free"}], ids=["quiet", "during a free"])
+async def test_an_input_is_read_after_its_producer_and_kept_until_then(
+    open_pool, kind, stalls, monkeypatch
+):
+    monkeypatch.setattr("asynctrt.memory.reclaim.stalls", set(stalls))
     array = kind(np.full((1, 4), 7, np.float32))
     alive = weakref.ref(array)
     async with open_pool(D, streams=2) as pool:

@@ -1,8 +1,11 @@
 """Opening a model on a GPU: one engine, and warmed-up slots that share it."""
 
 import logging
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 
 from asynctrt.backends.options import Options
 from asynctrt.backends.planning import check_early, input_sizes, plan_memory
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 # Four streams keep a GPU full; more cost memory and make batches smaller.
 DEFAULT_STREAMS = 4
 _MOST_SHAPES_LISTED = 8
+_MOST_THREADS = 8
 
 
 class TensorRTBackend:
@@ -38,7 +42,7 @@ class TensorRTBackend:
 
         with device, ExitStack() as stack:
             engine = stack.enter_context(closing(Engine(library)))
-            self.profiles, self.metadata, self._save_kernels, model = load(
+            self.profiles, self.metadata, self._kernels, model = load(
                 engine, device, source, options
             )
             self.outputs = engine.outputs
@@ -53,11 +57,10 @@ class TensorRTBackend:
                 GpuSlot(stack, device, engine, self.profiles, found)
                 for _ in range(self.memory.streams)
             ]
-            for slot in self.slots:
-                options.progress.check()
-                slot.warm_up(found.valid)
+            self._in_every_slot(lambda slot: slot.warm_up(found.valid))
             self.graphs = self._decide_graphs(found, options)
-            self._save_kernels()
+            if not self._kernels.were_restored:
+                self._kernels.save()
             self._stack = stack.pop_all()
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
@@ -79,7 +82,7 @@ class TensorRTBackend:
         with self._device:
             try:
                 if is_sound:
-                    self._save_kernels()  # Requests may have brought new shapes.
+                    self._kernels.save()  # Requests may have brought new shapes.
             finally:
                 with reclaim.stalling():
                     self._stack.close()
@@ -124,8 +127,32 @@ class TensorRTBackend:
 
     def _capture(self, wanted: Sequence[Shapes], progress: Progress) -> None:
         progress.begin("Capturing graphs")
-        for slot in self.slots:
-            for index, shapes in enumerate(wanted):
-                progress.check()
-                progress.report("Capturing graphs", index / len(wanted))
-                slot.capture(shapes)
+        for index, shapes in enumerate(wanted):
+            progress.check()
+            progress.report("Capturing graphs", index / len(wanted))
+            self._in_every_slot(partial(GpuSlot.prepare_capture, shapes=shapes))
+            for slot in self.slots:
+                slot.capture()
+
+    def _in_every_slot(self, first_run: Callable[[GpuSlot], None]) -> None:
+        """A context's first run on a shape loads kernels, which the slots can do side by side.
+
+        Kernels that must be compiled are left to the first slot, so that it is done once.
+        """
+        together = self.slots if self._kernels.were_restored else self.slots[1:]
+        if together is not self.slots:
+            first_run(self.slots[0])
+
+        def run(slot: GpuSlot) -> BaseException | None:
+            try:
+                with self._device:
+                    first_run(slot)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the slot's memory.
+                return error
+            return None
+
+        with ThreadPoolExecutor(_MOST_THREADS, "asynctrt-warm") as threads:
+            errors = list(threads.map(run, together))
+        if error := next(filter(None, errors), None):
+            raise error

@@ -11,7 +11,7 @@ from asynctrt.backends.profiles import Profile, Profiles
 from asynctrt.backends.progress import Progress
 from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
 from asynctrt.backends.source import Source
-from asynctrt.backends.tensorrt.library import Library
+from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
@@ -20,7 +20,7 @@ from asynctrt.spec import FREE
 
 def build_engine(
     library: Library, source: Source, data: bytes, options: Options, device: Device | None
-) -> tuple[bytes, Profiles]:
+) -> tuple[Plan, Profiles]:
     """Return the plan for `data`, which is the source's content, and the ranges that it takes.
 
     The device must be current. Only TensorRT-RTX can do without one.
@@ -55,7 +55,7 @@ def build_engine(
     finally:
         progress.check()
     timings.save()
-    return bytes(plan), profiles
+    return memoryview(plan), profiles
 
 
 def _prepared(source: Source, data: bytes, options: Options) -> bytes:
@@ -65,11 +65,14 @@ def _prepared(source: Source, data: bytes, options: Options) -> bytes:
         onnx_file.untie_axes(model)
         return onnx_file.serialize(onnx_file.to_fp16(model), "precision='fp16'")
     try:
-        model = onnx_file.parse(source, data)
+        outline = onnx_file.outline(source, data)
     except DeviceError:  # There is no `onnx` package, and most models need no mending.
         return data
-    onnx_file.external_files(source, model)
-    return onnx_file.serialize(model, "renaming axes") if onnx_file.untie_axes(model) else data
+    onnx_file.external_files(source, outline)
+    if not onnx_file.untie_axes(outline):
+        return data
+    onnx_file.untie_axes(model := onnx_file.parse(source, data))
+    return onnx_file.serialize(model, "renaming axes")
 
 
 def _parse(parser: Any, source: Source, data: bytes) -> None:

@@ -2,7 +2,7 @@
 
 import struct
 
-from asynctrt.backends.tensorrt.library import Library
+from asynctrt.backends.tensorrt.library import Library, Plan
 
 # Since TensorRT 10, after 16 bytes: the plan's size, and the builder's four-part version.
 # This is not documented, so it is consulted only to explain a failure.
@@ -10,7 +10,7 @@ _HEADER = struct.Struct("<8xI4xQ4B")
 _RTX_MAGIC = b"vtrt"
 
 
-def diagnose(library: Library, plan: bytes, log: str) -> str:
+def diagnose(library: Library, plan: Plan, log: str) -> str:
     log = log.lower()
     if "plugin" in log:
         return "it needs a plugin that is missing; pass the plugin's library in plugins="

@@ -13,7 +13,7 @@ from asynctrt.backends.options import ShapeRange
 from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
-from asynctrt.backends.tensorrt.library import Library
+from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, ModelError
@@ -34,7 +34,7 @@ class Engine:
         self._engine: Any = None
         self._settings: tuple[Any, ...] = ()
 
-    def load(self, plan: bytes, label: str, *, allow_code: bool = False) -> None:
+    def load(self, plan: Plan, label: str, *, allow_code: bool = False) -> None:
         library = self.library
         self.close()
         self._runtime = checked(

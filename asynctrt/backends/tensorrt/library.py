@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,9 @@ from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
 
 logger = logging.getLogger(__name__)
+
+Plan: TypeAlias = bytes | memoryview
+"""A serialized engine. Copying a large one would hold the GIL."""
 
 PACKAGES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
 PACKAGE_VARIABLE = "ASYNCTRT_TENSORRT"

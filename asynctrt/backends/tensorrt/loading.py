@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from asynctrt.backends.ranges import resolve_profiles
 from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.tensorrt.library import Plan
 from asynctrt.backends.weights import not_refittable
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
@@ -28,11 +29,30 @@ logger = logging.getLogger(__name__)
 _RECIPE = 1
 
 
+class Kernels:
+    """What TensorRT-RTX has compiled for one engine, in the cache."""
+
+    def __init__(self, engine: Engine, cache: Cache | None, plan: Plan, stack: object) -> None:
+        """The engine must have no contexts yet."""
+        self._engine = engine
+        self._cache = cache if engine.library.is_rtx else None
+        self._size = 0
+        if self._cache is not None:
+            self._name = entry_name("runtime", stack, hashlib.sha256(plan).hexdigest())
+            _, saved = self._cache.read(self._name) or ({}, b"")
+            self._size = len(saved) if saved and engine.restore_kernels(saved) else 0
+        self.were_restored = self._size > 0
+
+    def save(self) -> None:
+        if self._cache is not None and len(kernels := self._engine.compiled_kernels()) > self._size:
+            self._size = len(kernels)
+            self._cache.write(self._name, {}, kernels)
+
+
 class Loaded(NamedTuple):
     profiles: Profiles
     metadata: dict[str, Any]
-    save_kernels: Callable[[], None]
-    """Keeps the kernels that TensorRT-RTX has compiled so far."""
+    kernels: Kernels
     model: Any = None
     """The ONNX model with its weights, if it is to be refitted."""
 
@@ -57,11 +77,11 @@ class _Loader:
                 f"{self._source} is an engine, which is built already; precision=, workspace= "
                 "and profiles= apply to ONNX"
             )
-        save_kernels = self._load(self._source.read(), str(self._source), None)
+        kernels = self._load(self._source.read(), str(self._source), None)
         if options.refittable and not self._engine.is_refittable:
             raise not_refittable()
         profiles = resolve_profiles(self._engine.inputs, options)
-        return Loaded(profiles, self._source.metadata, save_kernels)
+        return Loaded(profiles, self._source.metadata, kernels)
 
     def from_onnx(self) -> Loaded:
         source, options = self._source, self._options
@@ -81,13 +101,13 @@ class _Loader:
                 plan, profiles = self._build(data)
                 if _stamps(files) == stamps:
                     self._cache.write(name, {"profiles": _encode(profiles)}, plan)
-        save_kernels = self._load(plan, f"the engine built from {source}", profiles)
-        return Loaded(self._in_the_engines_order(profiles), notes, save_kernels, model)
+        kernels = self._load(plan, f"the engine built from {source}", profiles)
+        return Loaded(self._in_the_engines_order(profiles), notes, kernels, model)
 
     def _survey(self, data: bytes) -> tuple[dict[str, Any], list[Path] | None]:
         """The metadata, and the other files that the engine depends on if those can be known."""
         try:
-            graph = onnx_file.parse(self._source, data)
+            graph = onnx_file.outline(self._source, data)
         except DeviceError:  # There is no `onnx` package. External weights would show this key.
             return {}, None if b"\n\x08location\x12" in data else list(self._options.plugins)
         files = onnx_file.external_files(self._source, graph)
@@ -106,7 +126,7 @@ class _Loader:
             options.precision and (options.precision, _converter_version()),
         )
 
-    def _from_cache(self, cache: Cache, name: str) -> tuple[Profiles, Callable[[], None]] | None:
+    def _from_cache(self, cache: Cache, name: str) -> tuple[Profiles, Kernels] | None:
         entry = cache.read(name)
         if entry is None or entry[1] == self._refused:
             return None
@@ -114,34 +134,21 @@ class _Loader:
         profiles = _decode(notes["profiles"])
         check_early(self._options, len(plan), profiles)
         try:
-            save_kernels = self._load(plan, "a cached engine", profiles)
+            kernels = self._load(plan, "a cached engine", profiles)
         except ModelError as error:
             logger.warning("rebuilding, because %s", str(error))
             self._refused = plan
             return None
-        return self._in_the_engines_order(profiles), save_kernels
+        return self._in_the_engines_order(profiles), kernels
 
-    def _build(self, data: bytes) -> tuple[bytes, Profiles]:
+    def _build(self, data: bytes) -> tuple[Plan, Profiles]:
         return build_engine(self._engine.library, self._source, data, self._options, self._device)
 
-    def _load(self, plan: bytes, label: str, profiles: Profiles | None) -> Callable[[], None]:
-        engine, cache = self._engine, self._cache
+    def _load(self, plan: Plan, label: str, profiles: Profiles | None) -> Kernels:
         check_early(self._options, len(plan), profiles)
         self._options.progress.begin("Loading the engine")
-        engine.load(plan, label, allow_code=self._options.allow_engine_code)
-        if cache is None or not engine.library.is_rtx:
-            return lambda: None
-        name = entry_name("runtime", self._stack, hashlib.sha256(plan).hexdigest())
-        _, kernels = cache.read(name) or ({}, b"")
-        size = len(kernels) if kernels and engine.restore_kernels(kernels) else 0
-
-        def save_kernels() -> None:
-            nonlocal size
-            if len(kernels := engine.compiled_kernels()) > size:
-                size = len(kernels)
-                cache.write(name, {}, kernels)
-
-        return save_kernels
+        self._engine.load(plan, label, allow_code=self._options.allow_engine_code)
+        return Kernels(self._engine, self._cache, plan, self._stack)
 
     def _in_the_engines_order(self, profiles: Profiles) -> Profiles:
         place = {tensor.name: index for index, tensor in enumerate(self._engine.inputs)}

@@ -126,15 +126,19 @@ class GpuSlot:
             self._shapes = shapes
             self._run_once(self._plain_run(self._plain[number]))
 
-    def capture(self, shapes: Shapes) -> None:
+    def prepare_capture(self, shapes: Shapes) -> None:
+        """After a change of shape, the first run cannot be captured."""
         number = self._choose(shapes)
         context = self._graph_contexts.get(number)
         if context is None or not self._engine.library.graphs_share_a_context:
             context = self._new_context(self._graph_stack, number, for_graphs=True)
             self._graph_contexts[number] = context
         self._shapes = shapes
-        # After a change of shape, the first run cannot be captured.
         self._run_once(self._plain_run(context))
+
+    def capture(self) -> None:
+        shapes = self._shapes
+        context = self._graph_contexts[self._choose(shapes)]
         if not context.can_capture(self._stream):
             raise DeviceError("TensorRT reports that this engine cannot be captured")
         run = self._record(partial(context.enqueue, self._stream))

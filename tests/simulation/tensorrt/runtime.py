@@ -30,7 +30,7 @@ class Runtime:
 
     def deserialize_cuda_engine(self, plan):
         try:
-            content = json.loads(plan[HEADER.size :])
+            content = json.loads(bytes(plan[HEADER.size :]))
         except ValueError:
             return fail(self._logger, "Serialization assertion failed") or None
         if ".".join(map(str, HEADER.unpack_from(plan)[3:6])) != state.version:

@@ -1,0 +1,27 @@
+import onnx
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asynctrt.backends.protobuf import without_weights
+from tests import models
+
+MODEL = models.exact_matmul()[0]
+
+
+def test_only_the_weights_are_left_out():
+    expected = onnx.load_from_string(MODEL)
+    onnx.helper.set_model_props(expected, {"note": "x" * 20_000})
+    slim = without_weights(expected.SerializeToString())
+    for tensor in expected.graph.initializer:
+        tensor.ClearField("raw_data")
+    assert slim == expected.SerializeToString()
+
+
+@given(st.integers(20, len(MODEL) - 20))
+def test_a_model_that_is_cut_short_is_left_for_the_parser_to_refuse(length):
+    assert without_weights(MODEL[:length]) == MODEL[:length]
+
+
+@given(st.binary(max_size=40))
+def test_no_bytes_make_it_fail_or_grow(data):
+    assert len(without_weights(data)) <= len(data)
