@@ -14,7 +14,7 @@ from tests.pool.conftest import ON_A_GPU
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
-WIDTH = 1 << 17  # The buffers then dwarf the contexts, whose measure other processes disturb.
+WIDTH = 1 << 12
 WIDE = models.double(f"n, {WIDTH}")
 IMAGES = models.double("n, 3, h, w")
 HUGE = {"x": ((1, 3, 32, 32), (64, 3, 4096, 4096))}
@@ -32,7 +32,7 @@ async def test_the_default_streams_are_fitted_to_the_limit(open_pool, target):
         assert pool.streams == pool.memory.streams == plan.streams - 1
         assert pool.memory.total <= pool.memory.limit == limit
         await assert_all_doubled(pool, [rows(value, 1, WIDTH) for value in range(20)])
-    for word in ("weights", "activations", "buffers", "total", "limit", "MiB"):
+    for word in ("weights", "activations", "buffers", "total", "limit", "KiB"):
         assert word in str(pool.memory)
 
     for options in ({"streams": plan.streams}, {"memory_limit": plan.per_slot}):

@@ -17,6 +17,7 @@ from asynctrt.spec import FREE, Buckets, Shapes
 MOST_GRAPHS = 8  # For one shape of row.
 _MOST_GRAPHS_IN_ALL = 32
 _MOST_CORNERS = 256
+_PAGE = 2 << 20  # The driver reports free memory in these, so less cannot be measured.
 
 
 @dataclass
@@ -55,7 +56,7 @@ def survey(engine: Engine, device: Device, profiles: Profiles, options: Options)
                     f"no shape in the range was accepted; check shapes=: {refusals[0]}"
                 )
             found.graph_shapes += [s for s in captured if s not in found.graph_shapes]
-            if len(found.valid) == 1:
+            if len(found.valid) == 1 and engine.size > _PAGE:
                 found.context_size = _measure_context(engine, device)
     if not narrowing:
         found.activations = engine.activation_size
