@@ -73,7 +73,7 @@ def _build(source: Source, options: Options) -> bytes:
     library = load_library()
     library.require_builder()
     try:
-        device = get_device(int(options.device.partition(":")[2] or 0))
+        device = get_device(options.ordinal)
     except DeviceError:
         if options.device != "auto" or not library.is_rtx:
             raise

@@ -29,7 +29,7 @@ def load_backend(model: Model, options: Options) -> Backend:
         if source.is_onnx:
             library.require_builder()
         # Last, because a context holds GPU memory for good, even if the CPU is then used.
-        device = get_device(int(options.device.partition(":")[2] or 0))
+        device = get_device(options.ordinal)
     except DeviceError as error:
         if options.device != "auto" or not source.is_onnx:
             raise

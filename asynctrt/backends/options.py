@@ -34,3 +34,8 @@ class Options:
     cache: Path | None = None
     cache_limit: int = 0
     progress: Progress = field(default_factory=Progress)
+
+    @property
+    def ordinal(self) -> int:
+        """The GPU's number, which is 0 unless `device` names one."""
+        return int(self.device.partition(":")[2] or 0)

@@ -56,6 +56,7 @@ class Profiles:
         self.inputs = [_hull(specs) for specs in zip(*numbered.values(), strict=True)]
         self.data = [spec for spec in self.inputs if spec.min_values is None]
         self.valued = [spec for spec in self.inputs if spec.min_values is not None]
+        self.max_rows = max(1, *(row_limits(profile.data)[1] for profile in self))
         self.choose = functools.lru_cache(_CACHED)(self._choose)
         self.row_ranges = functools.lru_cache(_CACHED)(self._row_ranges)
 

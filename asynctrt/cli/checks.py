@@ -110,7 +110,7 @@ class Checks:
             for sample in [sample for sample in self._samples if sample.key == key][:1]:
                 if self._batching:  # Twice, with other values: a stale replay would show.
                     chosen += [sample.rows(first, shapes[0][0]) for first in (0, 1)]
-                elif (*(array.shape for array in sample.arrays), *sample.values) == shapes:
+                elif sample.shapes == shapes:
                     chosen.append(sample)
         replayed = [self._run(sample) for sample in chosen]
         backend.drop_graphs()
@@ -145,4 +145,4 @@ def runnable(backend: Backend, samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _label(sample: Sample) -> str:
-    return ", ".join(str(shape) for shape in (*(a.shape for a in sample.arrays), *sample.values))
+    return ", ".join(map(str, sample.shapes))

@@ -11,6 +11,7 @@ from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import integer_limits, is_float
 from asynctrt.pool.checking import Checker
 from asynctrt.pool.layouts import Layouts
+from asynctrt.scheduling.padding import padded_rows
 from asynctrt.spec import Array, Decision, InputSpec, Shape, Shapes
 
 _RANDOM_ROWS = 8
@@ -21,6 +22,10 @@ class Sample(NamedTuple):
 
     arrays: list[Array]
     values: Shapes
+
+    @property
+    def shapes(self) -> Shapes:
+        return (*(array.shape for array in self.arrays), *self.values)
 
     @property
     def key(self) -> Shapes:
@@ -56,8 +61,7 @@ def random_samples(profiles: Profiles) -> list[Sample]:
 
 def file_samples(path: Path, profiles: Profiles, batching: Decision) -> list[Sample]:
     """The arrays of an .npz file, checked as a pool would, and cut into launches."""
-    max_rows = max(1, *(row_limits(profile.data)[1] for profile in profiles))
-    checker = Checker(profiles, Layouts(profiles, batching, max_rows, None), None)
+    checker = Checker(profiles, Layouts(profiles, batching, None), None)
     named = _load(path)
     single = len(named) == len(profiles.inputs) == 1
     checked = checker.check(named.popitem()[1] if single else named)
@@ -69,7 +73,7 @@ def file_samples(path: Path, profiles: Profiles, batching: Decision) -> list[Sam
     samples = []
     for first in range(0, layout.rows, layout.room):
         left = min(layout.rows - first, layout.room)
-        samples.append(whole.rows(first, min(max(left, a) for a, b in ranges if b >= left)))
+        samples.append(whole.rows(first, padded_rows(left, ranges)))
     return samples
 
 

@@ -29,13 +29,11 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    def __init__(
-        self, profiles: Profiles, batching: Decision, max_rows: int, bucketing: Bucketing | None
-    ) -> None:
+    def __init__(self, profiles: Profiles, batching: Decision, bucketing: Bucketing | None) -> None:
         self._profiles = profiles
         self._specs = profiles.data
         self._batching = batching
-        self._max_rows = max_rows
+        self._max_rows = profiles.max_rows
         self._bucketing = bucketing
         self._ties = _tied_axes(self._specs)
         self.of = functools.lru_cache(_CACHED)(self._check)

@@ -11,7 +11,6 @@ import anyio
 
 from asynctrt.backends.choice import load_backend
 from asynctrt.backends.options import Options
-from asynctrt.backends.profiles import row_limits
 from asynctrt.backends.protocol import Backend
 from asynctrt.backends.source import Model
 from asynctrt.errors import PoolClosedError
@@ -112,12 +111,11 @@ async def open_pool(
     try:
         backend, decision, bucketing = await _result(loop, loading)
         ranges = backend.profiles
-        max_rows = max(1, *(row_limits(profile.data)[1] for profile in ranges))
         captured = backend.graph_shapes if decision else ()
         padding = Padding(len(ranges.data), ranges.row_ranges, captured)
         dispatcher = Dispatcher(loop, backend, padding, max_queue)
-        layouts = Layouts(ranges, decision, max_rows, bucketing)
-        yield Pool(dispatcher, backend, layouts, decision, max_rows)
+        layouts = Layouts(ranges, decision, bucketing)
+        yield Pool(dispatcher, backend, layouts, decision)
         await dispatcher.drain()
     finally:
         options.progress.stop.set()

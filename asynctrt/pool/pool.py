@@ -41,12 +41,11 @@ class Pool:
         backend: Backend,
         layouts: Layouts,
         batching: Decision,
-        max_batch: int,
     ) -> None:
         self._dispatcher = dispatcher
         self._backend = backend
         self._batching = batching
-        self._max_batch = max_batch
+        self._max_batch = backend.profiles.max_rows
         self._streams = len(backend.slots)
         self._checker = Checker(backend.profiles, layouts, backend.gpu)
         self._refits = Refits(dispatcher, backend)

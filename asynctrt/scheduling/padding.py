@@ -5,6 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from asynctrt.spec import Shapes
 
 
+def padded_rows(rows: int, ranges: Iterable[tuple[int, int]]) -> int:
+    """The fewest rows that can run and hold these. One of the ranges must reach that far."""
+    return min(max(rows, low) for low, high in ranges if high >= rows)
+
+
 class Padding:
     """Pads up to the nearest captured size, and at least to the fewest rows that can run."""
 
@@ -26,7 +31,7 @@ class Padding:
         for shapes in self._captured.get(key, ()):
             if shapes[0][0] >= rows:
                 return shapes
-        rows = min(max(rows, low) for low, high in self._row_ranges(key) if high >= rows)
+        rows = padded_rows(rows, self._row_ranges(key))
         return (*[(rows, *shape) for shape in key[: self._count]], *key[self._count :])
 
     def without_graphs(self) -> "Padding":
