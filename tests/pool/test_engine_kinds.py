@@ -42,6 +42,12 @@ async def test_each_shape_has_the_rows_of_its_own_profiles(open_pool):
             pool.submit(rows(0, 1, 12))
 
 
+async def test_max_batch_leaves_out_a_profile_of_onnx_that_needs_more_rows(open_pool):
+    async with open_pool(WIDE, profiles=PROFILES, max_batch=2, streams=1) as pool:
+        assert [profile["x"].max_shape for profile in pool.profiles] == [(1, 4), (2, 30)]
+        await assert_all_doubled(pool, [rows(1, 1, 3), rows(2, 5, 22)])
+
+
 @SIMULATED
 @GRAPHS
 async def test_a_batch_takes_the_profile_that_is_tuned_nearest(open_pool, graphs):

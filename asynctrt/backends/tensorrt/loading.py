@@ -152,7 +152,7 @@ class _Loader:
 
     def _in_the_engines_order(self, profiles: Profiles) -> Profiles:
         place = {tensor.name: index for index, tensor in enumerate(self._engine.inputs)}
-        numbered = profiles.numbered.items()
+        numbered = enumerate(profiles)  # The builder never saw those that max_batch left out.
         return Profiles({n: sorted(p.inputs, key=lambda s: place[s.name]) for n, p in numbered})
 
 
