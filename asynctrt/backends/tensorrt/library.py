@@ -111,7 +111,7 @@ class Library:
             self._warned_of.add(device.capability)
             logger.warning(
                 "%s (compute capability %d.%d) is outside TensorRT-RTX's support matrix. On such "
-                "a GPU, convolutions that overlap on several streams have given slightly wrong "
+                "a GPU, convolutions that overlap on several streams have given wrong "
                 "numbers. streams=1 is the cautious setting; asynctrt[tensorrt] is the remedy",
                 device.name,
                 *device.capability,
