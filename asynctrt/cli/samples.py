@@ -61,7 +61,7 @@ def random_samples(profiles: Profiles) -> list[Sample]:
 
 def file_samples(path: Path, profiles: Profiles, batching: Decision) -> list[Sample]:
     """The arrays of an .npz file, checked as a pool would, and cut into launches."""
-    checker = Checker(profiles, Layouts(profiles, batching, None), None)
+    checker = Checker(profiles, Layouts(profiles, batching, None), ())
     named = _load(path)
     single = len(named) == len(profiles.inputs) == 1
     checked = checker.check(named.popitem()[1] if single else named)

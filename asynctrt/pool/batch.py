@@ -7,8 +7,8 @@ import numpy as np
 
 from asynctrt.backends.protocol import Slot
 from asynctrt.memory.region import Region
-from asynctrt.pool.intake import Source
 from asynctrt.pool.job import Job
+from asynctrt.pool.produced import Produced, Source
 from asynctrt.pool.routing import Route, check_joins, check_rows
 from asynctrt.scheduling.padding import Padding
 from asynctrt.scheduling.queue import Part
@@ -26,7 +26,7 @@ def copy_cost(sources: Sequence[Source]) -> int:
     """The host's work in copying the arrays, in bytes of a contiguous copy."""
     cost = 0
     for array in sources:
-        if not isinstance(array, Region):
+        if isinstance(array, np.ndarray):
             cost += array.nbytes if array.flags.c_contiguous else array.nbytes * _STRIDED_COST
     return cost
 
@@ -63,12 +63,13 @@ class Batch:
         for job, start, stop in parts:
             if sources is None:
                 entire = stop - start == job.rows
-                self._sources.append(job.arrays if entire else [a[start:stop] for a in job.arrays])
+                arrays: Sequence[Any] = job.arrays
+                self._sources.append(arrays if entire else [a[start:stop] for a in arrays])
             if job.routed:
                 routed = True
                 if job.in_place:
                     self.in_place.append(job)
-            if job.cut is not None:
+            if job.cut is not None or job.produced:
                 is_cut = True
             rows += stop - start
         self.rows = None if job.whole else rows
@@ -80,6 +81,8 @@ class Batch:
             self._route = Route(parts, self._sources, launched, output_names)
 
     def stages_quickly(self) -> bool:
+        if self._by_part and any(job.produced and not job.in_place for job, _, _ in self.parts):
+            return False
         return sum(map(copy_cost, self._sources)) <= LARGE_STAGING
 
     def stage(self) -> None:
@@ -147,7 +150,7 @@ class Batch:
         for index, (part, rows) in enumerate(zip(self.parts, self._spans(), strict=True)):
             given = self._sources[index] if self.in_place else staged
             sources = [
-                source if isinstance(source, Region) else buffer[rows].copy()
+                buffer[rows].copy() if isinstance(source, np.ndarray) else source
                 for source, buffer in zip(given, staged, strict=True)
             ]
             batches.append(Batch([part], self.slot, unpadded, self._names, [sources]))
@@ -173,8 +176,12 @@ class Batch:
                 continue
             spans = spans or self._spans()
             for (job, _, _), source, rows in zip(self.parts, column, spans, strict=True):
-                if type(source) is not Region:
-                    target = buffer if self.rows is None else buffer[rows]
+                if job.in_place and not isinstance(source, np.ndarray):
+                    continue
+                target = buffer if self.rows is None else buffer[rows]
+                if job.produced and isinstance(source, Produced):
+                    source.fill(target)
+                else:
                     if job.cut is not None and target.shape != source.shape:
                         target[...] = job.cut.pads[index]
                         target = target[job.cut.filled]

@@ -15,8 +15,9 @@ from asynctrt.memory.operations import host_array
 from asynctrt.memory.pins import Pin, pins
 from asynctrt.memory.region import Region
 from asynctrt.pool.conversion import check_kind, convert
-from asynctrt.pool.intake import Intake, Source
+from asynctrt.pool.intake import Intake
 from asynctrt.pool.layouts import Layout, Layouts
+from asynctrt.pool.produced import Produced, Source
 from asynctrt.spec import InputSpec, Shape, Shapes, format_range
 
 
@@ -29,7 +30,7 @@ class _HasCudaInterface(Protocol):
     def __cuda_array_interface__(self) -> Any: ...
 
 
-Input: TypeAlias = ArrayLike | _HasDLPack | _HasCudaInterface
+Input: TypeAlias = ArrayLike | Produced | _HasDLPack | _HasCudaInterface
 Inputs: TypeAlias = Mapping[str, Input] | Input
 
 
@@ -38,14 +39,15 @@ class Checked:
     sources: Sequence[Source]  # The data inputs, in the model's order.
     layout: Layout
     foreign: bool = False  # Whether some need `convert`.
-    in_place: bool = False  # Whether some are regions.
+    in_place: bool = False  # Whether some are read by a GPU where they lie.
     pins: Sequence[Pin] = ()
+    produced: bool = False
 
 
 class Checker:
-    def __init__(self, profiles: Profiles, layouts: Layouts, gpu: Device | None) -> None:
-        self.gpu = gpu
-        self._intake = Intake(gpu)
+    def __init__(self, profiles: Profiles, layouts: Layouts, gpus: Sequence[Device]) -> None:
+        self.gpus = gpus
+        self._intake = Intake(gpus)
         self._inputs = inputs = profiles.inputs
         self._specs = profiles.data
         self._names = [spec.name for spec in inputs]
@@ -59,7 +61,7 @@ class Checker:
         shapes = []
         values: Shapes = ()
         held: list[Pin] = []
-        foreign = in_place = False
+        foreign = in_place = produced = False
         for spec, value in zip(self._inputs, self._in_order(inputs), strict=True):
             if spec.min_values is not None:
                 values += (self._values(spec, value),)
@@ -67,18 +69,21 @@ class Checker:
             source = self._intake.take(spec, value, held)
             if isinstance(source, Region):
                 in_place = True
+            elif not isinstance(source, np.ndarray):
+                in_place, produced = bool(self.gpus), True
             elif source.dtype != spec.dtype:
                 check_kind(spec, source)
                 foreign = True
             sources.append(source)
             shapes.append(source.shape)
-        return Checked(sources, self._layout(tuple(shapes), values), foreign, in_place, held)
+        layout = self._layout(tuple(shapes), values)
+        return Checked(sources, layout, foreign, in_place, held, produced)
 
     def convert(self, sources: Sequence[Source], copy: bool = False) -> list[Source]:
         """Bring host arrays to the model's dtypes. With `copy`, none of them is shared."""
         return [
             source
-            if isinstance(source, Region) or not (copy or source.dtype != spec.dtype)
+            if not isinstance(source, np.ndarray) or not (copy or source.dtype != spec.dtype)
             else convert(spec, source)
             for spec, source in zip(self._specs, sources, strict=True)
         ]
@@ -99,8 +104,8 @@ class Checker:
     def _values(self, spec: InputSpec, value: object) -> Shape:
         """A shape tensor's values, which become a part of the request's key."""
         source = self._intake.take(spec, value, [])
-        if isinstance(source, Region):
-            if source.device is not None:
+        if not isinstance(source, np.ndarray):
+            if isinstance(source, Produced) or source.device is not None:
                 raise InputError(f"input {spec.name!r} is a shape tensor, so pass it on the host")
             source = host_array(source)
         check_kind(spec, source)

@@ -23,10 +23,10 @@ from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClo
 from asynctrt.pool.alarm import make_alarm
 from asynctrt.pool.batch import LARGE_ALLOCATION, Batch
 from asynctrt.pool.checking import Checked
-from asynctrt.pool.intake import Source
 from asynctrt.pool.job import Job
 from asynctrt.pool.ledger import Ledger
 from asynctrt.pool.loop import Loop, wait_until
+from asynctrt.pool.produced import Source
 from asynctrt.pool.recovery import for_caller, recover
 from asynctrt.pool.selection import Selection
 from asynctrt.pool.statistics import Statistics

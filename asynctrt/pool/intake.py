@@ -1,6 +1,6 @@
 """Turning what a caller passed for one input into a host array, or memory to read in place."""
 
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from asynctrt.memory import copying, operations, pins
 from asynctrt.memory.importing import borrow_from_gpu, borrow_from_host
 from asynctrt.memory.region import Region
 from asynctrt.memory.tensor import Tensor
+from asynctrt.pool.produced import Produced, Source
 from asynctrt.spec import Array, TensorSpec
-
-Source: TypeAlias = Array | Region
-"""An array is staged into a slot's pinned memory. A region is read by the GPU where it lies."""
 
 
 class _Elsewhere(InputError):
@@ -21,12 +19,14 @@ class _Elsewhere(InputError):
 
 
 class Intake:
-    def __init__(self, gpu: Device | None) -> None:
-        self._gpu = gpu
+    def __init__(self, gpus: Sequence[Device]) -> None:
+        self._gpus = gpus
 
     def take(self, spec: TensorSpec, value: object, held: list[pins.Pin]) -> Source:
         """`held` gains the pinned range that the input lies in, if any."""
         try:
+            if type(value) is not np.ndarray and isinstance(value, Produced):
+                return value.admit(spec, self._gpus, held)
             source = value if type(value) is np.ndarray else self._unwrap(spec, value)
         except InputError as error:
             raise InputError(f"input {spec.name!r}: {error}") from error.__cause__
@@ -36,7 +36,7 @@ class Intake:
             return self._from_host(spec, Region.of_array(source), held, source)
         return source
 
-    def _unwrap(self, spec: TensorSpec, value: object) -> Source:
+    def _unwrap(self, spec: TensorSpec, value: object) -> Array | Region:
         if type(value) is Tensor:
             region = value._region
             if device := region.buffer.block.device:
@@ -61,12 +61,13 @@ class Intake:
         return borrow_from_host(value) if array is None else array
 
     def _admit(self, ordinal: int) -> Device:
-        gpu = self._gpu
-        if gpu is None:
+        for gpu in self._gpus:
+            if gpu.ordinal == ordinal:
+                return gpu
+        if not self._gpus:
             raise InputError(f"it is on cuda:{ordinal}, but the pool runs on the CPU; download it")
-        if gpu.ordinal != ordinal:
-            raise _Elsewhere(f"it is on cuda:{ordinal}, but the pool runs on {gpu}; move it there")
-        return gpu
+        own = " and ".join(map(str, self._gpus))
+        raise _Elsewhere(f"it is on cuda:{ordinal}, but the pool runs on {own}; move it there")
 
     def _from_host(
         self, spec: TensorSpec, region: Region, held: list[pins.Pin], array: Array | None = None
@@ -75,7 +76,7 @@ class Intake:
         if pin is not None:
             held.append(pin)
             region = pin.share(region)
-            if self._gpu and region.dtype == spec.dtype and copying.is_direct(region):
+            if self._gpus and region.dtype == spec.dtype and copying.is_direct(region):
                 return region
         return operations.host_array(region) if array is None else array
 

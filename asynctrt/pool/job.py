@@ -25,6 +25,7 @@ class Job(Ticket):
         "leases",
         "on_end",
         "outputs",
+        "produced",
         "readers",
         "routed",
         "selection",
@@ -41,6 +42,7 @@ class Job(Ticket):
         Ticket.__init__(self, serial, key, rows, room, priority)
         self.arrays = checked.sources
         self.in_place = checked.in_place
+        self.produced = checked.produced
         self.selection = selection
         self.routed = checked.in_place or (selection is not None and selection.routed)
         self.leases: Sequence[Lease] = [Lease(pin) for pin in checked.pins] if checked.pins else ()

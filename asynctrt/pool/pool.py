@@ -47,7 +47,8 @@ class Pool:
         self._batching = batching
         self._max_batch = backend.profiles.max_rows
         self._streams = len(backend.slots)
-        self._checker = Checker(backend.profiles, layouts, backend.gpu)
+        self._gpus = [backend.gpu] if backend.gpu else []
+        self._checker = Checker(backend.profiles, layouts, self._gpus)
         self._refits = Refits(dispatcher, backend)
         self._inputs = MappingProxyType({spec.name: spec for spec in backend.profiles.inputs})
         self._outputs = MappingProxyType({spec.name: spec for spec in backend.outputs})

@@ -13,8 +13,8 @@ from asynctrt.memory.allocating import device_region
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.pool.intake import Source
 from asynctrt.pool.job import Job
+from asynctrt.pool.produced import Source
 from asynctrt.scheduling.queue import Part
 from asynctrt.spec import Shapes
 

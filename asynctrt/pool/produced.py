@@ -1,0 +1,41 @@
+"""Inputs that are computed straight into a slot's buffer, such as a camera's warped frame."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from asynctrt.cuda.device import Device
+from asynctrt.memory.pins import Pin
+from asynctrt.memory.region import Region
+from asynctrt.spec import Array, Shape, TensorSpec
+
+Source: TypeAlias = "Array | Region | Produced"
+"""An array is staged into a slot's pinned memory. A region is read by the GPU where it lies."""
+
+
+class Produced(ABC):
+    """One row of one input. On a GPU the batch's route makes it, and on the CPU `fill` does."""
+
+    __slots__ = ()
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    device: Device | None
+    """The GPU that its request must run on, if it matters."""
+
+    @abstractmethod
+    def admit(self, spec: TensorSpec, gpus: Sequence[Device], held: list[Pin]) -> Source:
+        """Called when a request is checked, which may yet be refused. Returns what to queue.
+
+        `gpus` are the pool's, and `held` gains any pinned range that is to be read.
+        """
+
+    @abstractmethod
+    def fill(self, target: Array) -> None:
+        """Compute it on the host, in a thread."""
+
+    @abstractmethod
+    async def snapshot(self) -> Source:
+        """For `map`: the same value, in a form that reads none of the caller's memory."""
