@@ -13,10 +13,11 @@ from asynctrt.errors import (
 from asynctrt.memory.pinning import pinned, pinned_empty
 from asynctrt.memory.streams import Stream, synchronize
 from asynctrt.memory.tensor import Tensor
+from asynctrt.pool.health import Health
 from asynctrt.pool.opening import open_pool
 from asynctrt.pool.pool import Pool
 from asynctrt.pool.request import Request
-from asynctrt.pool.statistics import Statistics
+from asynctrt.pool.statistics import Statistics, Timing
 from asynctrt.spec import Buckets, Decision, InputSpec, MemoryPlan, TensorSpec
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Buckets",
     "Decision",
     "DeviceError",
+    "Health",
     "InputError",
     "InputSpec",
     "MemoryPlan",
@@ -37,6 +39,7 @@ __all__ = [
     "Stream",
     "Tensor",
     "TensorSpec",
+    "Timing",
     "build",
     "open_pool",
     "pinned",

@@ -6,10 +6,13 @@ import anyio
 import numpy as np
 
 from asynctrt import Decision, InputSpec, TensorSpec
+from asynctrt.backends.planning import plan_memory
 from asynctrt.backends.profiles import Profiles
 
 
 class SteppedSlot:
+    place = None
+
     def __init__(self, backend):
         self.backend = backend
         self.finished = True
@@ -35,6 +38,7 @@ class SteppedSlot:
         return self.finished
 
     def wait(self):
+        self.backend.on_wait()
         self.finished = True
 
     def outputs(self):
@@ -47,7 +51,7 @@ class SteppedBackend:
     device_name = "stepped"
     gpu = None
     graphs = Decision(False, "stepped")
-    graph_shapes = growing_outputs = ()
+    gpus = graph_shapes = growing_outputs = ()
     survives_bad_values = True
 
     def __init__(self):
@@ -56,7 +60,8 @@ class SteppedBackend:
         self.changed = anyio.Event()
         self.closed = threading.Event()
         self.on_load = self.on_stage = self.on_launch = self.on_look = lambda: None
-        self.on_apply, self.offset = lambda: None, 1
+        self.on_apply = self.on_wait = lambda: None
+        self.offset = 1
 
     def load(self, model, options):
         self.on_load()
@@ -64,6 +69,7 @@ class SteppedBackend:
         self.profiles = Profiles({0: [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]})
         self.outputs = [TensorSpec("y", dtype, (-1, -1))]
         self.slots = [SteppedSlot(self) for _ in range(options.streams)]
+        self.memory = plan_memory(options, 1, weights=0, activations=0, buffers=0, pinned=0)
         return self
 
     def prepare_refit(self, weights):
@@ -75,6 +81,7 @@ class SteppedBackend:
         return apply
 
     def close(self):
+        self.closed_while_running = not all(slot.finished for slot in self.slots)
         self.closed.set()
 
     async def launched(self, count):

@@ -59,6 +59,8 @@ def test_the_api_page_is_complete():
         names |= {name for name in dir(owner) if not name.startswith("_")}
     for owner in (
         asynctrt.Statistics,
+        asynctrt.Timing,
+        asynctrt.Health,
         asynctrt.InputSpec,
         asynctrt.Decision,
         asynctrt.MemoryPlan,

@@ -52,6 +52,7 @@ class CpuBackend:
         self.growing_outputs: Sequence[str] = ()  # The check for batching finds them by running.
         self.device = "cpu"
         self.gpu: Device | None = None
+        self.gpus: Sequence[Device] = ()
         self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
@@ -135,6 +136,8 @@ class CpuBackend:
 
 class CpuSlot:
     """A slot whose `launch` does all the work, in the thread that calls it."""
+
+    place: int | None = None
 
     def __init__(self, backend: CpuBackend) -> None:
         self._backend = backend

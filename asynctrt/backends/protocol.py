@@ -41,6 +41,9 @@ class Route(Protocol):
 
 
 class Slot(Protocol):
+    place: int | None
+    """Its GPU's number."""
+
     def stage(self, shapes: Shapes) -> Sequence[Array]:
         """The data inputs' buffers in these shapes, to fill. A launch does not change them."""
 
@@ -80,6 +83,10 @@ class Backend(Protocol):
     graph_shapes: Sequence[Shapes]
     survives_bad_values: bool
     """Whether a wild input value can at worst raise an error, and not take the device down."""
+
+    @property
+    def gpus(self) -> Sequence[Device]:
+        """All of them, of which `gpu` is the first."""
 
     @property
     def slots(self) -> Sequence[Slot]: ...

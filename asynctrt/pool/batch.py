@@ -1,6 +1,7 @@
 """Moving one batch's rows into a slot and out again. The copies may run on any thread."""
 
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,17 @@ class Batch:
         "_padding",
         "_route",
         "_sources",
+        "ended",
         "in_place",
         "parts",
         "rows",
         "shapes",
         "slot",
+        "staged",
+        "started",
     )
+    staged: float
+    ended: float
 
     def __init__(
         self,
@@ -53,6 +59,7 @@ class Batch:
         output_names: Sequence[str],
         sources: list[Sequence[Source]] | None = None,
     ) -> None:
+        self.started = monotonic()
         self.parts = parts
         self.slot = slot
         self.in_place: list[Job] = []  # Those whose inputs the GPU itself has yet to read.
@@ -62,13 +69,17 @@ class Batch:
         rows, routed, is_cut = 0, False, False
         for job, start, stop in parts:
             if sources is None:
-                entire = stop - start == job.rows
-                arrays: Sequence[Any] = job.arrays
-                self._sources.append(arrays if entire else [a[start:stop] for a in arrays])
-            if job.routed:
+                own: Sequence[Any] = job.sources
+                if stop - start < job.rows:
+                    own = [source[start:stop] for source in own]
+                    if not start:
+                        job.started = self.started
+                self._sources.append(own)
+            if job.in_place:
                 routed = True
-                if job.in_place:
-                    self.in_place.append(job)
+                self.in_place.append(job)
+            elif job.selection is not None and job.selection.routed:
+                routed = True
             if job.cut is not None or job.produced:
                 is_cut = True
             rows += stop - start
@@ -79,6 +90,15 @@ class Batch:
         if routed:
             launched = None if self._is_one_request() else self.shapes[0][0]
             self._route = Route(parts, self._sources, launched, output_names)
+
+    @property
+    def size(self) -> int:
+        """Its requests' rows. One that runs whole has as many as its first input's first axis."""
+        return self.padded_size if self.rows is None else self.rows
+
+    @property
+    def padded_size(self) -> int:
+        return self.shapes[0][0] if self.shapes[0] else 1
 
     def stages_quickly(self) -> bool:
         if self._by_part and any(job.produced and not job.in_place for job, _, _ in self.parts):

@@ -40,7 +40,7 @@ class Bucketing:
                 self._pads.append(None if pad is None else as_element(pad, spec.dtype))
             except InputError as error:
                 raise InputError(f"buckets= cannot pad input {spec.name!r}: {error}") from None
-        self._trims = _given_trims(backend, buckets) or _found_trims(backend, buckets)
+        self.trims = _given_trims(backend, buckets) or _found_trims(backend, buckets)
 
     def round_up(self, shapes: Shapes) -> tuple[Shapes, Cut | None]:
         axis = self._axis
@@ -65,7 +65,7 @@ class Bucketing:
             (*shape[:axis], bucket, *shape[axis + 1 :]) if index in padded else shape
             for index, shape in enumerate(shapes)
         )
-        kept = {name: _first(length, axes) for name, axes in self._trims.items() if axes}
+        kept = {name: _first(length, axes) for name, axes in self.trims.items() if axes}
         return rounded, Cut(self._pads, _first(length, [axis]), kept)
 
 

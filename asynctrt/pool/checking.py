@@ -1,8 +1,8 @@
 """Checking a request's inputs before it is queued."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -16,8 +16,10 @@ from asynctrt.memory.pins import Pin, pins
 from asynctrt.memory.region import Region
 from asynctrt.pool.conversion import check_kind, convert
 from asynctrt.pool.intake import Intake
-from asynctrt.pool.layouts import Layout, Layouts
+from asynctrt.pool.job import Job
+from asynctrt.pool.layouts import Layouts
 from asynctrt.pool.produced import Produced, Source
+from asynctrt.pool.selection import Selection
 from asynctrt.spec import InputSpec, Shape, Shapes, format_range
 
 
@@ -34,19 +36,10 @@ Input: TypeAlias = ArrayLike | Produced | _HasDLPack | _HasCudaInterface
 Inputs: TypeAlias = Mapping[str, Input] | Input
 
 
-@dataclass(slots=True)
-class Checked:
-    sources: Sequence[Source]  # The data inputs, in the model's order.
-    layout: Layout
-    foreign: bool = False  # Whether some need `convert`.
-    in_place: bool = False  # Whether some are read by a GPU where they lie.
-    pins: Sequence[Pin] = ()
-    produced: bool = False
-
-
 class Checker:
     def __init__(self, profiles: Profiles, layouts: Layouts, gpus: Sequence[Device]) -> None:
         self.gpus = gpus
+        self._in_turn = itertools.cycle(gpus)
         self._intake = Intake(gpus)
         self._inputs = inputs = profiles.inputs
         self._specs = profiles.data
@@ -54,9 +47,9 @@ class Checker:
         self._only_dtype = inputs[0].dtype if len(inputs) == 1 and profiles.data else None
         self._layout = layouts.of
 
-    def check(self, inputs: Inputs) -> Checked:
+    def check(self, inputs: Inputs) -> Job:
         if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
-            return Checked([inputs], self._layout((inputs.shape,)))  # The usual request.
+            return Job([inputs], self._layout((inputs.shape,)))  # The usual request.
         sources = []
         shapes = []
         values: Shapes = ()
@@ -76,8 +69,20 @@ class Checker:
                 foreign = True
             sources.append(source)
             shapes.append(source.shape)
-        layout = self._layout(tuple(shapes), values)
-        return Checked(sources, layout, foreign, in_place, held, produced)
+        job = Job(sources, self._layout(tuple(shapes), values))
+        job.foreign, job.in_place, job.produced, job.pins = foreign, in_place, produced, held
+        if in_place:
+            job.place = self.place(sources)
+        return job
+
+    def select(self, job: Job, selection: Selection | None) -> None:
+        job.selection = selection
+        # An output that is kept lies on one GPU, however its request is cut.
+        if selection and selection.kept and job.rows > 1 and job.place is None and self.gpus[1:]:
+            job.place = self.any_gpu().ordinal
+
+    def any_gpu(self) -> Device:
+        return next(self._in_turn)
 
     def convert(self, sources: Sequence[Source], copy: bool = False) -> list[Source]:
         """Bring host arrays to the model's dtypes. With `copy`, none of them is shared."""
@@ -87,6 +92,21 @@ class Checker:
             else convert(spec, source)
             for spec, source in zip(self._specs, sources, strict=True)
         ]
+
+    def place(self, sources: Sequence[Source]) -> int | None:
+        """The GPU that a request must run on, where the pool has a choice."""
+        if len(self.gpus) < 2:
+            return None
+        found = {
+            spec.name: source.device
+            for spec, source in zip(self._specs, sources, strict=True)
+            if not isinstance(source, np.ndarray) and source.device is not None
+        }
+        ordinals = {device.ordinal for device in found.values()}
+        if len(ordinals) > 1:
+            where = ", ".join(f"{name!r} is on {device}" for name, device in found.items())
+            raise InputError(f"a request's inputs must lie on one GPU, but {where}")
+        return ordinals.pop() if ordinals else None
 
     def _in_order(self, inputs: Any) -> Sequence[object]:
         names = self._names

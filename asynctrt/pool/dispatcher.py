@@ -1,7 +1,4 @@
-"""The dispatcher: it owns the slots, and carries each batch from the queue to its callers.
-
-    _start -> _staged -> _launched -> (looked at in _step) -> _collect -> _finish
-                  a failed launch or split -> _recover -> _finish
+"""The dispatcher: it accepts requests, and decides when a batch starts and when it is looked at.
 
 Every method runs on the event loop and returns quickly. Slow work goes to a thread, and comes
 back as a callback. No caller's `await` is on this path, so cancelling one cannot lose a slot.
@@ -9,104 +6,102 @@ back as a callback. No caller's `await` is on this path, so cancelling one canno
 
 import logging
 import math
-import threading
-from bisect import insort
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from threading import Lock, get_ident
 from time import monotonic
 from typing import Any
 
-from asynctrt.backends.protocol import Backend
+from asynctrt.backends.protocol import Slot
 from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClosedError
 from asynctrt.pool.alarm import make_alarm
-from asynctrt.pool.batch import LARGE_ALLOCATION, Batch
-from asynctrt.pool.checking import Checked
+from asynctrt.pool.batch import Batch
+from asynctrt.pool.health import Health
 from asynctrt.pool.job import Job
 from asynctrt.pool.ledger import Ledger
-from asynctrt.pool.loop import Loop, wait_until
+from asynctrt.pool.loop import Loop, wait_until, wake_all
 from asynctrt.pool.produced import Source
-from asynctrt.pool.recovery import for_caller, recover
-from asynctrt.pool.selection import Selection
-from asynctrt.pool.statistics import Statistics
+from asynctrt.pool.recovery import for_caller
+from asynctrt.pool.relay import Relay, Then
+from asynctrt.pool.serving import Served
+from asynctrt.pool.slots import Slots
+from asynctrt.pool.threads import Threads
+from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
-from asynctrt.scheduling.padding import Padding
 from asynctrt.scheduling.queue import Part
 
 logger = logging.getLogger(__name__)
 
-_CONVERSION_THREADS = 2
+_BACKGROUND_THREADS = 3  # Two for converting inputs, even while a swap holds one.
 
 
 class Dispatcher:
     def __init__(
-        self, loop: Loop, backend: Backend, padding: Padding, max_queue: int | None
+        self,
+        loop: Loop,
+        served: Served,
+        max_queue: int | None,
+        watchdog: float,
+        tracer: Tracer | None,
     ) -> None:
         self.loop = loop
-        self._thread = threading.get_ident()
-        self._padding = padding
-        self._max_queue = max_queue
-        self._output_names = [spec.name for spec in backend.outputs]
-        self._graph_shapes = frozenset(backend.graph_shapes)
-
+        self.thread = get_ident()
         self.ledger = Ledger()
+        self.slots = Slots(served, watchdog)
+        self.workers = Threads(len(self.slots.free), "asynctrt-slot", patience=watchdog)
+        self.background = Threads(_BACKGROUND_THREADS, "asynctrt-convert", patience=watchdog)
+        self._max_queue = max_queue
         self._queue = self.ledger.queue
-        # The first free slot is taken, from the end of this list. TensorRT-RTX gives its
-        # specialised kernels only to the first slot, which is 8% faster at batch 1.
-        self._free = list(reversed(backend.slots))
-        self._place = {slot: place for place, slot in enumerate(self._free)}.__getitem__
-        self._busy: set[Batch] = set()
         self._watcher = Watcher()
+        offload = partial(self._offload, self.workers)
+        self.relay = Relay(self.ledger, self.slots, self._watcher, offload, tracer)
         self._last_batch_was_single = False
-        self._batches = self._graph_batches = 0
 
         self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
         self.on_stop: list[Callable[[AsyncTRTError], None]] = []
+        self.left_running: list[Batch] = []  # At the stop.
+        self._waiting_for_slots = Lock()
+        self.disowned = False
         self._stopped = False
         self._paused = False
-        self._at_rest: Callable[[], None] | None = None
+        self._when_paused: tuple[Callable[[], None], bool] | None = None
         self._step_is_due = False
         self._guarded_step = partial(self._guard, self._step)
         self._alarm_time = math.inf
         self._alarm = make_alarm(loop, self._ring)
-        self._workers = ThreadPoolExecutor(len(self._free), "asynctrt-slot")
-        self._converters = ThreadPoolExecutor(_CONVERSION_THREADS, "asynctrt-convert")
 
     # Requests
 
     def check_thread(self) -> None:
-        if threading.get_ident() != self._thread:
+        if self.disowned:
+            self.check_open()
+        if get_ident() != self.thread:
             raise AsyncTRTError(
                 "a pool belongs to the event loop that opened it; from another thread, use "
-                "asyncio.run_coroutine_threadsafe or anyio.from_thread"
+                "asynctrt.BlockingPool(pool)"
             )
 
     def check_open(self) -> None:
         if self.refusal is not None:
             raise for_caller(self.refusal)
-        self.check_thread()
+        if get_ident() != self.thread:
+            self.check_thread()
 
     def submit(
         self,
-        checked: Checked,
-        selection: Selection | None,
-        *,
-        priority: float = 0,
+        job: Job,
         timeout: float | None = None,
-        limited: bool = True,
         convert: Callable[[Sequence[Source]], Sequence[Source]] | None = None,
-    ) -> Job:
+        limited: bool = True,
+    ) -> None:
         """Accept a request, after `check_open`. `convert` is run in a thread before queueing."""
-        limit = self._max_queue if limited else None
-        if limit is not None:
+        ledger, limit = self.ledger, self._max_queue if limited else None
+        if limit is not None and len(ledger.limited) >= limit:
             self._make_room(limit)
-        ledger = self.ledger
-        job = ledger.accept(checked, selection, priority, timeout)
-        if convert is None and self._is_alone(job, timeout):
-            job.taken = job.rows
-            self._guard(self._start, [(job, 0, job.rows)])
-            return job
+        ledger.accept(job, timeout)
+        if self._last_batch_was_single and convert is None and self._is_alone(job, timeout):
+            return self._guard(self._start_alone, job)
         if limit is not None:
             ledger.limited.add(job)
         if convert is None:
@@ -114,20 +109,22 @@ class Dispatcher:
         else:
             job.readers += 1
             ledger.converting.add(job)
-            work = partial(convert, job.arrays)
-            self.in_background(work, partial(self._converted, job))
-        if self._free or timeout is not None:
+            self.in_background(partial(convert, job.sources), partial(self._converted, job))
+        if not self._step_is_due and (self.slots.free or timeout is not None):
             self._step_soon()
-        return job
+        return None
 
-    def statistics(self) -> Statistics:
-        return Statistics(
-            requests=self.ledger.accepted,
-            batches=self._batches,
-            graph_batches=self._graph_batches,
-            queued=len(self._queue) + len(self.ledger.converting),
-            in_flight=len({job for batch in self._busy for job, _, _ in batch.parts}),
-        )
+    def health(self) -> Health:
+        """Any thread may ask."""
+        refusal = self.refusal
+        if refusal is not None and not isinstance(refusal, PoolClosedError):
+            return Health("broken", str(refusal))
+        if self.slots.stuck:
+            return Health("stuck", self.slots.complaint())
+        if refusal is not None:
+            return Health("closed" if self._stopped else "closing")
+        failures = list(self.relay.recovering.values())
+        return Health("recovering", failures[0]) if failures else Health("ok")
 
     def _is_alone(self, job: Job, timeout: float | None) -> bool:
         """Whether to launch now, and not at the next step, by when others might have arrived.
@@ -136,47 +133,48 @@ class Dispatcher:
         held one request and the pool has been idle since, there is likely nobody to wait for.
         """
         return (
-            self._last_batch_was_single
-            and len(self.ledger.jobs) == 1
-            and not self._busy
+            len(self.ledger.jobs) == 1
+            and not self.slots.busy
             and job.rows <= job.room
             and not self._paused
+            and job.place in (None, self.slots.free[-1].place)
             and (timeout is None or timeout > 0)
         )
 
     def _make_room(self, limit: int) -> None:
-        waiting = self.ledger.limited
-        if len(waiting) < limit:
-            return
         # A burst arrives before the next step. It is no overload while slots stand idle.
-        self._guard(self._fill_free_slots)
-        self.check_open()
-        if len(waiting) >= limit and (waiting or self._paused or not self._free):
+        if self.slots.free or self.ledger.next_deadline() <= monotonic():
+            self._guard(self._fill_free_slots)
+            self.check_open()
+        waiting = self.ledger.limited
+        if len(waiting) >= limit and (waiting or self._paused or not self.slots.free):
+            self.ledger.overloaded += 1
             raise OverloadedError(
                 f"{len(waiting)} requests are waiting, and max_queue={limit}; try again later"
             )
 
-    def _converted(self, job: Job, arrays: Sequence[Source], error: Exception | None) -> None:
+    def _converted(self, job: Job, sources: Sequence[Source], error: Exception | None) -> None:
         if error is not None:
             self.ledger.end(job, for_caller(error))
         if not job.ended:
-            job.arrays = arrays
+            job.sources = sources
             self.ledger.converting.remove(job)
             self._queue.add(job)
-            self._step_soon()
         job.finish_reading()
 
-    # Work that needs the slots to be idle
+    # Changing the model
 
-    def in_background(
-        self, work: Callable[[], Any], then: Callable[[Any, Exception | None], None]
-    ) -> None:
+    def in_background(self, work: Callable[[], Any], then: Then) -> None:
         """Run `work` in a thread that closing waits for. An error from `then` breaks the pool."""
-        self._offload(work, then, self._converters)
+        if not self._stopped:
+            self._offload(self.background, work, then)
 
-    def pause(self, at_rest: Callable[[], None]) -> None:
-        """Start no request until `resume`. Call `at_rest` when those under way have ended."""
-        self._paused, self._at_rest = True, at_rest
+    def pause(self, then: Callable[[], None], *, until_idle: bool) -> None:
+        """Start no request until `resume`.
+
+        Call `then` when those under way have had all their rows launched, or have ended.
+        """
+        self._paused, self._when_paused = True, (then, until_idle)
         self._step_soon()
 
     def resume(self) -> None:
@@ -186,9 +184,13 @@ class Dispatcher:
     # Closing
 
     async def drain(self) -> None:
-        """Refuse new requests, and wait until the accepted ones have ended."""
+        """Refuse new requests, and wait until the accepted ones have ended or never will."""
         self.refusal = self.refusal or PoolClosedError("the pool is closed")
-        await wait_until(self.loop, self.ledger.emptied, lambda: not self.ledger.jobs)
+        ledger = self.ledger
+        await wait_until(self.loop, ledger.emptied, lambda: not ledger.jobs or self._is_stalled())
+        for batch in list(self.slots.stuck):
+            for job, _, _ in batch.parts:
+                ledger.end(job, DeviceError(self.slots.complaint()))
 
     def stop(self, reason: AsyncTRTError) -> None:
         """Fail every request, and start nothing more. Slots may still be running."""
@@ -197,27 +199,34 @@ class Dispatcher:
         self._stopped = True
         self.refusal = reason
         self._alarm.close()
-        if reading := [batch for batch in self._busy if batch.in_place]:
-            self._converters.submit(self._wait_out, reading)
-        self._busy.clear()
+        self.relay.stop()
         self._watcher.clear()
-        self._free.clear()
+        self.left_running = self.slots.clear()
         self.ledger.end_all(reason)
         while self.on_stop:
             self.on_stop.pop()(reason)
+        if any(batch.in_place for batch in self.left_running):
+            self.background.start(self.wait_for_slots)
 
-    def join(self) -> None:
-        """After `stop`, in another thread: block until no thread touches a slot or an input."""
-        self._workers.shutdown()
-        self._converters.shutdown()
+    def wait_for_slots(self) -> None:
+        """After `stop`, in another thread. The GPU may still be reading failed requests' inputs."""
+        with self._waiting_for_slots:
+            self.workers.join()
+            for batch in self.left_running:
+                with suppress(DeviceError):
+                    batch.slot.wait()
+                if batch.in_place:
+                    self.loop.call_from_thread(batch.finish_reading)
 
-    def _wait_out(self, batches: list[Batch]) -> None:
-        """In a thread. The requests have failed, but the GPU may still be reading their inputs."""
-        self._workers.shutdown()
-        for batch in batches:
-            with suppress(DeviceError):
-                batch.slot.wait()
-            self.loop.call_from_thread(batch.finish_reading)
+    def disown(self, reason: AsyncTRTError) -> None:
+        """Stop without touching the loop, a thread or the GPU, none of which may be there."""
+        self.disowned = self._stopped = True
+        self.refusal = reason
+
+    def _is_stalled(self) -> bool:
+        slots = self.slots
+        all_stuck = 0 < len(slots.stuck) == len(slots.busy)
+        return all_stuck and not self.ledger.converting and self._next_slot() is None
 
     # Steps
 
@@ -229,7 +238,8 @@ class Dispatcher:
             kind = DeviceError if isinstance(error, DeviceError) else AsyncTRTError
             broken = kind(f"the pool is broken: {error if kind is DeviceError else repr(error)}")
             broken.__cause__ = error
-            logger.error("%s", broken, exc_info=None if kind is DeviceError else error)
+            if isinstance(error, Exception):
+                logger.error("%s", broken, exc_info=None if kind is DeviceError else error)
             self.stop(broken)
             if not isinstance(error, Exception):
                 raise
@@ -248,145 +258,79 @@ class Dispatcher:
         self._step_is_due = False
         if self._stopped:
             return
-        for batch in self._watcher.ended(alone=len(self._busy) == 1, may_spin=not self._queue):
-            self._collect(batch)
-        if not (self.ledger.jobs or self._watcher.running or self._paused):
+        slots = self.slots
+        if self._watcher.running:
+            alone, may_spin = len(slots.busy) == 1, not self._queue.count
+            for batch in self._watcher.ended(alone=alone, may_spin=may_spin):
+                self.relay.collect(batch)
+        if not (self.ledger.jobs or slots.busy or self._paused):
             return
         self.ledger.expire()
-        if self._can_start():
-            # One batch a step, so that other tasks run between the copies.
-            self._start(self.ledger.take(only_cut=self._paused))
-        elif self._at_rest and not self._busy:
-            at_rest, self._at_rest = self._at_rest, None
-            at_rest()
+        self._start_next()  # One batch a step, so that other tasks run between the copies.
+        if self._when_paused and not self._queue.cut:
+            then, until_idle = self._when_paused
+            if not (until_idle and slots.busy):
+                self._when_paused = None
+                then()
         self._plan_next_step()
 
-    def _can_start(self) -> bool:
+    def _next_slot(self) -> Slot | None:
         """In a pause, a request that was cut across batches is still run to its end."""
-        return bool(self._free and (self._queue.cut if self._paused else self._queue))
+        return self.slots.next_for(self._queue, only_cut=self._paused)
 
     def _plan_next_step(self) -> None:
-        look = self._watcher.next_look(alone=len(self._busy) == 1)
-        when = min(self.ledger.next_deadline(), look)
-        delay = when - monotonic()
-        if delay <= 0 or self._can_start():
+        slots, now = self.slots, monotonic()
+        if slots.next_deadline() <= now:
+            slots.note_stuck(now)
+        if slots.stuck:
+            wake_all(self.ledger.emptied)
+        look = self._watcher.next_look(alone=len(slots.busy) == 1)
+        when = min(self.ledger.next_deadline(), slots.next_deadline(), look)
+        if when <= now or self._next_slot() is not None:
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
-            self._alarm.set(delay)
+            self._alarm.set(when - now)
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()
-        while self._can_start():
-            self._start(self.ledger.take(only_cut=self._paused))
+        while self._start_next():
             self._step_soon()
 
-    def _offload(
-        self,
-        work: Callable[[], Any],
-        then: Callable[[Any, Exception | None], None],
-        threads: ThreadPoolExecutor | None = None,
-    ) -> None:
+    def _start_next(self) -> bool:
+        slot = self._next_slot()
+        if slot is None:
+            return False
+        queue = self._queue
+        parts = queue.take_cut(slot.place) if self._paused else queue.take(slot.place)
+        if parts := self.ledger.admit(parts):
+            self._start(slot, parts)
+        return True
+
+    def _start_alone(self, job: Job) -> None:
+        job.taken = job.rows
+        self._start(self.slots.free[-1], [(job, 0, job.rows)])
+        self._plan_next_step()
+
+    def _start(self, slot: Slot, parts: list[Part[Job]]) -> None:
+        batch = self.slots.occupy(slot, parts)
+        self.relay.run(batch)
+        # Whatever can wait is done after the launch, while the GPU works.
+        self._last_batch_was_single = len(parts) == 1
+        has_graph = batch.shapes in self.slots.served.backend.graph_shapes
+        self.relay.meter.started(batch.size, batch.padded_size, has_graph)
+
+    def _offload(self, threads: Threads, work: Callable[[], Any], then: Then) -> None:
         def run() -> None:
             result, failure = None, None
             try:
                 result = work()
             except Exception as error:
                 failure = error
-            self.loop.call_from_thread(partial(self._guard, then, result, failure))
+            self.loop.call_from_thread(partial(self._guard, self._back, then, result, failure))
 
-        (threads or self._workers).submit(run)
+        threads.start(run)
 
-    def _perform(
-        self,
-        work: Callable[[], None],
-        then: Callable[[Batch, None, Exception | None], None],
-        batch: Batch,
-        *,
-        quick: bool,
-    ) -> None:
-        """Do `work` here if it is quick, or else in a thread. Pass `then` its error, if any."""
-        if not quick:
-            return self._offload(work, partial(then, batch))
-        try:
-            work()
-        except Exception as error:
-            return then(batch, None, error)
-        return then(batch, None, None)
-
-    # A batch's way through a slot
-
-    def _start(self, parts: list[Part[Job]]) -> None:
-        batch = Batch(parts, self._free.pop(), self._padding, self._output_names)
-        self._busy.add(batch)
-        for job, _, _ in parts:
-            job.readers += 1
-        self._perform(batch.stage, self._staged, batch, quick=batch.stages_quickly())
-        # Whatever can wait is done after the launch, while the GPU works.
-        self._last_batch_was_single = len(parts) == 1
-        self._batches += 1
-        self._graph_batches += batch.shapes in self._graph_shapes
-
-    def _staged(self, batch: Batch, _: None, error: Exception | None) -> None:
-        try:
-            if self._stopped:
-                return
-            if error is not None:
-                self._finish(batch, [error] * len(batch.parts))
-            else:
-                quick = batch.launch_is_quick()
-                self._perform(batch.launch, partial(self._launched, quick), batch, quick=quick)
-        finally:
-            for job, _start, _stop in batch.parts:
-                if not job.in_place:
-                    job.finish_reading()
-
-    def _launched(self, quick: bool, batch: Batch, _: None, error: Exception | None) -> None:
-        if self._stopped:
-            return
-        if error is not None:
-            self._recover(batch, error)
-        else:
-            self._watcher.add(batch)
-            if quick:
-                self._plan_next_step()
-            else:  # A slow launch may have outlasted the run, and on the CPU it is the run.
-                self._step_soon()
-
-    def _collect(self, batch: Batch) -> None:
-        outputs = batch.slot.outputs()
-        quick = sum([output.nbytes for output in outputs]) <= LARGE_ALLOCATION
-        self._perform(partial(batch.split, outputs), self._split, batch, quick=quick)
-
-    def _split(self, batch: Batch, _: None, error: Exception | None) -> None:
-        if self._stopped:
-            return
-        if error is not None:
-            self._recover(batch, error)
-        else:
-            self._finish(batch, [None] * len(batch.parts))
-
-    def _recover(self, batch: Batch, error: Exception) -> None:
-        self._offload(partial(recover, batch, error), partial(self._recovered, batch))
-
-    def _recovered(
-        self, batch: Batch, errors: list[Exception | None], lost: Exception | None
-    ) -> None:
-        if lost is not None:
-            raise lost
-        if not self._stopped:
-            self._finish(batch, errors)
-
-    def _finish(self, batch: Batch, errors: Sequence[Exception | None]) -> None:
-        if batch.in_place:
-            batch.finish_reading()
-        self._busy.remove(batch)
-        insort(self._free, batch.slot, key=self._place)
-        for (job, start, stop), error in zip(batch.parts, errors, strict=True):
-            job.unanswered -= stop - start
-            if error is not None:
-                self.ledger.end(job, for_caller(error))
-            elif not job.unanswered:
-                self.ledger.end(job, None)
-        if self._queue or self._paused:
-            self._step_soon()
+    def _back(self, then: Then, result: object, error: Exception | None) -> None:
+        then(result, error)
+        self._step_soon()

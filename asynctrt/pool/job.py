@@ -1,11 +1,12 @@
-"""The pool's record of one accepted request. It is touched only on the event loop."""
+"""The pool's record of one checked request. It is touched only on the event loop."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asynctrt.memory.pins import Lease
-from asynctrt.pool.checking import Checked
+from asynctrt.memory.pins import Lease, Pin
+from asynctrt.pool.layouts import Layout
 from asynctrt.pool.loop import Waiter, wake_all
+from asynctrt.pool.produced import Source
 from asynctrt.pool.selection import Selection
 from asynctrt.scheduling.queue import Ticket
 from asynctrt.spec import Shapes
@@ -15,79 +16,90 @@ class Job(Ticket):
     """Two facts about a job become true once each, in either order: `ended` and `consumed`."""
 
     __slots__ = (
-        "arrays",
-        "consumed",
-        "consumed_waiters",
+        "arrived",
+        "caller",
         "cut",
         "ended",
         "error",
+        "foreign",
         "in_place",
+        "layout",
         "leases",
         "on_end",
         "outputs",
+        "pins",
         "produced",
         "readers",
-        "routed",
         "selection",
+        "serial",
+        "sources",
+        "started",
         "unanswered",
         "waiters",
         "whole",
     )
     key: Shapes
+    serial: int
+    arrived: float
+    started: float  # Set only for a job that is cut across batches.
 
-    def __init__(
-        self, serial: int, checked: Checked, selection: Selection | None, priority: float
-    ) -> None:
-        key, rows, room, self.whole, self.cut = checked.layout
-        Ticket.__init__(self, serial, key, rows, room, priority)
-        self.arrays = checked.sources
-        self.in_place = checked.in_place
-        self.produced = checked.produced
-        self.selection = selection
-        self.routed = checked.in_place or (selection is not None and selection.routed)
-        self.leases: Sequence[Lease] = [Lease(pin) for pin in checked.pins] if checked.pins else ()
+    def __init__(self, sources: Sequence[Source], layout: Layout) -> None:
+        # This is on every request's path, so it spares itself the call to Ticket's own.
+        self.key, self.rows, self.room, self.whole, self.cut = self.layout = layout
+        self.sources = sources  # The data inputs, in the model's order.
+        self.unanswered = self.rows
+        self.taken = self.priority = 0
+        self.readers = 0  # Copies of the inputs that are under way.
+        self.place = None
+        self.foreign = False  # Whether some sources have yet to be converted.
+        self.in_place = False  # Whether a GPU reads some where they lie.
+        self.produced = False
+        self.pins: Sequence[Pin] = ()
+        self.leases: Sequence[Lease] = ()
+        self.selection: Selection | None = None
         self.outputs: dict[str, Any] = {}
         self.error: BaseException | None = None
-        self.unanswered = rows
-        self.readers = 0  # Copies of the inputs that are under way.
         self.ended = False
-        self.consumed = False
-        self.waiters: list[Waiter] = []
-        self.consumed_waiters: list[Waiter] = []
+        self.caller: Waiter | None = None  # The wait inside `infer`. Cancelling it cancels the job.
+        self.waiters: list[Waiter] | None = None  # A `Request`'s waits, for either fact.
         self.on_end: Callable[[], None] | None = None
+
+    @property
+    def consumed(self) -> bool:
+        return not self.readers and (self.ended or self.taken == self.rows)
 
     def end(self, error: BaseException | None) -> None:
         self.ended = True
         if error is not None:
             self.error = error
             self.outputs = {}
-            self._note_consumed()
+            self.readers += 1
+            self.finish_reading()
         else:
             if self.cut is not None:
                 self.outputs = self.cut.trim(self.outputs)
             if self.selection is not None:
                 self.outputs = self.selection.present(self.outputs)
-        wake_all(self.waiters)
+        if self.caller is not None and not self.caller.done():
+            self.caller.set_result(None)
+        if self.waiters:
+            wake_all(self.waiters)
         if self.on_end is not None:
             on_end, self.on_end = self.on_end, None
             on_end()
 
     def finish_reading(self) -> None:
         self.readers -= 1
-        self._note_consumed()
+        if not self.readers and (self.taken == self.rows or self.ended):
+            self.sources = ()
+            if self.leases:
+                for lease in self.leases:
+                    lease.end()
+                self.leases = self.pins = ()
+            if self.waiters:
+                wake_all(self.waiters)
 
     def answer(self) -> dict[str, Any]:
         if self.error is not None:
             raise self.error.with_traceback(None)
         return self.outputs
-
-    def _note_consumed(self) -> None:
-        if not self.readers and (self.ended or self.taken == self.rows):
-            self.consumed = True
-            self.arrays = ()
-            if self.leases:
-                for lease in self.leases:
-                    lease.end()
-                self.leases = ()
-            if self.consumed_waiters:
-                wake_all(self.consumed_waiters)

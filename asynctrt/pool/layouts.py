@@ -35,7 +35,7 @@ class Layouts:
         self._batching = batching
         self._max_rows = profiles.max_rows
         self._bucketing = bucketing
-        self._ties = _tied_axes(self._specs)
+        self._ties = tied_axes(self._specs)
         self.of = functools.lru_cache(_CACHED)(self._check)
 
     def _check(self, shapes: Shapes, values: Shapes = ()) -> Layout:
@@ -89,7 +89,7 @@ class Layouts:
         return f"rows are neither split nor padded, because batching is {self._batching}"
 
 
-def _tied_axes(specs: Sequence[InputSpec]) -> list[list[tuple[int, int]]]:
+def tied_axes(specs: Sequence[InputSpec]) -> list[list[tuple[int, int]]]:
     """Groups of (input, axis) that ONNX names alike, and TensorRT so requires to be equal."""
     groups: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
     for index, spec in enumerate(specs):

@@ -3,19 +3,19 @@
 import math
 from time import monotonic
 
-from asynctrt.errors import AsyncTRTError
-from asynctrt.pool.checking import Checked
+from asynctrt.errors import AsyncTRTError, RequestCancelledError
+from asynctrt.memory.pins import Lease
 from asynctrt.pool.job import Job
 from asynctrt.pool.loop import Waiter, wake_all
 from asynctrt.pool.recovery import for_caller
-from asynctrt.pool.selection import Selection
 from asynctrt.scheduling.heap import Heap
 from asynctrt.scheduling.queue import BatchQueue, Part
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.accepted = 0
+        self.accepted = self.answered = self.failed = self.cancelled = self.timed_out = 0
+        self.overloaded = self.invalid = 0  # These were never accepted.
         self.jobs: set[Job] = set()
         self.limited: set[Job] = set()  # Those that wait and count against max_queue.
         self.converting: set[Job] = set()  # Those that wait for a thread before they can queue.
@@ -23,28 +23,36 @@ class Ledger:
         self.emptied: list[Waiter] = []
         self._deadlines: Heap[Job] = Heap()
 
-    def accept(
-        self, checked: Checked, selection: Selection | None, priority: float, timeout: float | None
-    ) -> Job:
-        self.accepted += 1
-        job = Job(self.accepted, checked, selection, priority)
+    def accept(self, job: Job, timeout: float | None) -> None:
+        job.serial = self.accepted = self.accepted + 1
+        job.arrived = monotonic()
         self.jobs.add(job)
+        if job.pins:
+            job.leases = [Lease(pin) for pin in job.pins]
         if timeout is not None:
-            self._deadlines.push(monotonic() + timeout, job.serial, job)
-        return job
+            self._deadlines.push(job.arrived + timeout, job.serial, job)
 
-    def take(self, *, only_cut: bool) -> list[Part[Job]]:
-        parts = self.queue.take_cut() if only_cut else self.queue.take()
+    def admit(self, parts: list[Part[Job]]) -> list[Part[Job]]:
+        """Those of the parts taken from the queue that are still wanted.
+
+        A task learns that it was cancelled only at its next turn, but its wait shows it at once.
+        """
         if self.limited:
-            self.limited.difference_update(job for job, _, stop in parts if stop == job.rows)
-        return parts
+            self.limited.difference_update([job for job, _, stop in parts if stop == job.rows])
+        gone = [job for job, _, _ in parts if job.caller is not None and job.caller.done()]
+        for job in gone:
+            self.end(job, RequestCancelledError())
+        return [part for part in parts if not part[0].ended] if gone else parts
 
     def end(self, job: Job, error: BaseException | None) -> bool:
         """End a job, unless it has ended. Rows of it that are in a slot run on, unseen."""
         if job.ended:
             return False
         self.jobs.remove(job)
-        if error is not None:
+        if error is None:
+            self.answered += 1
+        else:
+            self._count(error)
             self.queue.discard(job)
             self.limited.discard(job)
             self.converting.discard(job)
@@ -63,6 +71,14 @@ class Ledger:
         return self._deadlines.first()[0] if self._deadlines.items else math.inf
 
     def expire(self) -> None:
-        while self.next_deadline() <= monotonic():
+        while self._deadlines.items and self.next_deadline() <= monotonic():
             _, job = self._deadlines.first()
             self.end(job, TimeoutError("the request was not answered within its timeout"))
+
+    def _count(self, error: BaseException) -> None:
+        if isinstance(error, RequestCancelledError):
+            self.cancelled += 1
+        elif isinstance(error, TimeoutError):
+            self.timed_out += 1
+        else:
+            self.failed += 1

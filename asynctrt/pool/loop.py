@@ -5,19 +5,23 @@ The dispatcher runs as callbacks and not as a task, because nothing can cancel a
 
 import asyncio
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Protocol, TypeAlias
+from functools import partial
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint
 
 Callback: TypeAlias = Callable[[], None]
+T = TypeVar("T")
 
 
 class Waiter(Protocol):
     """One task's wait for one wake-up: the part of asyncio.Future that the pool uses."""
 
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Whether it has been woken, or its wait has been cancelled."""
 
     def set_result(self, result: None, /) -> None: ...
 
@@ -25,7 +29,8 @@ class Waiter(Protocol):
 
 
 class Loop(Protocol):
-    def waiter(self) -> Waiter: ...
+    @property
+    def waiter(self) -> Callable[[], Waiter]: ...
 
     def call_soon(self, callback: Callback, /) -> None: ...
 
@@ -44,7 +49,7 @@ def current_loop() -> Loop:
 
 def wake_all(waiters: list[Waiter]) -> None:
     for waiter in waiters:
-        if not waiter.done():  # A cancelled asyncio waiter is done already.
+        if not waiter.done():
             waiter.set_result(None)
 
 
@@ -61,12 +66,18 @@ async def wait_until(loop: Loop, waiters: list[Waiter], condition: Callable[[], 
             waiters.remove(waiter)
 
 
+async def result_of(loop: Loop, future: Future[T]) -> T:
+    """Cancelling this wait leaves the thread's work running."""
+    waiter = loop.waiter()
+    future.add_done_callback(lambda _: loop.call_from_thread(partial(wake_all, [waiter])))
+    await waiter
+    return future.result()
+
+
 class _AsyncioLoop:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-
-    def waiter(self) -> Waiter:
-        return self._loop.create_future()
+        self.waiter: Callable[[], Waiter] = self._loop.create_future
 
     def call_soon(self, callback: Callback, /) -> None:
         self._loop.call_soon(callback)
@@ -89,9 +100,7 @@ class _TrioLoop:
 
         self._trio = trio
         self._token = trio.lowlevel.current_trio_token()
-
-    def waiter(self) -> Waiter:
-        return _TrioWaiter(self._trio.Event())
+        self.waiter: Callable[[], Waiter] = partial(_TrioWaiter, trio.lowlevel)
 
     def call_soon(self, callback: Callback, /) -> None:
         self.call_from_thread(callback)
@@ -120,16 +129,26 @@ class _TrioLoop:
 
 
 class _TrioWaiter:
-    __slots__ = ("_event",)
+    __slots__ = ("_done", "_lowlevel", "_task")
 
-    def __init__(self, event: Any) -> None:
-        self._event = event
+    def __init__(self, lowlevel: Any) -> None:
+        self._lowlevel = lowlevel
+        self._done = False
+        self._task = None
 
     def done(self) -> bool:
-        return bool(self._event.is_set())
+        return self._done
 
     def set_result(self, result: None, /) -> None:
-        self._event.set()
+        self._done = True
+        if self._task is not None:
+            self._lowlevel.reschedule(self._task)
 
     def __await__(self) -> Generator[Any, None, None]:
-        yield from self._event.wait().__await__()
+        if not self._done:
+            self._task = self._lowlevel.current_task()
+            yield from self._lowlevel.wait_task_rescheduled(self._abort).__await__()
+
+    def _abort(self, _: object) -> Any:
+        self._done, self._task = True, None
+        return self._lowlevel.Abort.SUCCEEDED

@@ -164,15 +164,18 @@ class Results:
 
     async def _submit(self, index: int, inputs: Inputs) -> None:
         try:
-            checked = await self._snapshots.take(self._checker.check(inputs))
+            job = self._checker.check(inputs)
+            await self._snapshots.take(job)
         except InputError as error:
+            self._dispatcher.ledger.invalid += 1
             if not self._stopped:
                 self._add(_Item(index, 1, error))
             return
         if not self._stopped:
             self._dispatcher.check_open()
-            job = self._dispatcher.submit(checked, self._selection, limited=False)
-            self._add(_Item(index, min(checked.layout.rows, self._max_rows), job))
+            self._checker.select(job, self._selection)
+            self._dispatcher.submit(job, limited=False)
+            self._add(_Item(index, min(job.rows, self._max_rows), job))
 
     def _add(self, item: _Item) -> None:
         self._items[item.index] = item

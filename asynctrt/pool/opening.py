@@ -1,47 +1,45 @@
-"""Opening and closing a pool. Both block, so both run in a thread that outlives cancellation."""
+"""`open_pool`. Loading and freeing block, so they run in a thread that outlives cancellation."""
 
-import traceback
-from collections.abc import AsyncIterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import logging
+import math
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
-from typing import TypeAlias, TypeVar
 
 import anyio
 
-from asynctrt.backends.choice import load_backend
-from asynctrt.backends.options import Options
-from asynctrt.backends.protocol import Backend
 from asynctrt.backends.source import Model
-from asynctrt.errors import PoolClosedError
-from asynctrt.memory import reclaim
-from asynctrt.pool.bucketing import Bucketing
+from asynctrt.pool import process
+from asynctrt.pool.closing import close
 from asynctrt.pool.dispatcher import Dispatcher
-from asynctrt.pool.independence import decide_batching
-from asynctrt.pool.layouts import Layouts
-from asynctrt.pool.loop import Loop, current_loop, wake_all
+from asynctrt.pool.loop import current_loop, result_of
 from asynctrt.pool.options import (
     CacheOption,
     PluginsOption,
     ProfilesOption,
     ShapesOption,
     check_count,
+    check_devices,
     check_flag,
     check_options,
+    check_seconds,
 )
 from asynctrt.pool.pool import Pool
-from asynctrt.scheduling.padding import Padding
-from asynctrt.spec import Buckets, Decision
+from asynctrt.pool.serving import Loader, Served
+from asynctrt.pool.threads import Threads
+from asynctrt.pool.tracing import Tracer
+from asynctrt.spec import Buckets
 
-Loaded: TypeAlias = tuple[Backend, Decision, Bucketing | None]
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+# A launch may include TensorRT-RTX's compiling, for some seconds. On the CPU it may take any time.
+GPU_WATCHDOG = 120.0
 
 
 @asynccontextmanager
 async def open_pool(
     model: Model,
     *,
-    device: str = "auto",
+    device: str | Sequence[str] = "auto",
     streams: int | None = None,
     max_batch: int | None = None,
     shapes: ShapesOption | None = None,
@@ -58,16 +56,21 @@ async def open_pool(
     allow_engine_code: bool = False,
     cache: CacheOption = True,
     progress: bool = False,
+    grace: float | None = None,
+    watchdog: float | None = None,
+    nvtx: bool = False,
 ) -> AsyncIterator[Pool]:
     """Load a model, allocate its slots and warm them up; or fail and leave nothing behind.
 
-    Leaving the block normally finishes the accepted requests. Leaving it by an exception or a
-    cancellation fails them with `PoolClosedError`. Either way, everything is then freed.
+    Leaving the block normally finishes the accepted requests, within `grace`. Leaving it by an
+    exception or a cancellation fails them with `PoolClosedError`. Either way, everything is then
+    freed, unless a launch never ends: that raises `DeviceError`.
 
     Args:
         model: An ONNX model or a TensorRT engine, as a path or bytes.
         device: "cuda", "cuda:1", "cpu", or "auto": the GPU, or the CPU where there is none.
-        streams: How many batches run at once. The default is 4 on a GPU and 2 on the CPU.
+            A list of GPUs loads the model on each, and one queue feeds them all.
+        streams: How many batches run at once on each device: by default 4, or 2 on the CPU.
         max_batch: The most rows in one launch. The default is the model's limit, or else 32.
         shapes: `(min, max)` or `(min, opt, max)` shapes for each input with free axes.
         batching: Whether requests may be merged, split and padded. None finds out by a check.
@@ -83,9 +86,14 @@ async def open_pool(
         allow_engine_code: Whether to run host code that an engine carries.
         cache: Whether to keep built engines in the user's cache, or a folder to keep them in.
         progress: Whether to show the build's progress on standard error.
+        grace: The seconds for which closing lets accepted requests finish. None sets no limit.
+        watchdog: The seconds after which a launch counts as stuck. The default is 120 on a GPU,
+            and no limit on the CPU.
+        nvtx: Whether to mark each batch's phases with NVTX ranges.
     """
+    devices = check_devices(device)
     options = check_options(
-        device=device,
+        device=devices[0],
         streams=streams,
         max_batch=max_batch,
         shapes=shapes,
@@ -103,60 +111,44 @@ async def open_pool(
     check_flag("progress", progress)
     batching = None if batching is None else check_flag("batching", batching)
     max_queue = check_count("max_queue", max_queue, least=0)
+    grace = check_seconds("grace", grace, zero=True)
+    watchdog = check_seconds("watchdog", watchdog)
+    check_flag("nvtx", nvtx)
+
+    def load() -> tuple[Served, Tracer | None]:
+        tracer = Tracer() if nvtx else None
+        with options.progress.shown(progress):
+            return loader.load(model, options), tracer
 
     loop = current_loop()
-    thread = ThreadPoolExecutor(1, "asynctrt-open")
-    loading = thread.submit(_load, model, options, batching, progress)
-    dispatcher = None
+    loader = Loader(options, devices, batching)
+    thread = Threads(1, "asynctrt-open")
+    loading = thread.submit(load)
     try:
-        backend, decision, bucketing = await _result(loop, loading)
-        ranges = backend.profiles
-        captured = backend.graph_shapes if decision else ()
-        padding = Padding(len(ranges.data), ranges.row_ranges, captured)
-        dispatcher = Dispatcher(loop, backend, padding, max_queue)
-        layouts = Layouts(ranges, decision, bucketing)
-        yield Pool(dispatcher, backend, layouts, decision)
-        await dispatcher.drain()
-    finally:
+        served, tracer = await result_of(loop, loading)
+        watchdog = watchdog or (GPU_WATCHDOG if served.backend.gpu else math.inf)
+        dispatcher = Dispatcher(loop, served, max_queue, watchdog, tracer)
+    except BaseException:
         options.progress.stop.set()
-        if dispatcher is not None:
-            dispatcher.stop(PoolClosedError("the pool is closed"))
-        unloading = thread.submit(_unload, loading, dispatcher)
-        thread.shutdown(wait=False)
+        unloading = thread.submit(loader.unload)
+        thread.close()
         # A build may take seconds to notice that it should stop, so a cancelled open does not wait.
         if loading.done():
             with anyio.CancelScope(shield=True):
-                await _result(loop, unloading)
-
-
-def _load(model: Model, options: Options, batching: bool | None, progress: bool) -> Loaded:
-    backend = None
-    try:
-        with options.progress.shown(progress):
-            backend = load_backend(model, options)
-            bucketing = Bucketing(backend, options.buckets) if options.buckets else None
-            return backend, decide_batching(backend, batching), bucketing
-    except BaseException as error:
-        # Whoever keeps the error must not keep a builder, an engine or a view of a buffer.
-        traceback.clear_frames(error.__traceback__)
-        if backend is not None:
-            backend.close()
-        reclaim.flush()
+                await result_of(loop, unloading)
         raise
 
-
-def _unload(loading: Future[Loaded], dispatcher: Dispatcher | None) -> None:
-    if dispatcher is not None:
-        dispatcher.join()
-    if loading.exception() is None:
-        backend, _, _ = loading.result()
-        backend.close()
-        if backend.gpu is not None:
-            reclaim.flush()
-
-
-async def _result(loop: Loop, future: Future[T]) -> T:
-    waiter = loop.waiter()
-    future.add_done_callback(lambda _: loop.call_from_thread(partial(wake_all, [waiter])))
-    await waiter
-    return future.result()
+    process.open_pools.add(dispatcher)
+    try:
+        pool = Pool(dispatcher, loader)
+        logger.info("opened %s", repr(pool))
+        yield pool
+        if not dispatcher.disowned:
+            with anyio.move_on_after(grace):
+                await dispatcher.drain()
+    except BaseException as error:
+        if abandoned := await close(dispatcher, loader, thread):
+            error.add_note(str(abandoned))
+        raise
+    if abandoned := await close(dispatcher, loader, thread):
+        raise abandoned

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -67,6 +68,27 @@ def check_device(device: object) -> str:
     if isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         return device
     raise InputError(f"device must be 'auto', 'cpu', 'cuda' or one such as 'cuda:1': {device!r}")
+
+
+def check_devices(given: object) -> list[str]:
+    if not isinstance(given, list | tuple):
+        return [check_device(given)]
+    devices = [check_device(device) for device in given]
+    if not devices or (len(devices) > 1 and not all(d.startswith("cuda") for d in devices)):
+        raise InputError(f"a list for device must name GPUs, as ['cuda:0', 'cuda:1']: {given!r}")
+    return devices
+
+
+def check_seconds(name: str, value: Any, *, zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not (float(value) > 0 or (zero and not value))
+    ):
+        raise InputError(f"{name} must be None or a positive number of seconds, not {value!r}")
+    return float(value)
 
 
 def check_count(name: str, value: Any, *, least: int = 1) -> int | None:

@@ -10,19 +10,25 @@ from typing import Any, Literal, TypeAlias, overload
 from anyio.lowlevel import checkpoint
 
 from asynctrt.backends.protocol import Backend
-from asynctrt.errors import InputError, PoolClosedError, RequestCancelledError
+from asynctrt.backends.source import Model
+from asynctrt.errors import InputError, RequestCancelledError
 from asynctrt.memory.tensor import Tensor
 from asynctrt.pool import describing
 from asynctrt.pool.batch import LARGE_ALLOCATION, copy_cost
+from asynctrt.pool.changes import Changes
 from asynctrt.pool.checking import Checker, Inputs
 from asynctrt.pool.dispatcher import Dispatcher
+from asynctrt.pool.health import Health
 from asynctrt.pool.job import Job
 from asynctrt.pool.layouts import Layouts
 from asynctrt.pool.mapping import Results, running
-from asynctrt.pool.refitting import Refits, Weights
+from asynctrt.pool.refitting import Refit, Weights
+from asynctrt.pool.reporting import snapshot
 from asynctrt.pool.request import Request
 from asynctrt.pool.selection import Names, Selector
+from asynctrt.pool.serving import Loader
 from asynctrt.pool.statistics import Statistics
+from asynctrt.pool.swapping import Swap
 from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
 
 Outputs: TypeAlias = dict[str, Array]
@@ -35,24 +41,23 @@ _BATCHES_PER_SLOT = 2
 class Pool:
     """A model ready to serve. `open_pool` makes one."""
 
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        backend: Backend,
-        layouts: Layouts,
-        batching: Decision,
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, loader: Loader) -> None:
         self._dispatcher = dispatcher
-        self._backend = backend
-        self._batching = batching
+        self._loader = loader
+        self._original = served = dispatcher.slots.served  # A swap keeps its interface.
+        backend = served.backend
         self._max_batch = backend.profiles.max_rows
-        self._streams = len(backend.slots)
-        self._gpus = [backend.gpu] if backend.gpu else []
+        self._gpus = list(backend.gpus)
+        layouts = Layouts(backend.profiles, served.batching, served.bucketing)
         self._checker = Checker(backend.profiles, layouts, self._gpus)
-        self._refits = Refits(dispatcher, backend)
+        self._changes = Changes(dispatcher)
         self._inputs = MappingProxyType({spec.name: spec for spec in backend.profiles.inputs})
         self._outputs = MappingProxyType({spec.name: spec for spec in backend.outputs})
         self._selector = Selector(list(self._outputs), on_gpu=backend.gpu is not None)
+
+    @property
+    def _backend(self) -> Backend:
+        return self._dispatcher.slots.served.backend
 
     @property
     def inputs(self) -> Mapping[str, InputSpec]:
@@ -67,7 +72,7 @@ class Pool:
     @property
     def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
         """The inputs, as each optimization profile takes them. `inputs` spans them all."""
-        profiles = self._backend.profiles
+        profiles = self._original.backend.profiles
         return tuple(MappingProxyType({spec.name: spec for spec in p.inputs}) for p in profiles)
 
     @property
@@ -77,8 +82,13 @@ class Pool:
 
     @property
     def device(self) -> str:
-        """Where the model runs, such as "cuda:0" or "cpu"."""
+        """Where the model runs, such as "cuda:0" or "cpu". Of several GPUs, the first."""
         return self._backend.device
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Every device that the model runs on."""
+        return tuple(map(str, self._gpus)) or (self.device,)
 
     @property
     def device_name(self) -> str:
@@ -87,8 +97,8 @@ class Pool:
 
     @property
     def streams(self) -> int:
-        """How many batches can run at once."""
-        return self._streams
+        """How many batches can run at once, on each device."""
+        return self._backend.memory.streams
 
     @property
     def max_batch(self) -> int:
@@ -98,7 +108,7 @@ class Pool:
     @property
     def batching(self) -> Decision:
         """Whether requests are merged, split and padded, and why."""
-        return self._batching
+        return self._original.batching
 
     @property
     def graphs(self) -> Decision:
@@ -107,8 +117,13 @@ class Pool:
 
     @property
     def memory(self) -> MemoryPlan:
-        """What the pool holds on its device. Print it for a table."""
+        """What the pool holds on each device. Print it for a table."""
         return self._backend.memory
+
+    @property
+    def health(self) -> Health:
+        """True while the pool can serve; otherwise it says why not. Any thread may read it."""
+        return self._dispatcher.health()
 
     @overload
     async def infer(
@@ -163,14 +178,13 @@ class Pool:
         if job.ended:  # Its launch failed at once.
             await checkpoint()
             return job.answer()
-        waiter = self._dispatcher.loop.waiter()
-        job.waiters.append(waiter)
+        waiter = job.caller = self._dispatcher.loop.waiter()
         try:
             await waiter
         except BaseException:
             self._dispatcher.ledger.end(job, RequestCancelledError())
             raise
-        return job.answer()
+        return job.outputs if job.error is None else job.answer()
 
     def submit(
         self,
@@ -246,7 +260,7 @@ class Pool:
             self._checker,
             self._selector.select(outputs, on_device),
             max_rows=self._max_batch,
-            window=_BATCHES_PER_SLOT * self._streams * self._max_batch,
+            window=_BATCHES_PER_SLOT * len(self._backend.slots) * self._max_batch,
             ordered=ordered,
             return_exceptions=return_exceptions,
         )
@@ -258,21 +272,32 @@ class Pool:
         `weights` maps names to arrays or tensors, or is the path of a safetensors file. The pool
         must have been opened, or its engine built, with `refittable=True`.
         """
-        await self._refits.run(weights)
+        self._dispatcher.check_open()
+        await self._changes.run(Refit(self._dispatcher, weights))
+
+    async def swap(self, model: Model) -> None:
+        """Replace the model under load. Each request is answered wholly by the old or the new.
+
+        The new one is loaded beside the old, with the pool's options, and must take every request
+        that the pool does. If that fails, the old one serves on. When this returns, the old one
+        has finished its batches and has been freed.
+        """
+        self._dispatcher.check_open()
+        await self._changes.run(Swap(self._dispatcher, self._loader, model, self._original))
 
     def statistics(self) -> Statistics:
-        """A snapshot of the counters. It still works after the pool has closed."""
-        return self._dispatcher.statistics()
+        """A snapshot of the counters. It works from any thread, and after the pool has closed."""
+        return snapshot(self._dispatcher, self._max_batch)
 
     def __repr__(self) -> str:
-        refusal = self._dispatcher.refusal
-        if refusal is None:
+        if health := self.health:
             now = self.statistics()
             state = f"{now.in_flight} in flight, {now.queued} queued"
         else:
-            state = "closed" if isinstance(refusal, PoolClosedError) else "broken"
+            state = health.state
+        devices = ", ".join(self.devices)
         return (
-            f"<Pool on {self.device}: {self.streams} streams, max_batch={self.max_batch}, "
+            f"<Pool on {devices}: {self.streams} streams, max_batch={self.max_batch}, "
             f"batching {'on' if self.batching else 'off'}, "
             f"graphs {'on' if self.graphs else 'off'}, {state}>"
         )
@@ -296,25 +321,28 @@ class Pool:
         outputs: Names | None,
         on_device: bool | Names,
     ) -> Job:
-        self._dispatcher.check_open()
-        if timeout is not None:
-            timeout = _number("timeout", timeout)
-        if type(priority) is not int:
-            priority = _number("priority", priority)
-        selection = self._selector.select(outputs, on_device)
-        checked = self._checker.check(inputs)
-        convert = None
-        if checked.foreign:
-            if copy_cost(checked.sources) > LARGE_ALLOCATION:
-                convert = self._checker.convert
-            else:
-                checked.sources = self._checker.convert(checked.sources)
-        return self._dispatcher.submit(
-            checked, selection, priority=priority, timeout=timeout, convert=convert
-        )
+        dispatcher, convert = self._dispatcher, None
+        dispatcher.check_open()
+        try:
+            if timeout is not None:
+                timeout = _number("timeout", timeout)
+            job = self._checker.check(inputs)
+            job.priority = priority if type(priority) is int else _number("priority", priority)
+            if outputs is not None or on_device is not False:
+                self._checker.select(job, self._selector.select(outputs, on_device))
+            if job.foreign:
+                if copy_cost(job.sources) > LARGE_ALLOCATION:
+                    convert = self._checker.convert
+                else:
+                    job.sources = self._checker.convert(job.sources)
+        except InputError:
+            dispatcher.ledger.invalid += 1
+            raise
+        dispatcher.submit(job, timeout, convert)
+        return job
 
 
 def _number(name: str, value: object) -> float:
-    if not isinstance(value, Real) or math.isnan(value):
+    if not (type(value) is float or isinstance(value, Real)) or math.isnan(value):
         raise InputError(f"{name} must be a number, not {value!r}")
     return float(value)

@@ -1,27 +1,19 @@
-"""`Pool.refit`: prepare while the pool runs, let it come to rest, apply, and go on.
-
-Like a batch, a refit is carried by callbacks, so that no caller's `await` can leave the pool
-paused.
-"""
+"""`Pool.refit`: prepare while the pool runs, let it come to rest, apply, and go on."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from asynctrt.backends.protocol import Backend
-from asynctrt.errors import AsyncTRTError, InputError
+from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import BY_NAME
 from asynctrt.memory.importing import borrow_from_gpu
 from asynctrt.memory.tensor import Tensor, wrap
+from asynctrt.pool.changes import Change
 from asynctrt.pool.dispatcher import Dispatcher
-from asynctrt.pool.loop import Waiter, wait_until, wake_all
-from asynctrt.pool.recovery import for_caller
 from asynctrt.spec import Array
 
 Weights: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
@@ -40,75 +32,40 @@ _SAFETENSORS_DTYPES = {
 }
 
 
-@dataclass(eq=False)
-class _Refit:
-    weights: Any
-    ended: bool = False
-    error: AsyncTRTError | None = None
-    waiters: list[Waiter] = field(default_factory=list)
+class Refit(Change):
+    def __init__(self, dispatcher: Dispatcher, weights: Weights) -> None:
+        super().__init__(dispatcher)
+        self._weights = _borrowed(weights)
+
+    def begin(self, give_way: Callable[[], None]) -> None:
+        self._give_way = give_way
+        backend, weights = self.dispatcher.slots.served.backend, self._weights
+        self.dispatcher.in_background(lambda: backend.prepare_refit(_read(weights)), self._prepared)
 
     def end(self, error: BaseException | None) -> None:
-        if not self.ended:
-            self.ended, self.weights = True, None
-            self.error = None if error is None else for_caller(error)
-            wake_all(self.waiters)
+        super().end(error)
+        self._weights = None
 
-
-class Refits:
-    """They take turns, in the order of the calls, so that each builds on the last."""
-
-    def __init__(self, dispatcher: Dispatcher, backend: Backend) -> None:
-        self._dispatcher = dispatcher
-        self._backend = backend
-        self._line: deque[_Refit] = deque()
-        dispatcher.on_stop.append(self._fail_all)
-
-    async def run(self, weights: Weights) -> None:
-        self._dispatcher.check_open()
-        refit = _Refit(_borrowed(weights))
-        self._line.append(refit)
-        if len(self._line) == 1:
-            self._begin()
-        try:
-            await wait_until(self._dispatcher.loop, refit.waiters, lambda: refit.ended)
-        finally:
-            refit.end(None)  # If the caller has gone, a refit that has not been applied is dropped.
-        if refit.error is not None:
-            raise refit.error
-
-    def _begin(self) -> None:
-        while self._line and self._line[0].ended:
-            self._line.popleft()
-        if self._line:
-            refit, weights = self._line[0], self._line[0].weights
-            self._dispatcher.in_background(
-                lambda: self._backend.prepare_refit(_read(weights)), partial(self._prepared, refit)
-            )
-
-    def _prepared(self, refit: _Refit, apply: Callable[[], None], error: Exception | None) -> None:
+    def _prepared(self, apply: Callable[[], None], error: Exception | None) -> None:
         if error is not None:
-            refit.end(error)
-        if refit.ended:
-            self._begin()
+            self.end(error)
+        if self.ended:
+            self._give_way()
         else:
-            self._dispatcher.pause(partial(self._at_rest, refit, apply))
+            self.dispatcher.pause(partial(self._at_rest, apply), until_idle=True)
 
-    def _at_rest(self, refit: _Refit, apply: Callable[[], None]) -> None:
-        if refit.ended:
-            self._applied(refit, None, None)
+    def _at_rest(self, apply: Callable[[], None]) -> None:
+        if self.ended:
+            self._applied(None, None)
         else:
-            self._dispatcher.in_background(apply, partial(self._applied, refit))
+            self.dispatcher.in_background(apply, self._applied)
 
-    def _applied(self, refit: _Refit, _: None, error: Exception | None) -> None:
+    def _applied(self, _: None, error: Exception | None) -> None:
         if error is not None:
             raise error  # The weights may be a mixture, so this breaks the pool.
-        refit.end(None)
-        self._dispatcher.resume()
-        self._begin()
-
-    def _fail_all(self, reason: AsyncTRTError) -> None:
-        while self._line:
-            self._line.popleft().end(reason)
+        self.end(None)
+        self.dispatcher.resume()
+        self._give_way()
 
 
 def _borrowed(weights: Any) -> Any:

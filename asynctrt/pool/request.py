@@ -1,5 +1,6 @@
 """A caller's ticket for a submitted request."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from asynctrt.errors import RequestCancelledError
@@ -21,19 +22,25 @@ class Request:
         """Wait for the outputs. Cancelling this wait leaves the request running."""
         job = self._job
         self._dispatcher.check_thread()
-        await wait_until(self._dispatcher.loop, job.waiters, lambda: job.ended)
+        await self._wait(lambda: job.ended)
         return job.answer()
 
     async def consumed(self) -> None:
         """Wait until the inputs are no longer read, whether the request succeeds or not."""
         job = self._job
         self._dispatcher.check_thread()
-        await wait_until(self._dispatcher.loop, job.consumed_waiters, lambda: job.consumed)
+        await self._wait(lambda: job.consumed)
 
     def cancel(self) -> bool:
         """End the request with `RequestCancelledError`. Returns False if it had already ended."""
         self._dispatcher.check_thread()
         return self._dispatcher.ledger.end(self._job, RequestCancelledError("cancel() was called"))
+
+    def _wait(self, condition: Callable[[], bool]) -> Awaitable[None]:
+        job = self._job
+        if job.waiters is None:
+            job.waiters = []
+        return wait_until(self._dispatcher.loop, job.waiters, condition)
 
     def __repr__(self) -> str:
         job = self._job

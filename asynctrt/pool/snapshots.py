@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import anyio
 import numpy as np
 
+from asynctrt.cuda.device import Device
 from asynctrt.memory import blocks, operations, reclaim
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream
 from asynctrt.pool.batch import LARGE_ALLOCATION, copy_cost
-from asynctrt.pool.checking import Checked, Checker
+from asynctrt.pool.checking import Checker
+from asynctrt.pool.job import Job
 from asynctrt.pool.produced import Produced, Source
 from asynctrt.pool.routing import LARGE_KEEP
 
@@ -17,26 +19,33 @@ from asynctrt.pool.routing import LARGE_KEEP
 class Snapshots:
     def __init__(self, checker: Checker) -> None:
         self._checker = checker
-        self._stream: Stream | None = None
+        self._streams: dict[Device, Stream] = {}
 
-    async def take(self, checked: Checked) -> Checked:
+    async def take(self, job: Job) -> None:
         """The originals are no longer read once this returns."""
-        sources = checked.sources
-        if checked.produced:
+        sources = job.sources
+        in_regions = job.in_place and any(type(source) is Region for source in sources)
+        if job.produced:
             sources = [await s.snapshot() if isinstance(s, Produced) else s for s in sources]
+            job.produced = any(isinstance(source, Produced) for source in sources)
         if copy_cost(sources) > LARGE_ALLOCATION:
             sources = await anyio.to_thread.run_sync(self._checker.convert, sources, True)
         else:
             sources = self._checker.convert(sources, True)
-        if any(type(source) is Region for source in checked.sources):
-            sources = await self._copy_on_the_gpu(sources)
-        in_place = checked.in_place and not all(isinstance(s, np.ndarray) for s in sources)
-        produced = checked.produced and any(isinstance(s, Produced) for s in sources)
-        return Checked(sources, checked.layout, in_place=in_place, produced=produced)
+        if job.in_place:
+            job.place = self._checker.place(sources)
+            if in_regions:
+                gpus = self._checker.gpus
+                gpu = next((g for g in gpus if g.ordinal == job.place), self._checker.any_gpu())
+                sources = await self._copy_on(gpu, sources)
+                job.place = self._checker.place(sources)
+            job.in_place = not all(isinstance(source, np.ndarray) for source in sources)
+        job.sources, job.pins = sources, ()
 
-    async def _copy_on_the_gpu(self, sources: Sequence[Source]) -> list[Source]:
-        gpu = self._checker.gpus[0]
-        stream = self._stream = self._stream or await anyio.to_thread.run_sync(Stream, str(gpu))
+    async def _copy_on(self, gpu: Device, sources: Sequence[Source]) -> list[Source]:
+        if gpu not in self._streams:
+            self._streams[gpu] = await anyio.to_thread.run_sync(Stream, str(gpu))
+        stream = self._streams[gpu]
 
         def copy() -> list[Source]:
             return [operations.clone(s, gpu, stream) if type(s) is Region else s for s in sources]

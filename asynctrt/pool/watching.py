@@ -1,7 +1,6 @@
 """Looking at running batches: for their end, and for the moment their inputs have been read."""
 
 import math
-from collections.abc import Iterator
 from time import monotonic
 
 from asynctrt.pool.batch import Batch
@@ -24,8 +23,9 @@ class Watcher:
         if batch.in_place:
             self._reading[batch] = self._pacer.watch((*kind, "reading"), now)
 
-    def ended(self, *, alone: bool, may_spin: bool) -> Iterator[Batch]:
-        """Yield the batches that have ended. Those that are past their inputs release them."""
+    def ended(self, *, alone: bool, may_spin: bool) -> list[Batch]:
+        """The batches that have ended. Those that are past their inputs release them."""
+        ended = []
         for batch, watch in list(self._reading.items()):
             now = monotonic()
             if batch.slot.has_read_inputs():
@@ -37,8 +37,9 @@ class Watcher:
             if _look(batch, watch, alone, may_spin and not self._reading):
                 del self.running[batch]
                 self._reading.pop(batch, None)
-                yield batch
                 self._pacer.finish(watch)
+                ended.append(batch)
+        return ended
 
     def next_look(self, *, alone: bool) -> float:
         when = math.inf

@@ -42,7 +42,7 @@ def open_pool(target):
 @pytest.fixture
 async def backend(monkeypatch):
     stepped = SteppedBackend()
-    monkeypatch.setattr("asynctrt.pool.opening.load_backend", stepped.load)
+    monkeypatch.setattr("asynctrt.pool.serving.load_backend", stepped.load)
     return stepped
 
 

@@ -20,7 +20,7 @@ def test_the_public_names():
     }
     others = {"Decision", "InputSpec", "Pool", "Request", "Statistics", "TensorSpec", "open_pool"}
     others |= {"MemoryPlan", "Stream", "Tensor", "pinned", "pinned_empty", "synchronize"}
-    others |= {"Buckets", "build"}
+    others |= {"Buckets", "build", "Health", "Timing"}
     assert set(asynctrt.__all__) == {f"{name}Error" for name in errors} | others
     assert all(issubclass(getattr(asynctrt, f"{n}Error"), asynctrt.AsyncTRTError) for n in errors)
     assert issubclass(asynctrt.InputError, ValueError)
@@ -28,7 +28,7 @@ def test_the_public_names():
     assert public(asynctrt.Pool) == {
         *("infer", "submit", "map", "statistics", "inputs", "outputs"),
         *("device", "device_name", "streams", "max_batch", "batching", "graphs", "memory"),
-        *("profiles", "metadata", "refit"),
+        *("profiles", "metadata", "refit", "swap", "health", "devices"),
     }
     assert public(asynctrt.Stream) == {"device", "handle", "synchronize"}
     assert public(asynctrt.Tensor) == {

@@ -1,10 +1,18 @@
 """The scheduler against a plain list that follows the same rules."""
 
+import math
+import random
+import sys
+from collections import Counter
+
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from asynctrt.scheduling.queue import OLDEST_EVERY, BatchQueue, Ticket
+
+PLACES = st.sampled_from([0, 1])
 
 
 class Scheduling(RuleBasedStateMachine):
@@ -13,15 +21,22 @@ class Scheduling(RuleBasedStateMachine):
         self.room = {"a": max_rows, "b": max_rows, "c": 2}
         self.queue = BatchQueue()
         self.tickets = []
-        self.left = {}  # The rows that each waiting ticket has yet to be given.
-        self.batches = 0
+        self.left = {}  # The rows that each waiting ticket has yet to be given, the oldest first.
+        self.batches = Counter()
 
-    @rule(key=st.sampled_from("abc"), rows=st.integers(1, 9), priority=st.integers(-1, 1))
-    def add(self, key, rows, priority):
-        ticket = Ticket(len(self.tickets), key, rows, self.room[key], priority)
-        self.tickets.append(ticket)
-        self.left[ticket] = list(range(rows))
-        self.queue.add(ticket)
+    @rule(
+        key=st.sampled_from("aabc"),
+        rows=st.sampled_from([1, 1, 1, 2, 3, 9]),
+        priority=st.integers(-1, 1),
+        place=st.none() | PLACES,
+        copies=st.integers(1, 3),
+    )
+    def add(self, key, rows, priority, place, copies):
+        for _ in range(copies):
+            ticket = Ticket(key, rows, self.room[key], priority, place)
+            self.tickets.append(ticket)
+            self.left[ticket] = list(range(rows))
+            self.queue.add(ticket)
 
     @precondition(lambda self: self.tickets)
     @rule(index=st.integers(0))
@@ -30,23 +45,28 @@ class Scheduling(RuleBasedStateMachine):
         self.left.pop(ticket, None)
         self.queue.discard(ticket)
 
-    @precondition(lambda self: self.left)
-    @rule()
-    def take(self):
-        self.batches += 1
-        ranked = sorted(self.left, key=lambda ticket: (-ticket.priority, ticket.serial))
-        lead = ranked[0] if self.batches % OLDEST_EVERY else next(iter(self.left))
-        lane = [lead, *(t for t in ranked if t.key == lead.key and t is not lead)]
-        expected = [(ticket, row) for ticket in lane for row in self.left[ticket]][: lead.room]
-        self.check(self.queue.take(), expected)
+    @rule(place=PLACES, enough=st.sampled_from([math.inf, math.inf, 1, 2]))
+    def take(self, place, enough):
+        fitting = [ticket for ticket in self.left if ticket.place in (None, place)]
+        assert self.queue.offers(place) == bool(fitting)
+        if fitting:
+            self.batches[place] += 1
+            ranked = sorted(fitting, key=lambda ticket: -ticket.priority)
+            lead = ranked[0] if self.batches[place] % OLDEST_EVERY else fitting[0]
+            expected = []
+            for ticket in [lead, *(t for t in ranked if t.key == lead.key and t is not lead)]:
+                if len(expected) < enough:
+                    expected += [(ticket, row) for row in self.left[ticket]]
+            self.check(self.queue.take(place, enough), expected[: lead.room])
 
-    @precondition(lambda self: self.queue.cut)
-    @rule()
-    def take_cut(self):
-        parts = self.queue.take_cut()
-        ((ticket, start, _),) = parts
-        assert start > 0
-        self.check(parts, [(ticket, row) for row in self.left[ticket]][: ticket.room])
+    @rule(place=PLACES)
+    def take_cut(self, place):
+        if self.queue.offers(place, only_cut=True):
+            parts = self.queue.take_cut(place)
+            ((ticket, start, _),) = parts
+            assert start > 0
+            assert ticket.place in (None, place)
+            self.check(parts, [(ticket, row) for row in self.left[ticket]][: ticket.room])
 
     def check(self, parts, expected):
         assert [(t, row) for t, start, stop in parts for row in range(start, stop)] == expected
@@ -57,10 +77,11 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def holds_exactly_what_waits(self):
-        assert len(self.queue) == len(self.left)
-        assert set(self.queue._lanes) == {ticket.key for ticket in self.left}
+        assert self.queue.count == len(self.left)
+        assert self.queue.rows == sum(map(len, self.left.values()))
+        assert set(self.queue._by_key) == {ticket.key for ticket in self.left}
         cut = {ticket for ticket, left in self.left.items() if len(left) < ticket.rows}
-        assert set(self.queue.cut.values()) == cut
+        assert set(self.queue.cut) == cut
 
 
 TestScheduling = Scheduling.TestCase
@@ -69,10 +90,41 @@ TestScheduling.settings = settings(max_examples=60, stateful_step_count=80)
 
 def test_cancelled_tickets_do_not_pile_up_behind_a_waiting_one():
     queue = BatchQueue()
-    queue.add(first := Ticket(0, "a", 1, 4, 0))
-    for serial in range(1, 10_000):
-        queue.add(ticket := Ticket(serial, "a", 1, 4, 0))
+    queue.add(first := Ticket("a", 1, 4, 0))
+    for number in range(1, 10_000):
+        queue.add(ticket := Ticket("a", 1, 4, -number))
         queue.discard(ticket)
-    assert len(queue._by_priority._entries) < 100
-    assert len(queue._lanes["a"]._entries) < 100
+    for heaps in (queue._by_priority, queue._by_age, queue._by_key["a"]):
+        assert len(heaps[None]._entries) < 100
     assert queue.take() == [(first, 0, 1)]
+
+
+def lines_run(waiting, priorities):
+    """The Python lines that a thousand rounds of adding, cancelling and taking run."""
+    chance, queue, count = random.Random(0), BatchQueue(), 0
+
+    def add():
+        queue.add(ticket := Ticket(chance.randrange(3), 1, 1, chance.randrange(priorities)))
+        return ticket
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    doomed = chance.sample([add() for _ in range(waiting)], 1000)
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        for ticket in doomed:
+            add(), add()
+            queue.discard(ticket)
+            queue.take()
+    finally:
+        sys.settrace(earlier)
+    return count
+
+
+@pytest.mark.parametrize("priorities", [1, 10**9])
+def test_the_work_does_not_grow_with_100_000_waiting(priorities):
+    assert lines_run(100_000, priorities) < 1.5 * lines_run(1000, priorities)

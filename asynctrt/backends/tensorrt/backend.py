@@ -35,6 +35,7 @@ class TensorRTBackend:
         library.warn_if_unsupported(device)
         self._device = device
         self.gpu: Device | None = device
+        self.gpus = [device]
         self.device = str(device)
         self.device_name = f"{device.name}, {library}"
         self.survives_bad_values = False

@@ -42,6 +42,7 @@ class GpuSlot:
     def __init__(
         self, stack: ExitStack, device: Device, engine: Engine, profiles: Profiles, survey: Survey
     ) -> None:
+        self.place: int | None = device.ordinal
         self._device = device
         self._engine = engine
         self._profiles = profiles

@@ -1,0 +1,49 @@
+"""One model on several GPUs, as one backend."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import zip_longest
+
+from asynctrt.backends.protocol import Backend
+from asynctrt.spec import Array, Shapes
+
+
+class Replicas:
+    """Each GPU has its own engine. They were given the same model and options, so they agree."""
+
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self._backends = backends
+        first = backends[0]
+        self.device, self.gpu = first.device, first.gpu
+        self.gpus = [gpu for backend in backends for gpu in backend.gpus]
+        self.device_name = "; ".join(dict.fromkeys(backend.device_name for backend in backends))
+        self.memory = max((backend.memory for backend in backends), key=lambda plan: plan.total)
+        self.metadata, self.profiles, self.outputs = first.metadata, first.profiles, first.outputs
+        self.growing_outputs = first.growing_outputs
+        self.survives_bad_values = first.survives_bad_values
+        fewest = min(backends, key=lambda backend: len(backend.graph_shapes))
+        self.graphs = fewest.graphs
+        self.graph_shapes: Sequence[Shapes] = fewest.graph_shapes
+        # The first free slot is taken, so taking turns here spreads the load.
+        in_turn = zip_longest(*(backend.slots for backend in backends))
+        self.slots = [slot for slots in in_turn for slot in slots if slot is not None]
+
+    def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
+        changes = [backend.prepare_refit(weights) for backend in self._backends]
+
+        def apply() -> None:
+            for change in changes:
+                change()
+
+        return apply
+
+    def drop_graphs(self) -> None:
+        for backend in self._backends:
+            backend.drop_graphs()
+        self.graph_shapes = ()
+
+    def close(self) -> None:
+        self.slots = []
+        with ExitStack() as stack:
+            for backend in self._backends:
+                stack.callback(backend.close)

@@ -1,0 +1,151 @@
+"""One batch's way through a slot.
+
+    run -> _staged -> _launched -> (the watcher sees it end) -> collect -> _split -> _finish
+                a failed launch or split -> _recover -> _finish
+
+Each leg runs on the event loop if it is quick, and otherwise in a thread, from which it comes
+back as a callback.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any, TypeAlias
+
+from asynctrt.errors import InputError
+from asynctrt.pool.batch import LARGE_ALLOCATION, Batch
+from asynctrt.pool.ledger import Ledger
+from asynctrt.pool.meter import Meter
+from asynctrt.pool.recovery import for_caller, recover
+from asynctrt.pool.slots import Slots
+from asynctrt.pool.tracing import Tracer
+from asynctrt.pool.watching import Watcher
+
+logger = logging.getLogger(__name__)
+
+Then: TypeAlias = Callable[[Any, Exception | None], None]
+Offload: TypeAlias = Callable[[Callable[[], Any], Then], None]
+
+
+class Relay:
+    def __init__(
+        self,
+        ledger: Ledger,
+        slots: Slots,
+        watcher: Watcher,
+        offload: Offload,
+        tracer: Tracer | None,
+    ) -> None:
+        self.meter = Meter()
+        self.recovering: dict[Batch, str] = {}  # With what went wrong.
+        self._ledger = ledger
+        self._slots = slots
+        self._watcher = watcher
+        self._offload = offload
+        self._tracer = tracer
+        self._stopped = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.recovering.clear()
+        if self._tracer:
+            self._tracer.end_all()
+
+    def run(self, batch: Batch) -> None:
+        if self._tracer:
+            self._tracer.begin(batch, "copy in", batch.size)
+        for job, _, _ in batch.parts:
+            job.readers += 1
+        self._perform(batch.stage, self._staged, batch, batch.stages_quickly())
+
+    def collect(self, batch: Batch) -> None:
+        batch.ended = monotonic()
+        if self._tracer:
+            self._tracer.begin(batch, "copy out", batch.size)
+        outputs = batch.slot.outputs()
+        quick = sum([output.nbytes for output in outputs]) <= LARGE_ALLOCATION
+        self._perform(partial(batch.split, outputs), self._split, batch, quick)
+
+    def _perform(
+        self,
+        work: Callable[[], None],
+        then: Callable[[Batch, None, Exception | None], None],
+        batch: Batch,
+        quick: bool,
+    ) -> None:
+        """Do `work` here if it is quick, or else in a thread. Pass `then` its error, if any."""
+        if not quick:
+            return self._offload(work, partial(then, batch))
+        try:
+            work()
+        except Exception as error:
+            return then(batch, None, error)
+        return then(batch, None, None)
+
+    def _staged(self, batch: Batch, _: None, error: Exception | None) -> None:
+        try:
+            if self._stopped:
+                return
+            if error is not None:
+                self._finish(batch, [error] * len(batch.parts))
+            elif batch.parts[0][0].ended and all(job.ended for job, _, _ in batch.parts):
+                self._finish(batch, [None] * len(batch.parts))
+            else:
+                batch.staged = monotonic()
+                if self._tracer:
+                    self._tracer.begin(batch, "compute", batch.size)
+                self._perform(batch.launch, self._launched, batch, batch.launch_is_quick())
+        finally:
+            for job, _start, _stop in batch.parts:
+                if not job.in_place:
+                    job.finish_reading()
+
+    def _launched(self, batch: Batch, _: None, error: Exception | None) -> None:
+        if self._stopped:
+            return
+        if error is not None:
+            self._recover(batch, error)
+        else:
+            self._watcher.add(batch)
+
+    def _split(self, batch: Batch, _: None, error: Exception | None) -> None:
+        if self._stopped:
+            return
+        if error is not None:
+            self._recover(batch, error)
+        else:
+            self.meter.ran((batch.started, batch.staged, batch.ended, monotonic()))
+            self._finish(batch, [None] * len(batch.parts))
+
+    def _recover(self, batch: Batch, error: Exception) -> None:
+        self.recovering[batch] = reason = f"a batch failed: {error}"
+        logger.log(logging.INFO if isinstance(error, InputError) else logging.WARNING, "%s", reason)
+        self._offload(partial(recover, batch, error), partial(self._recovered, batch))
+
+    def _recovered(
+        self, batch: Batch, errors: list[Exception | None], lost: Exception | None
+    ) -> None:
+        if lost is not None:
+            raise lost
+        if not self._stopped:
+            del self.recovering[batch]
+            self._finish(batch, errors)
+
+    def _finish(self, batch: Batch, errors: Sequence[Exception | None]) -> None:
+        if batch.in_place:
+            batch.finish_reading()
+        end, now, arrivals = self._ledger.end, monotonic(), []
+        for (job, start, stop), error in zip(batch.parts, errors, strict=True):
+            job.unanswered -= stop - start
+            if error is not None:
+                end(job, for_caller(error))
+            elif not job.unanswered and end(job, None):
+                if stop - start == job.rows:
+                    arrivals.append(job.arrived)
+                else:
+                    self.meter.answered(job.started, now, [job.arrived])
+        self.meter.answered(batch.started, now, arrivals)
+        if self._tracer:
+            self._tracer.end(batch)
+        self._slots.release(batch)

@@ -1,0 +1,76 @@
+"""Loading a model until it is ready to serve, and freeing it. Both block."""
+
+import dataclasses
+import traceback
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from asynctrt.backends.choice import load_backend
+from asynctrt.backends.options import Options
+from asynctrt.backends.protocol import Backend
+from asynctrt.backends.replicas import Replicas
+from asynctrt.backends.source import Model
+from asynctrt.memory import reclaim
+from asynctrt.pool.bucketing import Bucketing
+from asynctrt.pool.independence import decide_batching
+from asynctrt.scheduling.padding import Padding
+from asynctrt.spec import Decision
+
+
+@dataclass(frozen=True, eq=False)
+class Served:
+    backend: Backend
+    batching: Decision
+    bucketing: Bucketing | None
+    padding: Padding
+
+
+class Loader:
+    """It owns what it has loaded, so that nothing is lost if a result never reaches the loop."""
+
+    def __init__(self, options: Options, devices: list[str], batching: bool | None) -> None:
+        self.options = options
+        self.devices = devices
+        self._batching = batching
+        self._backends: list[Backend] = []
+
+    def load(self, model: Model, options: Options) -> Served:
+        backends: list[Backend] = []
+        try:
+            for device in self.devices:
+                backends.append(load_backend(model, dataclasses.replace(options, device=device)))
+            backend = Replicas(backends) if len(backends) > 1 else backends[0]
+            bucketing = Bucketing(backend, options.buckets) if options.buckets else None
+            batching = decide_batching(backend, self._batching)
+        except BaseException as error:
+            # Whoever keeps the error must not keep a builder, an engine or a view of a buffer.
+            traceback.clear_frames(error.__traceback__)
+            _close(backends)
+            reclaim.flush()
+            raise
+        self._backends.append(backend)
+        if self.devices == ["auto"]:  # A later model goes to the same device.
+            self.devices = [backend.device]
+        ranges = backend.profiles
+        captured = backend.graph_shapes if batching else ()
+        padding = Padding(len(ranges.data), ranges.row_ranges, captured)
+        return Served(backend, batching, bucketing, padding)
+
+    def unload(self, *backends: Backend) -> None:
+        """Free these, or all. Their slots must be given no more work."""
+        mine = []
+        for backend in backends or self._backends[:]:
+            with suppress(ValueError):
+                self._backends.remove(backend)
+                mine.append(backend)
+        try:
+            _close(mine)
+        finally:
+            if any(backend.gpu is not None for backend in mine):
+                reclaim.flush()
+
+
+def _close(backends: list[Backend]) -> None:
+    with ExitStack() as stack:
+        for backend in backends:
+            stack.callback(backend.close)

@@ -1,0 +1,86 @@
+"""Which slots are free and which are busy, and the watchdog over the busy ones."""
+
+import logging
+import math
+from bisect import insort
+from collections.abc import Callable
+
+from asynctrt.backends.protocol import Slot
+from asynctrt.pool.batch import Batch
+from asynctrt.pool.job import Job
+from asynctrt.pool.serving import Served
+from asynctrt.scheduling.queue import BatchQueue, Part
+
+logger = logging.getLogger(__name__)
+
+
+class Slots:
+    def __init__(self, served: Served, watchdog: float) -> None:
+        self.watchdog = watchdog
+        self.busy: dict[Batch, None] = {}  # The oldest first.
+        self.stuck: set[Batch] = set()
+        self._on_drained: Callable[[], None] | None = None
+        self.switch(served)
+
+    def switch(self, served: Served, on_drained: Callable[[], None] | None = None) -> None:
+        """Use this model's slots from now on. Call `on_drained` when no other's is busy."""
+        self.served = served
+        # The first free slot is taken, from the end of this list. TensorRT-RTX gives its
+        # specialised kernels only to the first slot, which is 8% faster at batch 1.
+        self.free = list(reversed(served.backend.slots))
+        self._rank = {slot: rank for rank, slot in enumerate(self.free)}
+        self._names = [spec.name for spec in served.backend.outputs]
+        self._on_drained = on_drained
+        self._note_drained()
+
+    def next_for(self, queue: BatchQueue[Job], *, only_cut: bool) -> Slot | None:
+        """The first free slot that the queue has work for."""
+        if queue.count:
+            for slot in reversed(self.free):
+                if queue.offers(slot.place, only_cut=only_cut):
+                    return slot
+        return None
+
+    def occupy(self, slot: Slot, parts: list[Part[Job]]) -> Batch:
+        batch = Batch(parts, slot, self.served.padding, self._names)
+        self.free.remove(slot)
+        self.busy[batch] = None
+        return batch
+
+    def release(self, batch: Batch) -> None:
+        del self.busy[batch]
+        if batch in self.stuck:
+            self.stuck.remove(batch)
+            logger.warning("the launch that seemed stuck has ended")
+        if batch.slot in self._rank:
+            insort(self.free, batch.slot, key=self._rank.__getitem__)
+        else:
+            self._note_drained()
+
+    def next_deadline(self) -> float:
+        """When the watchdog should next look."""
+        for batch in self.busy:
+            if batch not in self.stuck:
+                return batch.started + self.watchdog
+        return math.inf
+
+    def note_stuck(self, now: float) -> None:
+        for batch in self.busy:
+            if batch.started + self.watchdog <= now and batch not in self.stuck:
+                self.stuck.add(batch)
+                logger.error("%s; its inputs have the shapes %s", self.complaint(), batch.shapes)
+
+    def complaint(self) -> str:
+        return f"a launch has not ended after {self.watchdog:g} s"
+
+    def clear(self) -> list[Batch]:
+        """Start nothing more. Returns the batches that may still be running."""
+        running = list(self.busy)
+        self.busy, self.free, self._rank, self._on_drained = {}, [], {}, None
+        self.stuck = set()
+        return running
+
+    def _note_drained(self) -> None:
+        if self._on_drained and all(batch.slot in self._rank for batch in self.busy):
+            on_drained, self._on_drained = self._on_drained, None
+            on_drained()
