@@ -34,12 +34,20 @@ def _shapes_option(end: str, text: str) -> Any:
     return typer.Option(*names, metavar="NAME:1x3x48x32,...", help=text, show_default=False)
 
 
+def _size_option(text: str) -> Any:
+    check = _usage(lambda size: check_size("it", in_bytes(size)))
+    return typer.Option(help=f"{text}, such as 2GiB.", callback=check)
+
+
 def in_bytes(size: str | None) -> str | None:
     return f"{size}B" if size and size.isdigit() else size
 
 
 Model = Annotated[Path, typer.Argument(help="An ONNX model or an engine.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Inputs = Annotated[
+    Path | None, typer.Option(help="An .npz file of inputs by name. By default, random ones.")
+]
 MinShapes = Annotated[list[str] | None, _shapes_option("min", "The smallest input shapes.")]
 OptShapes = Annotated[list[str] | None, _shapes_option("opt", "The shapes to tune for.")]
 MaxShapes = Annotated[
@@ -58,13 +66,8 @@ AllowEngineCode = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="auto, cpu, cuda or cuda:N.", callback=_usage(check_device))
 ]
-Workspace = Annotated[
-    str | None,
-    typer.Option(
-        help="The most scratch memory for a layer, such as 2GiB.",
-        callback=_usage(lambda size: check_size("it", in_bytes(size))),
-    ),
-]
+Workspace = Annotated[str | None, _size_option("The most scratch memory for a layer")]
+MemoryLimit = Annotated[str | None, _size_option("The most memory for a pool")]
 
 
 def profiles_from(

@@ -2,10 +2,10 @@
 
 import typer
 
-from asynctrt.cli import build, doctor, inspect, verify
+from asynctrt.cli import bench, build, doctor, inspect, verify
 
 app = typer.Typer(
-    help="Build, inspect and verify TensorRT engines.",
+    help="Build, inspect, verify and measure TensorRT engines.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -15,4 +15,5 @@ app = typer.Typer(
 app.command("build")(build.command)
 app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)
+app.command("bench")(bench.command)
 app.command("doctor")(doctor.command)

@@ -21,6 +21,7 @@ _FLAGS = {
     r"shapes=\{.*\}": "--min-shapes NAME:AxBxC --max-shapes NAME:AxBxC",
     r"\bshapes=": "--min-shapes and --max-shapes",
     r"\bmax_batch=": "--max-batch ",
+    r"\bmemory_limit\b": "--memory-limit",
     r"\bplugins=": "--plugin",
     r"\ballow_engine_code=True": "--allow-engine-code",
     r", or pass device='cpu'": "",

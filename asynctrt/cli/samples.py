@@ -1,4 +1,4 @@
-"""The inputs that `verify` runs: the user's own, or random ones."""
+"""The inputs that `verify` and `bench` run: the user's own, or random ones."""
 
 import zipfile
 from pathlib import Path
@@ -49,20 +49,18 @@ def random_samples(profiles: Profiles) -> list[Sample]:
                 for fewest, shape in zip(profile.tuned(max(low, 1)), end, strict=True)
             ]
             launches.append((*varied[: len(profile.data)], *profile.opt[len(profile.data) :]))
-    count = len(profiles.data)
-    return [
-        Sample(
-            [_random(random, *pair) for pair in zip(profiles.data, shapes, strict=False)],
-            shapes[count:],
-        )
-        for shapes in dict.fromkeys(launches)
-    ]
+    return [random_sample(random, profiles, shapes) for shapes in dict.fromkeys(launches)]
+
+
+def random_sample(random: np.random.Generator, profiles: Profiles, shapes: Shapes) -> Sample:
+    arrays = [_random(random, *pair) for pair in zip(profiles.data, shapes, strict=False)]
+    return Sample(arrays, shapes[len(arrays) :])
 
 
 def file_samples(path: Path, profiles: Profiles, batching: Decision) -> list[Sample]:
     """The arrays of an .npz file, checked as a pool would, and cut into launches."""
     checker = Checker(profiles, Layouts(profiles, batching, None), ())
-    named = _load(path)
+    named = read_inputs(path)
     single = len(named) == len(profiles.inputs) == 1
     checked = checker.check(named.popitem()[1] if single else named)
     arrays, layout = list(map(np.asarray, checker.convert(checked.sources))), checked.layout
@@ -77,7 +75,7 @@ def file_samples(path: Path, profiles: Profiles, batching: Decision) -> list[Sam
     return samples
 
 
-def _load(path: Path) -> dict[str, Array]:
+def read_inputs(path: Path) -> dict[str, Array]:
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):

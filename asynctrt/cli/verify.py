@@ -24,9 +24,7 @@ from asynctrt.pool.options import check_options
 
 def command(
     model: arguments.Model,
-    inputs: Annotated[
-        Path | None, typer.Option(help="An .npz file of inputs by name. By default, random ones.")
-    ] = None,
+    inputs: arguments.Inputs = None,
     onnx: Annotated[Path | None, typer.Option(help="The ONNX model behind an engine.")] = None,
     tolerance: Annotated[
         float,

@@ -1,0 +1,115 @@
+"""The floor and the ceiling: what the slots do when driven directly, with no pool."""
+
+import itertools
+import statistics
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+
+from asynctrt.backends.choice import load_backend
+from asynctrt.backends.progress import Progress
+from asynctrt.backends.protocol import Backend, Slot
+from asynctrt.cli.measuring.target import Target, lacks_memory
+from asynctrt.cli.measuring.workload import Workload, choose_workload
+from asynctrt.cli.samples import Sample
+from asynctrt.memory import reclaim
+from asynctrt.spec import Shapes
+
+CEILING_STREAMS = 8
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Bounds:
+    device_name: str
+    floor: float
+    """The median seconds of the smallest launch, made alone and waited for."""
+    ceiling: float
+    """Requests a second in full batches, back to back."""
+    streams: int
+    batch: int
+
+
+def measure_bounds(target: Target, inputs: Path | None, seconds: float) -> tuple[Bounds, Workload]:
+    progress = Progress()
+
+    def measure() -> tuple[Bounds, Workload]:
+        with closing(_with_most_streams(target, progress)) as backend:
+            workload = choose_workload(backend, inputs)
+            slots, batch = backend.slots, workload.batch_limits[1]
+            launches = ceiling(slots, workload.full, seconds, progress.stop)
+            latency = floor(slots[0], workload.smallest, seconds / 2, progress.stop)
+            bounds = Bounds(backend.device_name, latency, launches * batch, len(slots), batch)
+            return bounds, workload
+
+    try:
+        return progress.run(measure, shown=False)
+    finally:
+        reclaim.flush()
+
+
+def floor(slot: Slot, sample: Sample, seconds: float, stop: threading.Event) -> float:
+    _fill(slot, sample)
+    times: list[float] = []
+    shapes, end = sample.shapes, perf_counter() + seconds
+    while not times or (perf_counter() < end and not stop.is_set()):
+        slot.stage(shapes)
+        start = perf_counter()
+        slot.launch(None, None)
+        slot.wait()
+        times.append(perf_counter() - start)
+    return statistics.median(times)
+
+
+def ceiling(slots: Sequence[Slot], sample: Sample, seconds: float, stop: threading.Event) -> float:
+    """Launches a second, in the best of a few rounds. The first also warms the device up."""
+    for slot in slots:
+        _fill(slot, sample)
+    # A launch that blocks needs a thread for each slot. Quick ones would only fight for the GIL.
+    groups = [slots] if slots[0].launch_is_quick(None) else [[slot] for slot in slots]
+    best, last = 0.0, perf_counter() + _ROUNDS * seconds
+    with ThreadPoolExecutor(len(groups)) as threads:
+        while not best or (perf_counter() < last and not stop.is_set()):
+            start = perf_counter()
+            replays = [
+                threads.submit(_replay, group, sample.shapes, start + seconds, stop)
+                for group in groups
+            ]
+            launches = sum(replay.result() for replay in replays)
+            best = max(best, launches / (perf_counter() - start))
+    return best
+
+
+def _replay(slots: Sequence[Slot], shapes: Shapes, end: float, stop: threading.Event) -> int:
+    launches = 0
+    for slot in itertools.cycle(slots):
+        slot.wait()
+        if launches and (perf_counter() >= end or stop.is_set()):
+            break
+        slot.stage(shapes)
+        slot.launch(None, None)
+        launches += 1
+    for slot in slots:
+        slot.wait()
+    return launches
+
+
+def _fill(slot: Slot, sample: Sample) -> None:
+    for buffer, array in zip(slot.stage(sample.shapes), sample.arrays, strict=True):
+        buffer[...] = array
+
+
+def _with_most_streams(target: Target, progress: Progress) -> Backend:
+    streams = CEILING_STREAMS
+    while True:
+        try:
+            return load_backend(target.model, replace(target.options(streams), progress=progress))
+        except Exception as error:
+            if streams == 1 or not lacks_memory(error):
+                raise
+        reclaim.flush()
+        streams -= 1

@@ -1,0 +1,166 @@
+"""Load generators for any async callable, under asyncio. All times are in seconds.
+
+They share a core with what they measure, so a request costs them little more than two clock reads.
+"""
+
+import asyncio
+import itertools
+import math
+from array import array
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from time import perf_counter, process_time
+from typing import TypeVar
+
+import numpy as np
+
+from asynctrt.pool.alarm import make_alarm
+from asynctrt.pool.loop import current_loop
+from asynctrt.spec import Array
+
+T = TypeVar("T")
+
+MOST_WAITING = 20_000
+_SHORTFALL = 0.02
+
+
+@dataclass(frozen=True)
+class Measurement:
+    latencies: Array
+    """One for each request. It is infinite for a request that was given up."""
+    throughput: float
+    """Answers a second."""
+    cores: float
+    """The whole process's use of the CPU, the generator included."""
+    offered: float | None = None
+    """Arrivals a second. A closed loop has no such rate."""
+
+    @property
+    def p50(self) -> float:
+        return self.percentile(50)
+
+    @property
+    def p99(self) -> float:
+        return self.percentile(99)
+
+    @property
+    def unanswered(self) -> int:
+        return int(np.isinf(self.latencies).sum())
+
+    @property
+    def kept_up(self) -> bool:
+        """Whether the queue did not grow by more than chance would make it."""
+        if self.offered is None:
+            return True
+        allowed = _SHORTFALL + len(self.latencies) ** -0.5
+        return not self.unanswered and self.throughput >= self.offered * (1 - allowed)
+
+    def percentile(self, percent: float) -> float:
+        return float(np.percentile(self.latencies, percent, method="inverted_cdf"))
+
+
+async def closed_loop(
+    call: Callable[[T], Awaitable[object]], requests: Sequence[T], *, callers: int, seconds: float
+) -> Measurement:
+    """Each caller sends a request as soon as its last is answered, and sends at least one."""
+    latencies, turns = array("d"), itertools.cycle(requests)
+
+    async def caller() -> None:
+        sent = perf_counter()
+        while True:
+            await call(next(turns))
+            now = perf_counter()
+            latencies.append(now - sent)
+            if now >= end:
+                return
+            sent = now
+
+    tasks = [asyncio.create_task(caller()) for _ in range(callers)]
+    start, used = perf_counter(), process_time()
+    end = start + seconds
+    try:
+        await asyncio.gather(*tasks)
+        elapsed, used = perf_counter() - start, process_time() - used
+    finally:
+        await _cancel(tasks)
+    return Measurement(np.array(latencies), len(latencies) / elapsed, used / elapsed)
+
+
+async def poisson(
+    call: Callable[[T], Awaitable[object]],
+    requests: Sequence[T],
+    *,
+    rate: float,
+    seconds: float,
+    patience: float = 10,
+    seed: int = 0,
+) -> Measurement:
+    """Requests arrive at random, answered or not. Latency counts from the planned arrival.
+
+    Those still waiting `patience` after the last arrival are given up, and so is any that
+    arrives to find `MOST_WAITING` before it.
+    """
+    planned = array("d", arrivals(rate, seconds, seed).tobytes())
+    ended = array("d", [math.inf]) * len(planned)
+    loop = asyncio.get_running_loop()
+    finished = loop.create_future()
+    waiting: dict[int, asyncio.Task[None]] = {}
+    sent = 0
+
+    async def send(index: int) -> None:
+        try:
+            await call(requests[index % len(requests)])
+        except Exception as error:
+            if not finished.done():
+                finished.set_exception(error)
+            return
+        ended[index] = perf_counter() - start
+        del waiting[index]
+        if not waiting and sent == len(planned) and not finished.done():
+            finished.set_result(None)
+
+    def send_those_due() -> None:
+        nonlocal sent
+        now = perf_counter() - start
+        while sent < len(planned) and planned[sent] <= now:
+            if len(waiting) < MOST_WAITING:
+                waiting[sent] = loop.create_task(send(sent))
+            sent += 1
+        if sent < len(planned):
+            alarm.set(start + planned[sent] - perf_counter())
+
+    # The loop's own timers are late by up to a millisecond, which would count as latency.
+    with closing(make_alarm(current_loop(), send_those_due)) as alarm:
+        start, used = perf_counter(), process_time()
+        try:
+            send_those_due()
+            await asyncio.wait([finished], timeout=planned[-1] + patience)
+            cores = (process_time() - used) / (perf_counter() - start)
+        finally:
+            sent = len(planned)
+            finished.cancel()
+            await _cancel(waiting.values())
+    if not finished.cancelled():
+        finished.result()
+    return from_arrivals(np.array(planned), np.array(ended), rate, cores)
+
+
+def arrivals(rate: float, seconds: float, seed: int = 0) -> Array:
+    """A Poisson process given its count, so that a short run offers exactly this rate too."""
+    count = max(round(rate * seconds), 1)
+    return np.sort(np.random.default_rng(seed).uniform(0, count / rate, count))
+
+
+def from_arrivals(planned: Array, ended: Array, rate: float, cores: float) -> Measurement:
+    latencies, answers = ended - planned, ended[np.isfinite(ended)]
+    # The last answer comes a latency after the last arrival even when nothing queues.
+    elapsed = answers.max() - latencies.min() if answers.size else 0
+    throughput = answers.size / max(elapsed, len(planned) / rate)
+    return Measurement(latencies, float(throughput), cores, rate)
+
+
+async def _cancel(tasks: Collection[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,84 @@
+"""The model as `bench` opens it, again and again, from one build."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from asynctrt.backends.options import Options
+from asynctrt.backends.source import Model, identify
+from asynctrt.building import build
+from asynctrt.errors import DeviceError, ModelError
+from asynctrt.pool.opening import open_pool
+from asynctrt.pool.options import ProfilesOption, check_cache, check_options
+from asynctrt.pool.pool import Pool
+
+logger = logging.getLogger(__name__)
+
+# As the driver, TensorRT, the CPU backend and the memory plan each put it.
+_NO_MEMORY = re.compile(r"(?i)out.?of.?memory|memory is short|cannot allocate|not fit in memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    model: Model
+    device: str
+    max_batch: int | None
+    profiles: ProfilesOption | None
+    precision: str | None
+    plugins: list[Path]
+    allow_engine_code: bool
+    memory_limit: str | None
+    cache: Path | bool = True
+
+    def options(self, streams: int) -> Options:
+        given = {name: value for name, value in vars(self).items() if name != "model"}
+        return check_options(
+            **given, streams=streams, shapes=None, refittable=False, workspace=None
+        )
+
+    def open(
+        self, streams: int | None, max_batch: int | None, batching: bool
+    ) -> AbstractAsyncContextManager[Pool]:
+        given: dict[str, Any] = vars(self) | {"max_batch": max_batch or self.max_batch}
+        return open_pool(**given, streams=streams, batching=batching)
+
+
+@contextmanager
+def prepared(target: Target) -> Iterator[Target]:
+    """With its device settled, and its ONNX built if that is a GPU."""
+    if target.device != "cpu" and identify(target.model).is_onnx:
+        target = _built(target)
+    with ExitStack() as stack:
+        if check_cache(True) is None:  # Or TensorRT-RTX would compile its kernels at every open.
+            target = replace(target, cache=Path(stack.enter_context(TemporaryDirectory())))
+        yield target
+
+
+def lacks_memory(error: Exception) -> bool:
+    if isinstance(error, DeviceError | ModelError):
+        return bool(_NO_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError)
+
+
+def _built(target: Target) -> Target:
+    device = "cuda" if target.device == "auto" else target.device
+    try:
+        plan = build(
+            target.model,
+            device=device,
+            max_batch=target.max_batch,
+            profiles=target.profiles,
+            precision=target.precision,
+            plugins=target.plugins,
+        )
+    except DeviceError as error:
+        if target.device != "auto" or lacks_memory(error):
+            raise
+        logger.warning("running on the CPU, because the GPU cannot be used: %s", str(error))
+        return replace(target, device="cpu")
+    return replace(target, model=plan, device=device, profiles=None, precision=None)

@@ -1,0 +1,65 @@
+"""The requests that `bench` sends, and the launches that they make."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from asynctrt.backends.profiles import Profiles, row_limits
+from asynctrt.backends.protocol import Backend
+from asynctrt.cli.checks import runnable
+from asynctrt.cli.samples import Sample, file_samples, random_sample
+from asynctrt.pool.checking import Inputs
+from asynctrt.pool.independence import decide_batching
+from asynctrt.spec import Decision, Shape
+
+_MOST_DISTINCT = 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    """With batching, a request is one row. Without, it is the whole of the inputs."""
+
+    batching: Decision
+    requests: list[Inputs]
+    shapes: dict[str, Shape]
+    """Those of one request."""
+    smallest: Sample
+    full: Sample
+
+    @property
+    def batch_limits(self) -> tuple[int, int]:
+        """The fewest and most requests that a launch has room for."""
+        if not self.batching:
+            return 1, 1
+        return len(self.smallest.arrays[0]), len(self.full.arrays[0])
+
+
+def choose_workload(backend: Backend, inputs: Path | None) -> Workload:
+    profiles, batching = backend.profiles, decide_batching(backend, None)
+    if inputs is None:
+        first = next(iter(profiles))
+        shapes = first.tuned(row_limits(first.data)[1]) if batching else first.opt
+        samples = runnable(backend, [random_sample(np.random.default_rng(0), profiles, shapes)])
+    else:
+        samples = file_samples(inputs, profiles, batching)
+    smallest = full = samples[0]
+    if batching and full.shapes[0][0]:
+        lows, highs = zip(*profiles.row_ranges(full.key), strict=True)
+        smallest, full = full.rows(0, max(min(lows), 1)), full.rows(0, max(highs))
+        rows = (sample.rows(row, 1) for sample in samples for row in range(sample.shapes[0][0]))
+        samples = list(itertools.islice(rows, _MOST_DISTINCT))
+    elif batching:
+        batching = Decision(False, "the inputs have no rows")
+    names = [spec.name for spec in profiles.data]
+    request_shapes = dict(zip(names, samples[0].shapes, strict=False))
+    requests = [_request(profiles, sample) for sample in samples]
+    return Workload(batching, requests, request_shapes, smallest, full)
+
+
+def _request(profiles: Profiles, sample: Sample) -> Inputs:
+    named = {spec.name: array for spec, array in zip(profiles.data, sample.arrays, strict=True)}
+    for spec, values in zip(profiles.valued, sample.values, strict=True):
+        named[spec.name] = np.array(values, spec.dtype).reshape(spec.shape)
+    return named if len(named) > 1 else named.popitem()[1]
