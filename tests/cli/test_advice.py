@@ -78,5 +78,11 @@ def test_the_plot_has_a_line_for_each_setting_less_the_points_that_fell_behind()
     assert (lines["ceiling"][0][0], lines["floor"][0][1], lines["budget"][0][1]) == (1e4, 0.5, 5.5)
 
 
+def test_a_far_ceiling_does_not_squash_the_plot():
+    (axes,) = draw(results(CLOSED[:1]), "m.onnx").axes
+    assert axes.get_xlim()[1] < 2000
+    assert any("10,000 a second" in line.get_label() for line in axes.lines)
+
+
 def test_the_streams_tried_follow_the_default():
     assert list(map(stream_counts, (1, 2, 4, 8))) == [[1, 2], [1, 2, 4], [1, 4, 8], [1, 4, 8]]

@@ -21,6 +21,7 @@ from asynctrt.spec import Shapes
 
 CEILING_STREAMS = 8
 _ROUNDS = 3
+_FEWEST_LAUNCHES = 5
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,14 @@ def floor(slot: Slot, sample: Sample, seconds: float, stop: threading.Event) -> 
     _fill(slot, sample)
     times: list[float] = []
     shapes, end = sample.shapes, perf_counter() + seconds
-    while not times or (perf_counter() < end and not stop.is_set()):
+    while len(times) < _FEWEST_LAUNCHES or perf_counter() < end:
         slot.stage(shapes)
         start = perf_counter()
         slot.launch(None, None)
         slot.wait()
         times.append(perf_counter() - start)
+        if stop.is_set():
+            break
     return statistics.median(times)
 
 
@@ -71,9 +74,9 @@ def ceiling(slots: Sequence[Slot], sample: Sample, seconds: float, stop: threadi
         _fill(slot, sample)
     # A launch that blocks needs a thread for each slot. Quick ones would only fight for the GIL.
     groups = [slots] if slots[0].launch_is_quick(None) else [[slot] for slot in slots]
-    best, last = 0.0, perf_counter() + _ROUNDS * seconds
+    best = 0.0
     with ThreadPoolExecutor(len(groups)) as threads:
-        while not best or (perf_counter() < last and not stop.is_set()):
+        for _ in range(_ROUNDS):
             start = perf_counter()
             replays = [
                 threads.submit(_replay, group, sample.shapes, start + seconds, stop)
@@ -81,6 +84,8 @@ def ceiling(slots: Sequence[Slot], sample: Sample, seconds: float, stop: threadi
             ]
             launches = sum(replay.result() for replay in replays)
             best = max(best, launches / (perf_counter() - start))
+            if stop.is_set():
+                break
     return best
 
 

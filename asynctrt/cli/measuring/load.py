@@ -105,27 +105,32 @@ async def poisson(
     ended = array("d", [math.inf]) * len(planned)
     loop = asyncio.get_running_loop()
     finished = loop.create_future()
-    waiting: dict[int, asyncio.Task[None]] = {}
+    # A caller that has its answer is kept for a later arrival, since a new task costs more.
+    callers: list[asyncio.Task[None]] = []
+    idle: list[asyncio.Future[int]] = []
     sent = 0
 
-    async def send(index: int) -> None:
+    async def caller(index: int) -> None:
         try:
-            await call(requests[index % len(requests)])
+            while True:
+                await call(requests[index % len(requests)])
+                ended[index] = perf_counter() - start
+                idle.append(turn := loop.create_future())
+                if sent == len(planned) and len(idle) == len(callers) and not finished.done():
+                    finished.set_result(None)
+                index = await turn
         except Exception as error:
             if not finished.done():
                 finished.set_exception(error)
-            return
-        ended[index] = perf_counter() - start
-        del waiting[index]
-        if not waiting and sent == len(planned) and not finished.done():
-            finished.set_result(None)
 
     def send_those_due() -> None:
         nonlocal sent
         now = perf_counter() - start
         while sent < len(planned) and planned[sent] <= now:
-            if len(waiting) < MOST_WAITING:
-                waiting[sent] = loop.create_task(send(sent))
+            if idle:
+                idle.pop().set_result(sent)
+            elif len(callers) < MOST_WAITING:
+                callers.append(loop.create_task(caller(sent)))
             sent += 1
         if sent < len(planned):
             alarm.set(start + planned[sent] - perf_counter())
@@ -140,7 +145,7 @@ async def poisson(
         finally:
             sent = len(planned)
             finished.cancel()
-            await _cancel(waiting.values())
+            await _cancel(callers)
     if not finished.cancelled():
         finished.result()
     return from_arrivals(np.array(planned), np.array(ended), rate, cores)

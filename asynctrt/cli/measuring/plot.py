@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 SUFFIXES = (".png", ".svg", ".pdf")
 _MARKERS = "os^Dv<>p"
+_FAR = 3  # A ceiling this many times the best throughput would squash the curves.
 
 
 def check_plot(path: Path) -> None:
@@ -63,7 +64,11 @@ def draw(results: Results, name: str) -> "Figure":
             linewidth=1,
             label=str(setting),
         )
-    axes.axvline(bounds.ceiling, color="black", linestyle="--", linewidth=1, label="ceiling")
+    most = max((point.found.throughput for point in steady), default=bounds.ceiling)
+    if bounds.ceiling < _FAR * most:
+        axes.axvline(bounds.ceiling, color="black", linestyle="--", linewidth=1, label="ceiling")
+    else:
+        axes.plot([], [], " ", label=f"ceiling, off the scale:\n{bounds.ceiling:,.0f} a second")
     axes.axhline(bounds.floor * 1e3, color="black", linestyle=":", linewidth=1, label="floor")
     if results.budget is not None:
         axes.axhline(results.budget * 1e3, color="C3", linestyle="-.", linewidth=1, label="budget")
