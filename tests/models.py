@@ -82,6 +82,7 @@ def rows(value, count=1, width=4):
 
 
 D = double()
+TRIPLE = rowwise("y = Mul(x, three)", three=np.float32(3))
 SOFTMAX_OVER_ROWS = rowwise("y = Softmax<axis = 0>(x)")
 NON_ZERO = model("(float[n] x) => (int64[1, k] y)", "y = NonZero(x)")
 ADD = model("(float[n, w] a, float[n, w] b) => (float[n, w] y)", "y = Add(a, b)")

@@ -1,6 +1,7 @@
 """Reading and converting ONNX. Only this needs the `onnx` package, which is an extra."""
 
 import importlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from asynctrt.spec import FREE, TensorSpec
 
 
 def require(module: str, purpose: str) -> Any:
+    if module.startswith("onnxruntime"):
+        # Importing it starts a telemetry thread, for which a forked child waits for ever at exit.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return importlib.import_module(module)
     except ImportError as error:

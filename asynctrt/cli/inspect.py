@@ -95,10 +95,9 @@ def _declared(source: Source, reason: str) -> tuple[dict[str, Any], str]:
 
 
 def _tensors(inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
-    tensors = [*(("input", spec) for spec in inputs), *(("output", spec) for spec in outputs)]
     return [
         {"index": i, "name": s.name, "direction": way, "dtype": str(s.dtype), "shape": s.shape}
-        for i, (way, s) in enumerate(tensors)
+        for i, (way, s) in enumerate(describing.directed(inputs, outputs))
     ]
 
 

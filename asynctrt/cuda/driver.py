@@ -66,7 +66,7 @@ def release(name: str, *arguments: object) -> None:
     try:
         call(name, *arguments)
     except DeviceError as error:
-        logger.info("%s", error)
+        logger.info("%s", str(error))
 
 
 def initialise() -> None:

@@ -148,7 +148,7 @@ def stream_ordered_block(device: Device, size: int, stream: Stream) -> Block:
 
 
 def warn_of_pageable_memory(error: DeviceError) -> None:
-    logger.info("%s", error)
+    logger.info("%s", str(error))
     _warn_once()
 
 

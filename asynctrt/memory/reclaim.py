@@ -120,7 +120,7 @@ def _logging_failure() -> Iterator[None]:
     try:
         yield
     except DeviceError as error:  # After a fault every call fails, and the pools report that.
-        logger.info("%s", error)
+        logger.info("%s", str(error))
 
 
 def _do(jobs: deque[Job], most: int = sys.maxsize) -> None:
@@ -133,7 +133,7 @@ def _do(jobs: deque[Job], most: int = sys.maxsize) -> None:
                     try:
                         jobs.popleft()[1]()
                     except DeviceError as error:
-                        logger.info("%s", error)
+                        logger.info("%s", str(error))
 
 
 def _do_quick_jobs(most: int) -> None:

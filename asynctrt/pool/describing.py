@@ -8,11 +8,16 @@ from asynctrt.spec import InputSpec, TensorSpec, format_range
 _LONGEST_VALUE = 70
 
 
+def directed(
+    inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]
+) -> list[tuple[str, TensorSpec]]:
+    return [*(("input", spec) for spec in inputs), *(("output", spec) for spec in outputs)]
+
+
 def tensor_lines(inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> list[str]:
-    tensors = [*(("input", spec) for spec in inputs), *(("output", spec) for spec in outputs)]
     return table(
         (str(index), direction, repr(spec.name), str(spec.dtype), str(spec.shape))
-        for index, (direction, spec) in enumerate(tensors)
+        for index, (direction, spec) in enumerate(directed(inputs, outputs))
     )
 
 

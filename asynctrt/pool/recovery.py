@@ -40,7 +40,14 @@ def for_caller(error: BaseException) -> AsyncTRTError:
     else:
         own = AsyncTRTError(f"the request failed unexpectedly: {error!r}")
         own.__cause__ = error
-    for failure in (error, error.__cause__):
-        if failure is not None:  # Its frames would keep a slot's memory alive after the close.
-            traceback.clear_frames(failure.__traceback__)
+    clear_frames(error)
     return own
+
+
+def clear_frames(error: BaseException) -> None:
+    """Whoever keeps an error must not keep a builder, an engine or a view of a buffer with it."""
+    failures = [error]
+    for failure in failures:
+        traceback.clear_frames(failure.__traceback__)
+        earlier = (failure.__cause__, failure.__context__)
+        failures += [other for other in earlier if other is not None and other not in failures]

@@ -1,7 +1,6 @@
 """Loading a model until it is ready to serve, and freeing it. Both block."""
 
 import dataclasses
-import traceback
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from asynctrt.backends.source import Model
 from asynctrt.memory import reclaim
 from asynctrt.pool.bucketing import Bucketing
 from asynctrt.pool.independence import decide_batching
+from asynctrt.pool.recovery import clear_frames
 from asynctrt.scheduling.padding import Padding
 from asynctrt.spec import Decision
 
@@ -43,8 +43,7 @@ class Loader:
             bucketing = Bucketing(backend, options.buckets) if options.buckets else None
             batching = decide_batching(backend, self._batching)
         except BaseException as error:
-            # Whoever keeps the error must not keep a builder, an engine or a view of a buffer.
-            traceback.clear_frames(error.__traceback__)
+            clear_frames(error)
             _close(backends)
             reclaim.flush()
             raise

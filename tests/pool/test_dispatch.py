@@ -135,6 +135,20 @@ async def test_cancel_one_queued_one_in_flight_and_one_as_it_completes(
         assert pool.statistics().in_flight == 0
 
 
+async def test_a_cancelled_caller_is_not_launched_before_it_has_noticed(open_stepped, backend):
+    async def call(pool, scope):
+        with scope:
+            await pool.infer(rows(1))
+
+    scope = anyio.CancelScope()
+    async with open_stepped() as pool, anyio.create_task_group() as tasks:
+        await occupy(pool, backend)
+        tasks.start_soon(call, pool, scope)
+        await until(lambda: pool.statistics().queued)
+        backend.on_look = lambda: (scope.cancel(), backend.finish_everything(), backend.on_look())
+    assert (backend.batches, pool.statistics().cancelled) == ([[0]], 1)
+
+
 async def test_a_cancelled_request_keeps_its_slot_until_the_run_ends(open_stepped, backend):
     async with open_stepped() as pool:
         first = await occupy(pool, backend)
@@ -205,6 +219,7 @@ async def test_consumed_waits_for_a_copy_that_is_under_way(open_stepped, backend
         proceed.set()
         assert scope.cancelled_caught
         await request.consumed()
+    assert backend.launches == []
 
 
 async def test_an_ended_request_is_let_go(open_stepped, backend):
@@ -284,6 +299,7 @@ async def test_a_crash_in_the_dispatcher_fails_everyone(open_stepped, backend):
         with pytest.raises(AsyncTRTError, match="broken"):
             pool.submit(rows(2))
         assert repr(pool).endswith("broken>")
+        assert (bool(pool.health), "ZeroDivisionError" in pool.health.reason) == (False, True)
     assert backend.closed.is_set()
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from asynctrt import AsyncTRTError, DeviceError, ModelError, PoolClosedError, op
 from asynctrt.cuda.device import get_device
 from tests import models
 from tests.foreign import on_gpu, values
-from tests.models import D, rows
+from tests.models import TRIPLE, D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
 from tests.simulation.install import leaks
 
@@ -48,6 +50,60 @@ async def test_any_one_call_may_fail(simulated, graphs):
         assert (simulated.live, simulated.violations) == ({}, []), name
     assert len(errors) > 20
     assert all("OUT_OF_MEMORY" in str(error) for error in errors)
+
+
+async def use_and_swap(simulated, **options):
+    """Whatever answers come must be right, and a failed swap must leave the old model serving."""
+    simulated.spared = set()
+    async with open_pool(D, **options) as pool:
+        requests = [pool.submit(rows(value, 2)) for value in range(3)]
+        simulated.spared = {"cuCtxPushCurrent"}
+        with suppress(AsyncTRTError):
+            await pool.swap(TRIPLE)
+        for value, request in enumerate(requests):
+            with suppress(AsyncTRTError):
+                x = rows(value, 2)
+                assert (await request.result())["y"].tolist() in (
+                    (2 * x + 1).tolist(),
+                    (3 * x).tolist(),
+                )
+        found = (await pool.infer(rows(1)))["y"]
+        swaps = pool.statistics().swaps
+        assert found.tolist() == (3 * rows(1) if swaps else 2 * rows(1) + 1).tolist()
+    return swaps
+
+
+@ASYNCIO
+@pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
+@pytest.mark.parametrize("sticky", [False, True])
+async def test_any_one_call_may_fail_around_a_swap(simulated, sticky):
+    options = {"device": ["cuda:0", "cuda:1"], "streams": 1, "max_batch": 1, "batching": True}
+    for _ in range(2):
+        simulated.calls.clear()
+        assert await use_and_swap(simulated, **options) == 1
+    outcomes = Counter()
+    for number, name in list(enumerate(simulated.calls, start=1)):
+        simulated.calls.clear()
+        codes = simulated.CUresult
+        status = codes.CUDA_ERROR_ILLEGAL_ADDRESS if sticky else codes.CUDA_ERROR_OUT_OF_MEMORY
+        simulated.faults, simulated.sticky = {number: status}, None
+        try:
+            outcomes[await use_and_swap(simulated, **options)] += 1
+        except AsyncTRTError:
+            outcomes["raised"] += 1
+        assert (simulated.live, simulated.violations) == ({}, []), (number, name)
+    assert outcomes["raised"] > 20
+    assert sticky or outcomes[0] > 20
+
+
+@ASYNCIO
+async def test_closing_goes_on_past_each_release_that_reports_a_failure(simulated, caplog):
+    caplog.set_level(logging.INFO, "asynctrt")
+    simulated.releases_fail = True
+    assert await use_and_swap(simulated, **SMALL) == 1
+    assert simulated.live == {}
+    for name in ("cuMemFree", "cuMemFreeHost", "cuStreamDestroy", "cuGraphExecDestroy"):
+        assert f"{name} failed" in caplog.text
 
 
 @ASYNCIO
@@ -102,6 +158,7 @@ async def test_a_sticky_error_fails_everyone_and_says_to_restart(simulated):
                 await request.result()
         with pytest.raises(DeviceError, match="broken"):
             await pool.infer(rows(1))
+        assert (bool(pool.health), pool.health.state) == (False, "broken")
 
 
 async def test_a_launch_that_fails_halfway_is_synchronised_before_reuse(simulated):

@@ -74,6 +74,7 @@ class Driver:
         self.calls = []
         self.faults = {}  # A call's name, or its number in `calls`, to the status that it gives.
         self.spared = set()  # Calls that a numbered fault passes over.
+        self.releases_fail = False  # They still give back, as they do after a fault.
         self.violations = []
         self.live = {}
         self.loop_thread = None
@@ -98,6 +99,8 @@ class Driver:
                     if name == "cuStreamEndCapture":
                         self.live[arguments[0]].recording = None
                     return (failure.args[0],)
+            if self.releases_fail and ("Free" in name or "Destroy" in name):
+                return (Result.CUDA_ERROR_UNKNOWN,)
             return (Result.CUDA_SUCCESS,) if value is None else (Result.CUDA_SUCCESS, value)
 
         return call
@@ -118,6 +121,8 @@ class Driver:
             self.calls.append(name)
             if name not in self.spared:
                 status = status or self.faults.get(len(self.calls))
+        if status == Result.CUDA_ERROR_ILLEGAL_ADDRESS:
+            self.sticky = status
         if not name.startswith("cuCtx"):
             status = status or self.sticky
         if status:

@@ -1,0 +1,59 @@
+"""Forking, exiting and GPU faults."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+CAN_FORK = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+def run(program, device):
+    """What it prints. It must end well, and nothing may complain on standard error."""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-m", "tests.process.programs"]
+    root = Path(__file__).parents[2]
+    ended = subprocess.run(
+        [*command, program, device], capture_output=True, text=True, timeout=90, cwd=root
+    )
+    assert (ended.returncode, ended.stderr) == (0, ""), ended.stdout + ended.stderr
+    return ended.stdout.splitlines()
+
+
+@CAN_FORK
+@DEVICES
+def test_a_forked_child_is_refused_and_the_parent_goes_on(device):
+    assert run("fork", device) == ["child: broken True", "child: broken True", "parent: ok"]
+
+
+@CAN_FORK
+@DEVICES
+def test_a_forked_child_may_close_and_exit(device):
+    assert run("fork_and_exit_normally", device) == ["child: refused", "parent: closed"]
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    "program",
+    ["never_closed", "loop_abandoned", "loop_abandoned_with_threads_at_work", "interrupted"],
+)
+def test_exiting_with_work_in_flight(program, device):
+    assert run(program, device) == ["leaving"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("program", "status"), [("trap", "CUDA_ERROR_"), ("illegal_address", "ILLEGAL_ADDRESS (700)")]
+)
+def test_a_real_fault_fails_everyone_and_says_to_restart(program, status):
+    summary, message = run(program, "cuda")
+    assert summary == "{'DeviceError'} broken"
+    assert status in message
+    assert message.endswith("restart it")
+
+
+@pytest.mark.gpu
+def test_the_process_can_exit_after_abandoning_a_launch():
+    assert run("stuck", "cuda") == ["True"]
