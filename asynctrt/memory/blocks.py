@@ -111,16 +111,24 @@ def pageable_block(size: int) -> Block:
 def pinned_block(device: Device, size: int) -> Block:
     """Pinned memory, or pageable memory where pinning fails."""
     size = max(size, _ALIGNMENT)
-    spare = _take_spare_pinned(size)
-    if spare is None:
-        try:
-            with device:
-                spare = (size, int(call("cuMemHostAlloc", size, PORTABLE)), device)
-        except DeviceError as error:
-            warn_of_pageable_memory(error)
-            return pageable_block(size)
-    size, address, _ = spare
-    return _fresh(Block(address, size, _Allocation(_give_back_pinned, spare), None, pinned=True))
+    if block := spare_pinned_block(size):
+        return block
+    try:
+        with device:
+            return _pinned((size, int(call("cuMemHostAlloc", size, PORTABLE)), device))
+    except DeviceError as error:
+        warn_of_pageable_memory(error)
+        return pageable_block(size)
+
+
+def spare_pinned_block(size: int) -> Block | None:
+    """One that is pinned already. This never blocks."""
+    for spare in sorted(_spare_pinned, key=lambda spare: spare[0]):
+        if size <= spare[0] <= 2 * size:
+            with suppress(ValueError):  # Another thread was first.
+                _spare_pinned.remove(spare)
+                return _pinned(spare)
+    return None
 
 
 def device_block(device: Device, size: int) -> Block:
@@ -174,13 +182,9 @@ def _make_heap(device: Device) -> Heap:
     return heap
 
 
-def _take_spare_pinned(size: int) -> tuple[int, int, Device] | None:
-    for spare in sorted(_spare_pinned, key=lambda spare: spare[0]):
-        if size <= spare[0] <= 2 * size:
-            with suppress(ValueError):  # Another thread was first.
-                _spare_pinned.remove(spare)
-                return spare
-    return None
+def _pinned(spare: tuple[int, int, Device]) -> Block:
+    size, address, _ = spare
+    return _fresh(Block(address, size, _Allocation(_give_back_pinned, spare), None, pinned=True))
 
 
 def _give_back_pinned(spare: tuple[int, int, Device]) -> None:

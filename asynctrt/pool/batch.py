@@ -1,13 +1,16 @@
 """Moving one batch's rows into a slot and out again. The copies may run on any thread."""
 
 from collections.abc import Sequence
+from math import prod
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from asynctrt.backends import protocol
 from asynctrt.backends.protocol import Slot
 from asynctrt.memory.region import Region
+from asynctrt.pool.arena import Uploads
 from asynctrt.pool.job import Job
 from asynctrt.pool.produced import Produced, Source
 from asynctrt.pool.routing import Route, check_joins, check_rows
@@ -21,6 +24,7 @@ LARGE_STAGING = 8 << 20
 LARGE_ALLOCATION = 2 << 20
 # Roughly how much slower numpy copies a strided array than a contiguous one.
 _STRIDED_COST = 8
+_SURELY_QUICK = LARGE_STAGING // _STRIDED_COST // 8  # In elements of the widest dtype.
 
 
 def copy_cost(sources: Sequence[Source]) -> int:
@@ -38,9 +42,12 @@ class Batch:
         "_names",
         "_padding",
         "_route",
+        "_selective",
         "_sources",
         "ended",
+        "entire",
         "in_place",
+        "jobs",
         "parts",
         "rows",
         "shapes",
@@ -62,34 +69,40 @@ class Batch:
         self.started = monotonic()
         self.parts = parts
         self.slot = slot
+        self.jobs: list[Job] = []
         self.in_place: list[Job] = []  # Those whose inputs the GPU itself has yet to read.
+        self.entire = True  # Whether no request has rows elsewhere.
         self._padding = padding
         self._names = output_names
-        self._sources: list[Sequence[Any]] = sources or []  # Each part's rows of each input.
-        rows, routed, is_cut = 0, False, False
+        self._sources: list[Sequence[Any]] = []  # Each part's rows of each input.
+        self._by_part = self._selective = routed = False
+        rows = 0
         for job, start, stop in parts:
-            if sources is None:
-                own: Sequence[Any] = job.sources
-                if stop - start < job.rows:
-                    own = [source[start:stop] for source in own]
-                    if not start:
-                        job.started = self.started
-                self._sources.append(own)
-            if job.in_place:
-                routed = True
-                self.in_place.append(job)
-            elif job.selection is not None and job.selection.routed:
-                routed = True
-            if job.cut is not None or job.produced:
-                is_cut = True
+            self.jobs.append(job)
             rows += stop - start
+            if stop - start == job.rows:
+                self._sources.append(job.sources)
+            else:
+                self._sources.append(self._cut(job, start, stop))
+            if job.in_place:
+                self._by_part = routed = True
+                self.in_place.append(job)
+            elif job.cut is not None or job.produced:
+                self._by_part = True
+            if job.selection is not None:
+                self._selective = True
+                routed = routed or job.selection.routed
+        self._sources = sources or self._sources
         self.rows = None if job.whole else rows
         self.shapes = job.key if job.whole else padding.launch_shapes(job.key, rows)
-        self._by_part = is_cut or bool(self.in_place)
-        self._route = None
+        self._route: protocol.Route | None = None
         if routed:
             launched = None if self._is_one_request() else self.shapes[0][0]
             self._route = Route(parts, self._sources, launched, output_names)
+        elif job.spots and self.entire and not (self._by_part or sources):
+            spots = [job.spots for job in self.jobs]
+            if all(spots):
+                self._route = Uploads(spots, self.rows, self.padded_size)
 
     @property
     def size(self) -> int:
@@ -101,13 +114,19 @@ class Batch:
         return self.shapes[0][0] if self.shapes[0] else 1
 
     def stages_quickly(self) -> bool:
-        if self._by_part and any(job.produced and not job.in_place for job, _, _ in self.parts):
+        if self._by_part and any(job.produced and not job.in_place for job in self.jobs):
             return False
-        return sum(map(copy_cost, self._sources)) <= LARGE_STAGING
+        return (
+            sum(map(prod, self.shapes)) <= _SURELY_QUICK
+            or type(self._route) is Uploads
+            or sum(map(copy_cost, self._sources)) <= LARGE_STAGING
+        )
 
     def stage(self) -> None:
         sources = self._sources
         staged = self.slot.stage(self.shapes)
+        if type(self._route) is Uploads:
+            return None
         if not self.in_place:
             self._sources = []
         if self._by_part:
@@ -136,45 +155,52 @@ class Batch:
 
     def split(self, outputs: Sequence[Array]) -> None:
         """Give each job a copy of its rows. A ModelError means that there are no such rows."""
-        named = list(zip(self._names, outputs, strict=True))
+        named = zip(self._names, outputs, strict=True)
         if self._is_one_request():
-            job = self.parts[0][0]
+            job = self.jobs[0]
             for name, output in named:
                 if job.selection is None or name in job.selection.downloaded:
                     job.outputs[name] = output.copy()
             return
         check_rows(self._names, [output.shape for output in outputs], self.shapes[0][0])
-        offset = 0
-        for job, start, stop in self.parts:
-            end = offset + stop - start
-            if job.ended:
-                pass
-            elif stop - start == job.rows and job.selection is None:
-                job.outputs = {name: output[offset:end].copy() for name, output in named}
-            else:
-                for name, output in named:
-                    if job.selection is None or name in job.selection.downloaded:
-                        _rejoin(job, name, output[offset:end], start)
-            offset = end
+        for name, output in named:
+            if self.entire and self.rows == len(self.jobs) and not self._selective:
+                self._split_single_rows(name, output)
+                continue
+            for (job, start, stop), span in zip(self.parts, self._spans(), strict=True):
+                if job.ended or not (job.selection is None or name in job.selection.downloaded):
+                    pass
+                elif stop - start == job.rows:
+                    job.outputs[name] = output[span].copy()
+                else:
+                    _rejoin(job, name, output[span], start)
 
     def each_part_alone(self) -> list["Batch"] | None:
         """A batch for each part, on the same slot; or None if the inputs can no longer be had.
 
         Staged inputs are copied from the slot, because the callers may have reused theirs.
         """
-        if self.rows is None or any(job.in_place and not self.in_place for job, *_ in self.parts):
+        if self.rows is None or any(job.in_place and not self.in_place for job in self.jobs):
             return None
         unpadded = self._padding.without_graphs()
         staged = self.slot.stage(self.shapes)
         batches = []
         for index, (part, rows) in enumerate(zip(self.parts, self._spans(), strict=True)):
-            given = self._sources[index] if self.in_place else staged
-            sources = [
-                buffer[rows].copy() if isinstance(source, np.ndarray) else source
-                for source, buffer in zip(given, staged, strict=True)
-            ]
+            sources = given = self._sources[index] if self._sources else staged
+            if type(self._route) is not Uploads:
+                sources = [
+                    buffer[rows].copy() if isinstance(source, np.ndarray) else source
+                    for source, buffer in zip(given, staged, strict=True)
+                ]
             batches.append(Batch([part], self.slot, unpadded, self._names, [sources]))
         return batches
+
+    def _cut(self, job: Job, start: int, stop: int) -> list[Any]:
+        self.entire = False
+        if not job.started:
+            job.started = self.started
+        sources: Sequence[Any] = job.sources
+        return [source[start:stop] for source in sources]
 
     def _is_one_request(self) -> bool:
         """Whether the launch is one request, all of it, and no padding."""
@@ -187,24 +213,37 @@ class Batch:
             spans.append(slice(first, first := first + stop - start))
         return spans
 
+    def _split_single_rows(self, name: str, output: Array) -> None:
+        for job, row in zip(self.jobs, output[:, None], strict=False):
+            if job.cut is not None and name in job.cut.kept:
+                row = row[job.cut.kept[name]]
+            job.outputs[name] = row.copy()
+
     def _stage_by_part(self, staged: Sequence[Array], sources: list[Sequence[Any]]) -> None:
         """Leave out what the GPU reads in place, and pad what is shorter than its bucket."""
         spans = None
+        cut = next((job.cut for job in self.jobs if job.cut is not None), None)
         for index, buffer in enumerate(staged):
             column = [own[index] for own in sources]
-            if set(map(type, column)) == {Region}:
+            kinds = set(map(type, column))
+            if kinds == {Region}:
                 continue
-            spans = spans or self._spans()
-            for (job, _, _), source, rows in zip(self.parts, column, spans, strict=True):
+            spans = spans or ([slice(None)] if self.rows is None else self._spans())
+            if cut is not None and cut.pads[index] is not None:
+                buffer[: self.rows] = cut.pads[index]
+                if kinds == {np.ndarray} and len(cut.filled) == 2:
+                    for source, rows in zip(column, spans, strict=True):
+                        buffer[rows, : source.shape[1]] = source
+                    continue
+            for job, source, rows in zip(self.jobs, column, spans, strict=True):
                 if job.in_place and not isinstance(source, np.ndarray):
                     continue
                 target = buffer if self.rows is None else buffer[rows]
                 if job.produced and isinstance(source, Produced):
                     source.fill(target)
+                elif job.cut is not None and target.shape != source.shape:
+                    target[job.cut.filled] = source
                 else:
-                    if job.cut is not None and target.shape != source.shape:
-                        target[...] = job.cut.pads[index]
-                        target = target[job.cut.filled]
                     target[...] = source
 
 

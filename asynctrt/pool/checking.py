@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -35,6 +36,9 @@ class _HasCudaInterface(Protocol):
 Input: TypeAlias = ArrayLike | Produced | _HasDLPack | _HasCudaInterface
 Inputs: TypeAlias = Mapping[str, Input] | Input
 
+_ARRAYS = {np.ndarray}
+_dtype, _shape = attrgetter("dtype"), attrgetter("shape")
+
 
 class Checker:
     def __init__(self, profiles: Profiles, layouts: Layouts, gpus: Sequence[Device]) -> None:
@@ -42,14 +46,22 @@ class Checker:
         self._in_turn = itertools.cycle(gpus)
         self._intake = Intake(gpus)
         self._inputs = inputs = profiles.inputs
-        self._specs = profiles.data
+        self.specs = profiles.data
         self._names = [spec.name for spec in inputs]
         self._only_dtype = inputs[0].dtype if len(inputs) == 1 and profiles.data else None
+        self._dtypes = [spec.dtype for spec in self.specs]
         self._layout = layouts.of
 
     def check(self, inputs: Inputs) -> Job:
         if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
             return Job([inputs], self._layout((inputs.shape,)))  # The usual request.
+        if type(inputs) is dict and len(inputs) == len(self._names) and not pins:
+            arrays: list[Any] = list(map(inputs.get, self._names))
+            if set(map(type, arrays)) == _ARRAYS and list(map(_dtype, arrays)) == self._dtypes:
+                return Job(arrays, self._layout(tuple(map(_shape, arrays))))
+        return self._check_each(inputs)
+
+    def _check_each(self, inputs: Inputs) -> Job:
         sources = []
         shapes = []
         values: Shapes = ()
@@ -90,7 +102,7 @@ class Checker:
             source
             if not isinstance(source, np.ndarray) or not (copy or source.dtype != spec.dtype)
             else convert(spec, source)
-            for spec, source in zip(self._specs, sources, strict=True)
+            for spec, source in zip(self.specs, sources, strict=True)
         ]
 
     def place(self, sources: Sequence[Source]) -> int | None:
@@ -99,7 +111,7 @@ class Checker:
             return None
         found = {
             spec.name: source.device
-            for spec, source in zip(self._specs, sources, strict=True)
+            for spec, source in zip(self.specs, sources, strict=True)
             if not isinstance(source, np.ndarray) and source.device is not None
         }
         ordinals = {device.ordinal for device in found.values()}

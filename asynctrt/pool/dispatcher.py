@@ -189,7 +189,7 @@ class Dispatcher:
         ledger = self.ledger
         await wait_until(self.loop, ledger.emptied, lambda: not ledger.jobs or self._is_stalled())
         for batch in list(self.slots.stuck):
-            for job, _, _ in batch.parts:
+            for job in batch.jobs:
                 ledger.end(job, DeviceError(self.slots.complaint()))
 
     def stop(self, reason: AsyncTRTError) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asynctrt.memory.pins import Lease, Pin
+from asynctrt.pool.arena import Spot
 from asynctrt.pool.layouts import Layout
 from asynctrt.pool.loop import Waiter, wake_all
 from asynctrt.pool.produced import Source
@@ -33,6 +34,7 @@ class Job(Ticket):
         "selection",
         "serial",
         "sources",
+        "spots",
         "started",
         "unanswered",
         "waiters",
@@ -41,7 +43,6 @@ class Job(Ticket):
     key: Shapes
     serial: int
     arrived: float
-    started: float  # Set only for a job that is cut across batches.
 
     def __init__(self, sources: Sequence[Source], layout: Layout) -> None:
         # This is on every request's path, so it spares itself the call to Ticket's own.
@@ -55,6 +56,8 @@ class Job(Ticket):
         self.in_place = False  # Whether a GPU reads some where they lie.
         self.produced = False
         self.pins: Sequence[Pin] = ()
+        self.spots: Sequence[Spot] = ()  # Where each source lies, if they are in arenas.
+        self.started = 0.0  # Set only for a job that is cut across batches.
         self.leases: Sequence[Lease] = ()
         self.selection: Selection | None = None
         self.outputs: dict[str, Any] = {}
@@ -91,7 +94,7 @@ class Job(Ticket):
     def finish_reading(self) -> None:
         self.readers -= 1
         if not self.readers and (self.taken == self.rows or self.ended):
-            self.sources = ()
+            self.sources = self.spots = ()
             if self.leases:
                 for lease in self.leases:
                     lease.end()

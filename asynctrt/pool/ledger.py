@@ -44,24 +44,36 @@ class Ledger:
             self.end(job, RequestCancelledError())
         return [part for part in parts if not part[0].ended] if gone else parts
 
-    def end(self, job: Job, error: BaseException | None) -> bool:
-        """End a job, unless it has ended. Rows of it that are in a slot run on, unseen."""
+    def end(self, job: Job, error: BaseException) -> bool:
+        """Fail a job, unless it has ended. Rows of it that are in a slot run on, unseen."""
         if job.ended:
             return False
         self.jobs.remove(job)
-        if error is None:
-            self.answered += 1
-        else:
-            self._count(error)
-            self.queue.discard(job)
-            self.limited.discard(job)
-            self.converting.discard(job)
-        if self._deadlines.items:
-            self._deadlines.withdraw(job.serial)
+        self._count(error)
+        self.queue.discard(job)
+        self.limited.discard(job)
+        self.converting.discard(job)
+        self._deadlines.withdraw(job.serial)
         job.end(error)
         if self.emptied and not self.jobs:
             wake_all(self.emptied)
         return True
+
+    def answer(self, jobs: list[Job]) -> list[float]:
+        """End those that have not ended, with their outputs. Returns when they had arrived."""
+        if self._deadlines.items:
+            for job in jobs:
+                self._deadlines.withdraw(job.serial)
+        arrivals = []
+        for job in jobs:
+            if not job.ended:
+                self.jobs.remove(job)
+                job.end(None)
+                arrivals.append(job.arrived)
+        self.answered += len(arrivals)
+        if self.emptied and not self.jobs:
+            wake_all(self.emptied)
+        return arrivals
 
     def end_all(self, reason: AsyncTRTError) -> None:
         for job in list(self.jobs):

@@ -105,6 +105,7 @@ class Results:
                     self._source_error = error
             finally:
                 self._feeding = False
+                self._snapshots.close()
                 wake_all(self._consumer_waiters)
 
     def stop(self) -> None:

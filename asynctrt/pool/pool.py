@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from numbers import Real
+from threading import get_ident
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, overload
 
@@ -322,7 +323,8 @@ class Pool:
         on_device: bool | Names,
     ) -> Job:
         dispatcher, convert = self._dispatcher, None
-        dispatcher.check_open()
+        if dispatcher.refusal is not None or get_ident() != dispatcher.thread:
+            dispatcher.check_open()
         try:
             if timeout is not None:
                 timeout = _number("timeout", timeout)

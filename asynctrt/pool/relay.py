@@ -10,6 +10,7 @@ back as a callback.
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from asynctrt.errors import InputError
 from asynctrt.pool.batch import LARGE_ALLOCATION, Batch
 from asynctrt.pool.ledger import Ledger
 from asynctrt.pool.meter import Meter
-from asynctrt.pool.recovery import for_caller, recover
+from asynctrt.pool.recovery import clear_frames, for_caller, recover
 from asynctrt.pool.slots import Slots
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
@@ -55,7 +56,7 @@ class Relay:
     def run(self, batch: Batch) -> None:
         if self._tracer:
             self._tracer.begin(batch, "copy in", batch.size)
-        for job, _, _ in batch.parts:
+        for job in batch.jobs:
             job.readers += 1
         self._perform(batch.stage, self._staged, batch, batch.stages_quickly())
 
@@ -89,15 +90,15 @@ class Relay:
                 return
             if error is not None:
                 self._finish(batch, [error] * len(batch.parts))
-            elif batch.parts[0][0].ended and all(job.ended for job, _, _ in batch.parts):
-                self._finish(batch, [None] * len(batch.parts))
+            elif batch.jobs[0].ended and all(job.ended for job in batch.jobs):
+                self._finish(batch)
             else:
                 batch.staged = monotonic()
                 if self._tracer:
                     self._tracer.begin(batch, "compute", batch.size)
                 self._perform(batch.launch, self._launched, batch, batch.launch_is_quick())
         finally:
-            for job, _start, _stop in batch.parts:
+            for job in batch.jobs:
                 if not job.in_place:
                     job.finish_reading()
 
@@ -116,9 +117,10 @@ class Relay:
             self._recover(batch, error)
         else:
             self.meter.ran((batch.started, batch.staged, batch.ended, monotonic()))
-            self._finish(batch, [None] * len(batch.parts))
+            self._finish(batch)
 
     def _recover(self, batch: Batch, error: Exception) -> None:
+        clear_frames(error)
         self.recovering[batch] = reason = f"a batch failed: {error}"
         logger.log(logging.INFO if isinstance(error, InputError) else logging.WARNING, "%s", reason)
         self._offload(partial(recover, batch, error), partial(self._recovered, batch))
@@ -132,20 +134,20 @@ class Relay:
             del self.recovering[batch]
             self._finish(batch, errors)
 
-    def _finish(self, batch: Batch, errors: Sequence[Exception | None]) -> None:
-        if batch.in_place:
-            batch.finish_reading()
-        end, now, arrivals = self._ledger.end, monotonic(), []
-        for (job, start, stop), error in zip(batch.parts, errors, strict=True):
-            job.unanswered -= stop - start
-            if error is not None:
-                end(job, for_caller(error))
-            elif not job.unanswered and end(job, None):
-                if stop - start == job.rows:
-                    arrivals.append(job.arrived)
-                else:
-                    self.meter.answered(job.started, now, [job.arrived])
-        self.meter.answered(batch.started, now, arrivals)
+    def _finish(self, batch: Batch, errors: Sequence[Exception | None] | None = None) -> None:
+        batch.finish_reading()
+        ledger, now, entire = self._ledger, monotonic(), batch.jobs
+        if errors or not batch.entire:
+            entire = []
+            for (job, start, stop), error in zip(batch.parts, errors or repeat(None), strict=False):
+                job.unanswered -= stop - start
+                if error is not None:
+                    ledger.end(job, for_caller(error))
+                elif stop - start == job.rows:
+                    entire.append(job)
+                elif not job.unanswered:
+                    self.meter.answered(job.started, now, ledger.answer([job]))
+        self.meter.answered(batch.started, now, ledger.answer(entire))
         if self._tracer:
             self._tracer.end(batch)
         self._slots.release(batch)

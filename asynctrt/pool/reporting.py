@@ -18,7 +18,7 @@ def snapshot(dispatcher: Dispatcher, max_batch: int) -> Statistics:
         invalid=ledger.invalid,
         requests=ledger.accepted,
         queued=ledger.queue.count + len(ledger.converting),
-        in_flight=len({job for batch in list(slots.busy) for job, _, _ in batch.parts}),
+        in_flight=len({job for batch in list(slots.busy) for job in batch.jobs}),
         batches=batches,
         graph_batches=meter.graph_batches,
         rows=rows,

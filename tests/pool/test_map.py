@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from asynctrt import InputError, PoolClosedError
-from tests.models import D, rows
+from tests.models import ADD, D, rows
 from tests.pool.checks import assert_doubled, until
 
 pytestmark = pytest.mark.anyio
@@ -34,6 +34,34 @@ async def test_a_source_may_refill_one_array(open_pool, source):
     assert len(answers) == 200
     for value, outputs in enumerate(answers):
         assert_doubled(outputs, rows(value))
+
+
+@pytest.mark.parametrize("batching", [True, False])
+async def test_wide_items_are_copied_once_and_mix_with_other_requests(open_pool, target, batching):
+    """They fill several chunks of pinned memory, and some are cut across batches."""
+    width, counts = 1 << 14, [1] * 150 + [3, 2, 3] * 10
+
+    def refill():
+        x, strided = np.empty((3, width), np.float32), np.empty((3, 2 * width), np.float32)[:, ::2]
+        for value, count in enumerate(counts):
+            x[:count], strided[:count] = rows(value, count, width), value
+            yield {"a": x[:count], "b": strided[:count]}
+
+    shapes = dict.fromkeys("ab", ((1, width), (8, width)))
+    other = dict.fromkeys("ab", rows(1, 1, width))
+    async with open_pool(ADD, shapes=shapes, streams=2, batching=batching) as pool:
+        async with pool.map(refill()) as results:
+            for value, count in enumerate(counts):
+                assert ((await anext(results))["y"] == rows(value, count, width) + value).all()
+                if value % 50 == 49:
+                    assert ((await pool.infer(other))["y"] == 2 * other["a"]).all()
+        if target != "cpu":
+            (staging, _) = pool._backend.slots[0].stage(((8, width), (8, width)))
+            staging[:] = -1
+            async with pool.map([other] * 8) as results:
+                assert all([(outputs["y"] == 2 * other["a"]).all() async for outputs in results])
+            assert (staging == -1).all()
+            del staging
 
 
 async def test_unordered_results_carry_their_index(open_pool):

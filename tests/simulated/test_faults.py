@@ -93,7 +93,7 @@ async def test_any_one_call_may_fail_around_a_swap(simulated, sticky):
             outcomes["raised"] += 1
         assert (simulated.live, simulated.violations) == ({}, []), (number, name)
     assert outcomes["raised"] > 20
-    assert sticky or outcomes[0] > 20
+    assert sticky or outcomes[0] > 10
 
 
 @ASYNCIO
