@@ -1,23 +1,28 @@
 """CUDA graphs: work recorded once, and replayed with one quick call."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from asynctrt.cuda.driver import api, call, release
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
 
 
-@contextmanager
-def sparing_captures() -> Iterator[None]:
-    """Outside this block, a query or a free breaks a capture that torch has under way."""
-    exchange = api().cuThreadExchangeStreamCaptureMode
-    status, earlier = exchange(api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        yield
-    finally:
-        if not status:
-            exchange(earlier)
+class sparing_captures:
+    """Outside this block, a query or a free breaks a capture that torch has under way.
+
+    One of these may be entered again and again, but not by two threads or within itself.
+    """
+
+    def __init__(self) -> None:
+        self._relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+    def __enter__(self) -> None:
+        self._status, self._earlier = api().cuThreadExchangeStreamCaptureMode(self._relaxed)
+
+    def __exit__(self, *exc_info: object) -> None:
+        if not self._status:
+            api().cuThreadExchangeStreamCaptureMode(self._earlier)
 
 
 class Graph:

@@ -7,13 +7,14 @@ back as a callback. No caller's `await` is on this path, so cancelling one canno
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from threading import Lock, get_ident
 from time import monotonic
 from typing import Any
 
 from asynctrt.backends.protocol import Slot
+from asynctrt.cuda.graph import sparing_captures
 from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClosedError
 from asynctrt.pool.alarm import make_alarm
 from asynctrt.pool.batch import Batch
@@ -54,6 +55,7 @@ class Dispatcher:
         self._max_queue = max_queue
         self._queue = self.ledger.queue
         self._watcher = Watcher()
+        self._sparing = sparing_captures() if served.backend.gpu else nullcontext()
         offload = partial(self._offload, self.workers)
         self.relay = Relay(self.ledger, self.slots, self._watcher, offload, tracer)
         self._last_batch_was_single = False
@@ -261,7 +263,9 @@ class Dispatcher:
         slots = self.slots
         if self._watcher.running:
             alone, may_spin = len(slots.busy) == 1, not self._queue.count
-            for batch in self._watcher.ended(alone=alone, may_spin=may_spin):
+            with self._sparing:
+                ended = self._watcher.ended(alone=alone, may_spin=may_spin)
+            for batch in ended:
                 self.relay.collect(batch)
         if not (self.ledger.jobs or slots.busy or self._paused):
             return

@@ -5,7 +5,7 @@ import asyncio
 import sys
 from pathlib import Path
 
-from tests.benchmarks import accuracy, assets, integrity, loading, memory, speed
+from tests.benchmarks import accuracy, assets, integrity, loading, memory, production, soak, speed
 from tests.benchmarks.report import Report
 from tests.conftest import why_no_gpu
 
@@ -18,6 +18,10 @@ PARTS = {
     "integrity": lambda report, _: integrity.run(report),
     "speed": speed.run,
     "memory": memory.run,
+    "overload": production.overload,
+    "swaps": production.swaps,
+    "metrics": production.metrics,
+    "soak": lambda report, _: soak.run(report),
     "opens": lambda report, _: memory.opens(report),
 }
 

@@ -3,6 +3,7 @@
 `python -m tests.benchmarks.assets FOLDER` makes them ahead, for a GPU machine with no network.
 """
 
+import functools
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+import asynctrt
 from examples import resnet50
 
 RAPIDOCR, DETECTOR = "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx"
@@ -78,6 +80,22 @@ def _prepare_minilm(folder):
         arrays[f"ids{index}"] = ids
         arrays[f"hidden{index}"] = session.run(None, minilm_feed(ids))[0]
     np.savez(folder / "minilm.npz", **arrays)
+
+
+def resnet_images(folder, count, dtype=np.uint8):
+    """Distinct requests. The first two are the cat and the coffee."""
+    photos = np.load(folder / "resnet50.npz")["images"].astype(dtype)
+    return [np.roll(photos[None, index % 2], index // 2, axis=2) for index in range(count)]
+
+
+@functools.cache
+def resnet_plan(folder, dtype=np.uint8):
+    import onnx
+
+    model = onnx.load(folder / "resnet50.onnx")
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    model.graph.input[0].type.tensor_type.elem_type = element
+    return asynctrt.build(model.SerializeToString(), progress=False)
 
 
 def minilm_feed(ids):

@@ -22,8 +22,15 @@ def memory_in_use():
     """Bytes on the device, and bytes of pinned memory, which Linux counts as shared."""
     with get_device(0):
         _, free, total = api().cuMemGetInfo()
-    status = Path("/proc/self/status").read_text()
-    return np.array([total - free, 1024 * int(re.search(r"RssShmem:\s*(\d+)", status)[1])])
+    return np.array([total - free, _from_status("RssShmem")])
+
+
+def resident():
+    return _from_status("VmRSS")
+
+
+def _from_status(name):
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def pinned_memory_is_seen():

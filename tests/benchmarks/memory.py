@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import numpy as np
-import onnx
 
 import asynctrt
 from asynctrt import Tensor
@@ -18,6 +17,7 @@ from asynctrt.cuda.driver import call
 from asynctrt.cuda.stream import Stream
 from asynctrt.memory.buffers import Buffer
 from tests import models
+from tests.benchmarks.assets import resnet_images, resnet_plan
 from tests.benchmarks.bare import Lane, ceiling
 from tests.benchmarks.integrity import memory_in_use
 from tests.benchmarks.speed import CALLERS, LANES, SECONDS, interleave, throughput
@@ -50,11 +50,7 @@ def gpu_arrays(images):
 
 async def on_the_gpu(report, folder):
     report.heading(f"ResNet-50, fp32 inputs on the GPU, {CALLERS} callers")
-    model = onnx.load(folder / "resnet50.onnx")
-    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    plan = models.engine(model.SerializeToString())
-    photos = np.load(folder / "resnet50.npz")["images"].astype(np.float32)
-    images = [np.roll(photos[None, index % 2], index, axis=2) for index in range(CALLERS)]
+    plan, images = resnet_plan(folder, np.float32), resnet_images(folder, CALLERS, np.float32)
     kinds = gpu_arrays(images)
 
     with get_device(0), ExitStack() as stack:

@@ -6,7 +6,7 @@ import queue
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from tests.benchmarks.bare import Lane, ceiling, staging_rate
 ROUNDS, SECONDS, CALLERS, LANES = 5, 0.6, 256, 8
 FLOOR, CEILING = "Blocking graph replay: the floor", "Full batches on 8 streams: the ceiling"
 POOL = "pool.infer"
+BEAT = 5e-3
 
 
 async def latency(call):
@@ -55,6 +56,24 @@ async def map_throughput(pool, images):
         async for _ in results:
             count += 1
     return count / (time.perf_counter() - start)
+
+
+@asynccontextmanager
+async def heartbeat():
+    """Gives the list of how late, in seconds, each 5 ms sleep inside the block has ended."""
+    lags = []
+
+    async def beat():
+        while True:
+            due = time.perf_counter() + BEAT
+            await asyncio.sleep(BEAT)
+            lags.append(time.perf_counter() - due)
+
+    task = asyncio.create_task(beat())
+    try:
+        yield lags
+    finally:
+        task.cancel()
 
 
 async def interleave(report, measures, unit):

@@ -1,5 +1,6 @@
 """Tensors and pools against torch, CuPy and JAX. Each test skips if its library is missing."""
 
+import asyncio
 import os
 import random
 import subprocess
@@ -12,11 +13,13 @@ import pytest
 import asynctrt
 from asynctrt import InputError, Tensor, open_pool
 from asynctrt.cuda.device import get_device
+from asynctrt.cuda.driver import api
 from asynctrt.memory import reclaim
 from tests import models
+from tests.foreign import off_the_loop
 from tests.memory.views import DTYPES, assert_same, random_view, sample
 from tests.models import D, rows
-from tests.pool.checks import assert_doubled
+from tests.pool.checks import assert_all_doubled, assert_doubled
 
 pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
 
@@ -216,6 +219,54 @@ def test_freeing_does_not_break_torchs_graph_capture(torch, kind):
         assert freed.wait(10)
     graph.replay()
     assert y.tolist() == [2] * 4
+
+
+async def test_serving_does_not_break_torchs_graph_capture_in_another_thread(torch):
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    capturing, served = threading.Event(), threading.Event()
+
+    def capture():
+        with torch.cuda.graph(graph):
+            y = x + 1
+            capturing.set()
+            served.wait(10)
+        graph.replay()
+        return y.tolist()
+
+    async with open_pool(D, device="cuda", max_batch=4) as pool:
+        captured = asyncio.ensure_future(asyncio.to_thread(capture))
+        await asyncio.to_thread(capturing.wait, 10)
+        await assert_all_doubled(pool, [rows(value, 1 + value % 3) for value in range(30)])
+        served.set()
+        assert await captured == [2] * 4
+
+
+@pytest.mark.parametrize("device_wide_sync", [False, True])
+async def test_torch_works_in_another_thread_while_graphs_are_captured(
+    torch, monkeypatch, device_wide_sync, caplog
+):
+    stream, begin, sums = torch.cuda.Stream(), api().cuStreamBeginCapture, []
+
+    def work():
+        with torch.cuda.stream(stream):
+            sums.append(torch.ones(len(sums) + 1 << 20, device="cuda").mean().item())
+        if device_wide_sync:
+            with get_device(0):
+                api().cuCtxSynchronize()
+
+    def begin_and_let_torch_work(*arguments):
+        result = begin(*arguments)
+        off_the_loop(work)
+        return result
+
+    monkeypatch.setattr(api(), "cuStreamBeginCapture", begin_and_let_torch_work)
+    async with open_pool(D, device="cuda", streams=1, max_batch=2) as pool:
+        for _ in range(2):
+            assert bool(pool.graphs) != device_wide_sync, pool.graphs
+            await assert_all_doubled(pool, [rows(value) for value in range(9)])
+            await pool.swap(D)
+    assert set(sums) == {1}
+    assert ("CUDA graphs are off" in caplog.text) == device_wide_sync
 
 
 def test_exit_and_fork_with_work_and_loans_outstanding(torch):
