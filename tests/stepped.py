@@ -53,6 +53,7 @@ class SteppedBackend:
     graphs = Decision(False, "stepped")
     gpus = graph_shapes = growing_outputs = ()
     survives_bad_values = True
+    ways = 1
 
     def __init__(self):
         self.launches = []

@@ -56,6 +56,7 @@ class CpuBackend:
         self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
+        self.ways = 1
         self.survives_bad_values = True
         declared = [_describe(tensor) for tensor in self._session.get_inputs()]
         self.profiles = resolve_profiles(declared, options)

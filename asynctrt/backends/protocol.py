@@ -81,6 +81,8 @@ class Backend(Protocol):
     """Those whose size is known to depend on the inputs' values."""
     graphs: Decision
     graph_shapes: Sequence[Shapes]
+    ways: int
+    """Among how many slots a small wave of requests is best shared."""
     survives_bad_values: bool
     """Whether a wild input value can at worst raise an error, and not take the device down."""
 

@@ -21,6 +21,7 @@ class Replicas:
         self.metadata, self.profiles, self.outputs = first.metadata, first.profiles, first.outputs
         self.growing_outputs = first.growing_outputs
         self.survives_bad_values = first.survives_bad_values
+        self.ways = sum(backend.ways for backend in backends)
         fewest = min(backends, key=lambda backend: len(backend.graph_shapes))
         self.graphs = fewest.graphs
         self.graph_shapes: Sequence[Shapes] = fewest.graph_shapes

@@ -1,6 +1,7 @@
 """Moving one batch's rows into a slot and out again. The copies may run on any thread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from math import prod
 from time import monotonic
 from typing import Any
@@ -24,10 +25,11 @@ LARGE_STAGING = 8 << 20
 LARGE_ALLOCATION = 2 << 20
 # Roughly how much slower numpy copies a strided array than a contiguous one.
 _STRIDED_COST = 8
-_SURELY_QUICK = LARGE_STAGING // _STRIDED_COST // 8  # In elements of the widest dtype.
+SLICE = 3 << 19  # The loop stages this much, a fifth of a millisecond's work, at a turn.
+_SURELY_QUICK = SLICE // _STRIDED_COST // 8  # In elements of the widest dtype.
 
 
-def copy_cost(sources: Sequence[Source]) -> int:
+def copy_cost(sources: Iterable[Source]) -> int:
     """The host's work in copying the arrays, in bytes of a contiguous copy."""
     cost = 0
     for array in sources:
@@ -113,14 +115,31 @@ class Batch:
     def padded_size(self) -> int:
         return self.shapes[0][0] if self.shapes[0] else 1
 
-    def stages_quickly(self) -> bool:
+    def count_slices(self) -> int:
+        """In how many turns of the loop to stage it, or 0 if that is work for a thread."""
         if self._by_part and any(job.produced and not job.in_place for job in self.jobs):
-            return False
-        return (
-            sum(map(prod, self.shapes)) <= _SURELY_QUICK
-            or type(self._route) is Uploads
-            or sum(map(copy_cost, self._sources)) <= LARGE_STAGING
-        )
+            return 0
+        if sum(map(prod, self.shapes)) <= _SURELY_QUICK or type(self._route) is Uploads:
+            return 1
+        cost = copy_cost(chain.from_iterable(self._sources))
+        if cost > LARGE_STAGING:
+            return 0
+        return 1 if self._by_part else min(cost // SLICE + 1, len(self.parts))
+
+    def stage_in_slices(self, count: int) -> Iterator[bool]:
+        """Like `stage`, but it yields True between slices."""
+        sources, staged = self._sources, self.slot.stage(self.shapes)
+        step, row = -(-len(sources) // count), 0
+        for first in range(0, len(sources), step):
+            if first:
+                yield True
+            for buffer, column in zip(
+                staged, zip(*sources[first : first + step], strict=True), strict=True
+            ):
+                end = row + sum(map(len, column))
+                np.concatenate(column, out=buffer[row:end], casting="no")
+            row = end
+        self._sources = []
 
     def stage(self) -> None:
         sources = self._sources

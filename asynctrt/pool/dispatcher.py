@@ -270,7 +270,11 @@ class Dispatcher:
         if not (self.ledger.jobs or slots.busy or self._paused):
             return
         self.ledger.expire()
-        self._start_next()  # One batch a step, so that other tasks run between the copies.
+        # One copy a step, so that other tasks run between them.
+        if self.relay.staging:
+            self.relay.stage_more()
+        else:
+            self._start_next()
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
             if not (until_idle and slots.busy):
@@ -290,7 +294,7 @@ class Dispatcher:
             wake_all(self.ledger.emptied)
         look = self._watcher.next_look(alone=len(slots.busy) == 1)
         when = min(self.ledger.next_deadline(), slots.next_deadline(), look)
-        if when <= now or self._next_slot() is not None:
+        if when <= now or self.relay.staging or self._next_slot() is not None:
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
@@ -306,7 +310,10 @@ class Dispatcher:
         if slot is None:
             return False
         queue = self._queue
-        parts = queue.take_cut(slot.place) if self._paused else queue.take(slot.place)
+        if self._paused:
+            parts = queue.take_cut(slot.place)
+        else:
+            parts = queue.take(slot.place, partial(self.slots.portion, queue.rows))
         if parts := self.ledger.admit(parts):
             self._start(slot, parts)
         return True

@@ -8,7 +8,8 @@ back as a callback.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
 from time import monotonic
@@ -40,6 +41,7 @@ class Relay:
     ) -> None:
         self.meter = Meter()
         self.recovering: dict[Batch, str] = {}  # With what went wrong.
+        self.staging: deque[tuple[Batch, Iterator[bool]]] = deque()  # A slice at each step.
         self._ledger = ledger
         self._slots = slots
         self._watcher = watcher
@@ -50,6 +52,8 @@ class Relay:
     def stop(self) -> None:
         self._stopped = True
         self.recovering.clear()
+        while self.staging:
+            self._staged(self.staging.popleft()[0], None, None)
         if self._tracer:
             self._tracer.end_all()
 
@@ -58,7 +62,23 @@ class Relay:
             self._tracer.begin(batch, "copy in", batch.size)
         for job in batch.jobs:
             job.readers += 1
-        self._perform(batch.stage, self._staged, batch, batch.stages_quickly())
+        slices = batch.count_slices()
+        if slices > 1:
+            self.staging.append((batch, batch.stage_in_slices(slices)))
+            self.stage_more()
+        else:
+            self._perform(batch.stage, self._staged, batch, quick=slices == 1)
+
+    def stage_more(self) -> None:
+        batch, slices = self.staging[0]
+        error = None
+        try:
+            if next(slices, False):
+                return
+        except Exception as failure:
+            error = failure
+        self.staging.popleft()
+        self._staged(batch, None, error)
 
     def collect(self, batch: Batch) -> None:
         batch.ended = monotonic()

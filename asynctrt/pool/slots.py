@@ -3,12 +3,13 @@
 import logging
 import math
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from asynctrt.backends.protocol import Slot
 from asynctrt.pool.batch import Batch
 from asynctrt.pool.job import Job
 from asynctrt.pool.serving import Served
+from asynctrt.scheduling.portions import portion
 from asynctrt.scheduling.queue import BatchQueue, Part
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ class Slots:
         self.watchdog = watchdog
         self.busy: dict[Batch, None] = {}  # The oldest first.
         self.stuck: set[Batch] = set()
+        self._running_rows = 0
         self._on_drained: Callable[[], None] | None = None
         self.switch(served)
 
@@ -41,14 +43,22 @@ class Slots:
                     return slot
         return None
 
+    def portion(self, waiting: int, key: Hashable) -> float:
+        """The rows that are enough for the next batch."""
+        served = self.served
+        sizes = served.padding.sizes.get(key, ())
+        return portion(waiting, self._running_rows, sizes, served.backend.ways)
+
     def occupy(self, slot: Slot, parts: list[Part[Job]]) -> Batch:
         batch = Batch(parts, slot, self.served.padding, self._names)
         self.free.remove(slot)
         self.busy[batch] = None
+        self._running_rows += batch.size
         return batch
 
     def release(self, batch: Batch) -> None:
         del self.busy[batch]
+        self._running_rows -= batch.size
         if batch in self.stuck:
             self.stuck.remove(batch)
             logger.warning("the launch that seemed stuck has ended")

@@ -1,6 +1,6 @@
 """How many rows to launch for a batch that holds fewer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from asynctrt.spec import Shapes
 
@@ -23,9 +23,11 @@ class Padding:
         self._count = count = data_inputs
         self._row_ranges = row_ranges
         self._captured: dict[Shapes, list[Shapes]] = {}
+        self.sizes: dict[Hashable, list[int]] = {}  # The captured rows for each key, rising.
         for shapes in sorted(graph_shapes):
             key = (*(shape[1:] for shape in shapes[:count]), *shapes[count:])
             self._captured.setdefault(key, []).append(shapes)
+            self.sizes.setdefault(key, []).append(shapes[0][0])
 
     def launch_shapes(self, key: Shapes, rows: int) -> Shapes:
         for shapes in self._captured.get(key, ()):

@@ -12,7 +12,7 @@ usual request costs an append and a pop, and the worst costs O(log n).
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeAlias, TypeVar
 
 from asynctrt.scheduling.heap import Heap
@@ -107,14 +107,19 @@ class BatchQueue(Generic[T]):
             return any(ticket.place in (None, place) for ticket in self.cut)
         return None in self._by_age or place in self._by_age
 
-    def take(self, place: Place = None, enough: float = math.inf) -> list[Part[T]]:
-        """Form a batch for a place that it `offers` one. No ticket joins after `enough` rows."""
+    def take(
+        self, place: Place = None, enough: Callable[[Hashable], float] | None = None
+    ) -> list[Part[T]]:
+        """Form a batch for a place that it `offers` one.
+
+        No ticket joins once the batch has the rows that are `enough` for its key.
+        """
         self._batches[place] += 1
         by_age = not self._batches[place] % OLDEST_EVERY
         line = self._best(self._by_age if by_age else self._by_priority, place)[0]
         key, room = line.key, line.first().room
         parts: list[Part[T]] = []
-        spare = max(room - enough, 0)
+        spare = max(room - enough(key), 0) if enough else 0
         # The leader goes alone at first, since its line may not be the best of its key.
         last_turn = line.turn if len(self._lines) > 1 else math.inf
         while True:

@@ -57,7 +57,7 @@ class Scheduling(RuleBasedStateMachine):
             for ticket in [lead, *(t for t in ranked if t.key == lead.key and t is not lead)]:
                 if len(expected) < enough:
                     expected += [(ticket, row) for row in self.left[ticket]]
-            self.check(self.queue.take(place, enough), expected[: lead.room])
+            self.check(self.queue.take(place, lambda _: enough), expected[: lead.room])
 
     @rule(place=PLACES)
     def take_cut(self, place):

@@ -14,6 +14,7 @@ from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.loading import load
+from asynctrt.backends.tensorrt.overlap import count_ways
 from asynctrt.backends.tensorrt.refit import Refitting
 from asynctrt.backends.tensorrt.sizing import Survey, survey
 from asynctrt.backends.tensorrt.slot import GpuSlot
@@ -60,6 +61,7 @@ class TensorRTBackend:
             ]
             self._in_every_slot(lambda slot: slot.warm_up(found.valid))
             self.graphs = self._decide_graphs(found, options)
+            self.ways = count_ways(self.slots, self.graph_shapes, len(self.profiles.data))
             if not self._kernels.were_restored:
                 self._kernels.save()
             self._stack = stack.pop_all()
@@ -138,11 +140,10 @@ class TensorRTBackend:
     def _in_every_slot(self, first_run: Callable[[GpuSlot], None]) -> None:
         """A context's first run on a shape loads kernels, which the slots can do side by side.
 
-        Kernels that must be compiled are left to the first slot, so that it is done once.
+        The first slot goes alone, because TensorRT-RTX sets up what the contexts share in that
+        run, and fails now and then if another thread is doing the same.
         """
-        together = self.slots if self._kernels.were_restored else self.slots[1:]
-        if together is not self.slots:
-            first_run(self.slots[0])
+        first_run(self.slots[0])
 
         def run(slot: GpuSlot) -> BaseException | None:
             try:
@@ -154,6 +155,6 @@ class TensorRTBackend:
             return None
 
         with ThreadPoolExecutor(_MOST_THREADS, "asynctrt-warm") as threads:
-            errors = list(threads.map(run, together))
+            errors = list(threads.map(run, self.slots[1:]))
         if error := next(filter(None, errors), None):
             raise error

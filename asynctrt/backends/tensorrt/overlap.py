@@ -1,0 +1,44 @@
+"""Finding out whether a batch runs as fast in parts, side by side, as it does whole.
+
+It does where a small batch leaves most of the GPU idle. It does not where the time goes on
+reading the weights, or on the launch itself, since each part pays for those again.
+"""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+from asynctrt.backends.protocol import Slot
+from asynctrt.spec import Shapes
+
+_MOST_WAYS = 4
+_TOLERANCE = 1.15
+_ROUNDS = 3
+
+
+def count_ways(slots: Sequence[Slot], captured: Sequence[Shapes], data_inputs: int) -> int:
+    """Among how many streams a wave of requests is best shared. Blocks."""
+    ways = min(len(slots), _MOST_WAYS)
+    if ways == 1 or not data_inputs or not captured or not captured[0][0]:
+        return 1
+    row = captured[0][0][1:]
+    by_rows = {shapes[0][0]: shapes for shapes in captured if shapes[0][1:] == row}
+    parts = [n for n in by_rows if n * ways in by_rows and n * ways < max(by_rows)]
+    if not parts:
+        return 1
+    whole = _seconds(slots[:1], by_rows[max(parts) * ways])
+    return ways if _seconds(slots[:ways], by_rows[max(parts)]) <= whole * _TOLERANCE else 1
+
+
+def _seconds(slots: Sequence[Slot], shapes: Shapes) -> float:
+    for slot in slots:
+        for buffer in slot.stage(shapes):
+            buffer[...] = 0
+    times = []
+    for _ in range(_ROUNDS):
+        start = perf_counter()
+        for slot in slots:
+            slot.launch(None, None)
+        for slot in slots:
+            slot.wait()
+        times.append(perf_counter() - start)
+    return min(times)

@@ -1,0 +1,26 @@
+"""How many of the waiting rows to put in the next batch, where all of them would fit.
+
+- A small wave is shared among the streams, if the model runs as fast that way. One part is then
+  staged or answered while the others run.
+- Padding costs a busy GPU as much as real rows. So a batch that would need much of it stops at the
+  captured size below, and the rest go with the next.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+
+MOST_PADDING = 1 / 4
+_SMALL = 4  # A batch of up to this many rows takes about as long as one row.
+
+
+def portion(waiting: int, running: int, sizes: Sequence[int], ways: int) -> float:
+    """`waiting` and `running` are rows, and `sizes` are the captured ones, in rising order."""
+    wanted = min(waiting, math.ceil((waiting + running) / ways))
+    index = bisect_left(sizes, wanted)
+    if index == len(sizes):
+        return math.inf
+    size = sizes[index]
+    if running and index and size > _SMALL and waiting < size * (1 - MOST_PADDING):
+        return sizes[index - 1]
+    return size
