@@ -1,0 +1,160 @@
+"""Pools' statistics as Prometheus metrics, named after Triton's where it has the same."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias, get_args
+
+from asynctrt.blocking import BlockingPool
+from asynctrt.errors import InputError
+from asynctrt.pool.health import State
+from asynctrt.pool.pool import Pool
+from asynctrt.pool.statistics import Statistics, Timing
+
+try:
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
+    from prometheus_client.registry import Collector
+except ImportError as error:
+    raise ImportError(
+        "asynctrt.prometheus needs prometheus-client; pip install 'asynctrt[metrics]'"
+    ) from error
+
+__all__ = ["PoolCollector"]
+
+_Buckets: TypeAlias = Iterable[tuple[float, int]]
+
+# Each table has a metric's name, its field of `Statistics`, and its help.
+_COUNTERS = (
+    ("inference_request_success", "answered", "Requests answered."),
+    ("inference_count", "rows", "Rows launched, without padding."),
+    ("inference_exec_count", "batches", "Batches launched."),
+    ("inference_graph_exec_count", "graph_batches", "Batches whose shapes have a CUDA graph."),
+    ("inference_padding_count", "padding_rows", "Rows of padding launched."),
+    ("model_swaps", "swaps", "Times that the model was swapped."),
+)
+_GAUGES = (
+    ("inference_pending_request_count", "queued", "Requests that wait for a slot."),
+    ("inference_running_request_count", "in_flight", "Requests with rows in a slot."),
+)
+_TIMINGS = (
+    ("inference_request_duration_seconds", "request_time", "Time from a call to its answer."),
+    ("inference_queue_duration_seconds", "queue_time", "A request's wait for a slot."),
+    ("inference_compute_input_duration_seconds", "copy_in_time", "Gathering a batch's inputs."),
+    ("inference_compute_infer_duration_seconds", "compute_time", "Upload, run and download."),
+    ("inference_compute_output_duration_seconds", "copy_out_time", "Splitting a batch's outputs."),
+)
+# The first three are Triton's, whose REJECTED is a timeout.
+_REASONS = {
+    "REJECTED": "timed_out",
+    "CANCELED": "cancelled",
+    "BACKEND": "failed",
+    "OVERLOADED": "overloaded",
+    "INVALID": "invalid",
+}
+_STATES = get_args(State)
+_BATCH_SIZES = [*(1 << power for power in range(11)), float("inf")]
+
+
+class PoolCollector(Collector):
+    """Reports pools by name: `REGISTRY.register(PoolCollector({"resnet50": pool}))`.
+
+    The mapping is read at each scrape, so pools may be added to it and removed later.
+    """
+
+    def __init__(self, pools: Mapping[str, Pool | BlockingPool]) -> None:
+        if not isinstance(pools, Mapping) or not all(
+            isinstance(name, str) and isinstance(pool, Pool | BlockingPool)
+            for name, pool in pools.items()
+        ):
+            raise InputError(
+                "PoolCollector takes a mapping from names to open pools, such as "
+                f"{{'resnet50': pool}}, not {pools!r}"
+            )
+        self._pools = pools
+
+    def describe(self) -> Iterator[Metric]:
+        return _families({})
+
+    def collect(self) -> Iterator[Metric]:
+        return _families({_label(name): pool for name, pool in dict(self._pools).items()})
+
+
+def _families(pools: Mapping[str, Pool | BlockingPool]) -> Iterator[Metric]:
+    seen = {model: pool.statistics() for model, pool in pools.items()}
+    health = {model: pool.health for model, pool in pools.items()}
+    for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+        for name, field, text in table:
+            yield _family(kind, name, text, {(m,): getattr(s, field) for m, s in seen.items()})
+    yield _family(
+        CounterMetricFamily,
+        "inference_request_failure",
+        "Requests that were refused, or ended without an answer.",
+        {(m, why): getattr(s, field) for m, s in seen.items() for why, field in _REASONS.items()},
+        "reason",
+    )
+    for name, field, text in _TIMINGS:
+        timings: dict[str, Timing] = {m: getattr(s, field) for m, s in seen.items()}
+        yield _histogram(name, text, {m: (t.buckets, t.total) for m, t in timings.items()})
+    yield _histogram(
+        "inference_batch_size", "Rows in a batch.", {m: _sizes(s) for m, s in seen.items()}
+    )
+    yield _family(
+        GaugeMetricFamily,
+        "gpu_memory_used_bytes",
+        "GPU memory in the pool's plan, over all its devices.",
+        {(m,): p.memory.total * len(p.devices) * (p.device != "cpu") for m, p in pools.items()},
+    )
+    yield _family(
+        GaugeMetricFamily,
+        "pinned_memory_used_bytes",
+        "Pinned host memory in the pool's plan.",
+        {(m,): p.memory.pinned * p.streams * len(p.devices) for m, p in pools.items()},
+    )
+    yield _family(
+        GaugeMetricFamily,
+        "model_ready",
+        "1 while the pool can serve.",
+        {(m,): bool(h) for m, h in health.items()},
+    )
+    yield _family(
+        GaugeMetricFamily,
+        "model_health",
+        "1 for the state that the pool is in.",
+        {(m, state): h.state == state for m, h in health.items() for state in _STATES},
+        "state",
+    )
+
+
+def _family(
+    kind: Callable[..., CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    text: str,
+    values: Mapping[tuple[str, ...], float],
+    *labels: str,
+) -> Metric:
+    family = kind(f"asynctrt_{name}", text, labels=["model", *labels])
+    for key, value in values.items():
+        family.add_metric(key, float(value))
+    return family
+
+
+def _histogram(name: str, text: str, values: Mapping[str, tuple[_Buckets, float]]) -> Metric:
+    family = HistogramMetricFamily(f"asynctrt_{name}", text, labels=["model"])
+    for model, (buckets, total) in values.items():
+        bounds = [(str(float(bound)).replace("inf", "+Inf"), n) for bound, n in buckets]
+        family.add_metric([model], bounds, total)
+    return family
+
+
+def _sizes(statistics: Statistics) -> tuple[_Buckets, float]:
+    sizes = statistics.batch_sizes.items()
+    buckets = [(most, sum(n for rows, n in sizes if rows <= most)) for most in _BATCH_SIZES]
+    return buckets, sum(rows * n for rows, n in sizes)
+
+
+def _label(name: object) -> str:
+    """prometheus-client escapes the rest, but a file name's stray byte would fail the scrape."""
+    return str(name).encode(errors="backslashreplace").decode()
