@@ -1,0 +1,61 @@
+"""A Ray of one node that listens on loopback, and reaches for nothing else."""
+
+import os
+import sys
+import tempfile
+from contextlib import contextmanager
+from unittest import mock
+
+assert "ray" not in sys.modules, "Ray reads its settings when it is imported"
+for name in [name for name in os.environ if name.startswith("RAY_")]:
+    del os.environ[name]
+os.environ.update(
+    # Despite its name this holds on Linux too. Without it Ray swaps 127.0.0.1 for the address
+    # that it finds by connecting a socket to a public DNS server, and listens there.
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    # Other tests may be filling the same machine.
+    RAY_memory_monitor_refresh_ms="0",
+)
+
+import ray  # noqa: E402
+from ray import serve  # noqa: E402
+from ray._private import node, ray_constants  # noqa: E402
+
+import psutil  # noqa: E402  # isort: skip  # Ray carries it.
+
+
+@contextmanager
+def local_ray(http_port):
+    assert not ray_constants.ENABLE_RAY_CLUSTER
+    with tempfile.TemporaryDirectory(prefix="ray") as folder:  # Short, for its sockets' paths.
+        try:
+            # With the dashboard and usage statistics both off, this server is still started, and
+            # asks three clouds' metadata addresses where it is. No setting prevents that.
+            with mock.patch.object(node.Node, "start_api_server"):
+                ray.init(
+                    address="local",
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=folder,
+                    include_dashboard=False,
+                    num_cpus=3,
+                    num_gpus=0,
+                    resources={"TPU": 0},  # Ray asks Google's metadata server about any it finds.
+                    object_store_memory=100 << 20,
+                    runtime_env={"worker_process_setup_hook": "tests.serving.ray_worker.set_up"},
+                )
+            serve.start(http_options={"host": "127.0.0.1", "port": http_port})
+            yield
+        finally:
+            started = processes()
+            try:
+                if ray.is_initialized():
+                    serve.shutdown()
+            finally:
+                ray.shutdown()
+                for process in psutil.wait_procs(started, timeout=5)[1]:
+                    process.kill()
+
+
+def processes():
+    return psutil.Process().children(recursive=True)
