@@ -1,5 +1,6 @@
 """Run TensorRT from async Python: batched, on many CUDA streams, with no server."""
 
+from asynctrt.blocking import BlockingPool, open_blocking
 from asynctrt.building import build
 from asynctrt.errors import (
     AsyncTRTError,
@@ -22,6 +23,7 @@ from asynctrt.spec import Buckets, Decision, InputSpec, MemoryPlan, TensorSpec
 
 __all__ = [
     "AsyncTRTError",
+    "BlockingPool",
     "Buckets",
     "Decision",
     "DeviceError",
@@ -41,6 +43,7 @@ __all__ = [
     "TensorSpec",
     "Timing",
     "build",
+    "open_blocking",
     "open_pool",
     "pinned",
     "pinned_empty",

@@ -141,7 +141,7 @@ async def metrics(report, folder):
         async with asynctrt.open_pool(model, cache=folder / "cache") as pool:
             rate = max([await throughput(pool.infer, inputs) for _ in range(2)])
             registry = CollectorRegistry()
-            registry.register(PoolCollector(pool, model=name))
+            registry.register(PoolCollector({name: pool}))
             scrape = min(_seconds(partial(generate_latest, registry)) for _ in range(5))
             share = scrape + rate * _cost_of_a_request(pool)
         report.target(name, f"{share:.2%}", "under 2%", share < 0.02)
