@@ -54,6 +54,7 @@ class SteppedBackend:
     gpus = graph_shapes = growing_outputs = ()
     survives_bad_values = True
     ways = 1
+    has_twins = False
 
     def __init__(self):
         self.launches = []
@@ -70,6 +71,7 @@ class SteppedBackend:
         self.profiles = Profiles({0: [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]})
         self.outputs = [TensorSpec("y", dtype, (-1, -1))]
         self.slots = [SteppedSlot(self) for _ in range(options.streams)]
+        self.twins = {slot: SteppedSlot(self) for slot in self.slots if self.has_twins}
         self.memory = plan_memory(options, 1, weights=0, activations=0, buffers=0, pinned=0)
         return self
 

@@ -11,7 +11,7 @@ import numpy as np
 from asynctrt.backends import onnx_file
 from asynctrt.backends.options import Options
 from asynctrt.backends.planning import input_sizes, plan_memory
-from asynctrt.backends.protocol import Route
+from asynctrt.backends.protocol import Route, Slot
 from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
 from asynctrt.backends.source import Source
 from asynctrt.backends.weights import not_refittable, with_new_weights
@@ -57,6 +57,7 @@ class CpuBackend:
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
         self.ways = 1
+        self.twins: Mapping[Slot, Slot] = {}
         self.survives_bad_values = True
         declared = [_describe(tensor) for tensor in self._session.get_inputs()]
         self.profiles = resolve_profiles(declared, options)

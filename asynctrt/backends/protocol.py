@@ -81,6 +81,8 @@ class Backend(Protocol):
     """Those whose size is known to depend on the inputs' values."""
     graphs: Decision
     graph_shapes: Sequence[Shapes]
+    twins: Mapping[Slot, Slot]
+    """For some slots, a second one that may be launched meanwhile, and then runs after it."""
     ways: int
     """Among how many slots a small wave of requests is best shared."""
     survives_bad_values: bool

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import zip_longest
 
-from asynctrt.backends.protocol import Backend
+from asynctrt.backends.protocol import Backend, Slot
 from asynctrt.spec import Array, Shapes
 
 
@@ -22,6 +22,7 @@ class Replicas:
         self.growing_outputs = first.growing_outputs
         self.survives_bad_values = first.survives_bad_values
         self.ways = sum(backend.ways for backend in backends)
+        self.twins: Mapping[Slot, Slot] = {s: t for b in backends for s, t in b.twins.items()}
         fewest = min(backends, key=lambda backend: len(backend.graph_shapes))
         self.graphs = fewest.graphs
         self.graph_shapes: Sequence[Shapes] = fewest.graph_shapes
@@ -44,7 +45,7 @@ class Replicas:
         self.graph_shapes = ()
 
     def close(self) -> None:
-        self.slots = []
+        self.slots, self.twins = [], {}
         with ExitStack() as stack:
             for backend in self._backends:
                 stack.callback(backend.close)

@@ -26,9 +26,11 @@ _COPIES = {
 class LockingStream:
     """A stream and the memory locked to it. One thread uses it at a time, its device current."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, borrowed: Stream | None = None) -> None:
+        """With `borrowed`, it is a second set of locks on a stream that another owns."""
         self.device = device
-        self.stream = Stream()
+        self.stream = borrowed or Stream()
+        self._owns_stream = borrowed is None
         self._handle = int(self.stream)
         self._locked: list[Block] = []  # Since the last fence.
         self._followed: list[tuple[Block, list[Fence]]] = []
@@ -127,7 +129,8 @@ class LockingStream:
 
     def close(self) -> None:
         self.drain()
-        self.stream.close()
+        if self._owns_stream:
+            self.stream.close()
 
     def _allocate(self, size: int) -> Block:
         block = stream_ordered_block(self.device, size, self.stream)

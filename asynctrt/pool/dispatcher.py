@@ -13,6 +13,8 @@ from threading import Lock, get_ident
 from time import monotonic
 from typing import Any
 
+from anyio.lowlevel import checkpoint
+
 from asynctrt.backends.protocol import Slot
 from asynctrt.cuda.graph import sparing_captures
 from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClosedError
@@ -65,6 +67,7 @@ class Dispatcher:
         self.left_running: list[Batch] = []  # At the stop.
         self._waiting_for_slots = Lock()
         self.disowned = False
+        self.feeding = 0  # The maps that will bring more requests at the next turn of the loop.
         self._stopped = False
         self._paused = False
         self._when_paused: tuple[Callable[[], None], bool] | None = None
@@ -116,6 +119,15 @@ class Dispatcher:
             self._step_soon()
         return None
 
+    async def give_way(self) -> None:
+        """Let other tasks run, and then submit more. A busy GPU may as well wait for those."""
+        self.feeding += 1
+        try:
+            await checkpoint()
+        finally:
+            self.feeding -= 1
+            self._step_soon()
+
     def health(self) -> Health:
         """Any thread may ask."""
         refusal = self.refusal
@@ -149,7 +161,7 @@ class Dispatcher:
             self._guard(self._fill_free_slots)
             self.check_open()
         waiting = self.ledger.limited
-        if len(waiting) >= limit and (waiting or self._paused or not self.slots.free):
+        if len(waiting) >= limit and (waiting or self._paused or not self.slots.has_idle_stream()):
             self.ledger.overloaded += 1
             raise OverloadedError(
                 f"{len(waiting)} requests are waiting, and max_queue={limit}; try again later"
@@ -284,6 +296,8 @@ class Dispatcher:
 
     def _next_slot(self) -> Slot | None:
         """In a pause, a request that was cut across batches is still run to its end."""
+        if self.feeding and self.slots.busy and self._queue.rows < self.slots.full:
+            return None
         return self.slots.next_for(self._queue, only_cut=self._paused)
 
     def _plan_next_step(self) -> None:

@@ -77,7 +77,7 @@ async def result_of(loop: Loop, future: Future[T]) -> T:
 class _AsyncioLoop:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self.waiter: Callable[[], Waiter] = self._loop.create_future
+        self.waiter: Callable[[], Waiter] = partial(asyncio.Future, loop=self._loop)
 
     def call_soon(self, callback: Callback, /) -> None:
         self._loop.call_soon(callback)

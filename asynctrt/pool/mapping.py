@@ -4,13 +4,13 @@ import inspect
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+import numpy as np
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from asynctrt.errors import InputError, RequestCancelledError
 from asynctrt.pool.checking import Checker, Inputs
@@ -21,18 +21,12 @@ from asynctrt.pool.selection import Selection
 from asynctrt.pool.snapshots import Snapshots
 
 # Neither the source nor the consumer need ever await, so both give way to the loop this often.
-_TIME_SLICE = 500e-6
+_TIME_SLICE = 400e-6
+# Taking an item from one of these runs no code that could overwrite the last.
+_HOLD_THEIR_ITEMS = (list, tuple, np.ndarray)
 
-
-@dataclass(slots=True)
-class _Item:
-    index: int
-    rows: int
-    outcome: Job | InputError
-
-    @property
-    def ended(self) -> bool:
-        return not isinstance(self.outcome, Job) or self.outcome.ended
+_Item: TypeAlias = tuple[int, int, Job | InputError]
+"""Its index, its share of the window, and its request or the refusal of that."""
 
 
 class Results:
@@ -57,8 +51,8 @@ class Results:
         self._ordered = ordered
         self._return_exceptions = return_exceptions
         self._room = window  # In rows. An item holds its share until it has been yielded.
-        self._items: dict[int, _Item] = {}
         self._line: deque[_Item] = deque()  # In the order in which they are to be yielded.
+        self._unlined: dict[int, _Item] = {}  # With no order, an item joins the line as it ends.
         self._feeding = True
         self._source_error: Exception | None = None
         self._stopped = False
@@ -67,6 +61,7 @@ class Results:
         self._scope = anyio.CancelScope(shield=True)
         self._feeder_waiters: list[Waiter] = []
         self._consumer_waiters: list[Waiter] = []
+        self._wake_consumers = partial(wake_all, self._consumer_waiters)
         self._consumer_turn_ends = 0.0
 
     def __aiter__(self) -> "Results":
@@ -82,19 +77,18 @@ class Results:
         if not self._line:
             error, self._source_error = self._source_error, None
             raise error or StopAsyncIteration
-        item = self._line.popleft()
-        del self._items[item.index]
-        self._room += item.rows
-        wake_all(self._feeder_waiters)
+        index, rows, job = self._line.popleft()
+        self._room += rows
+        if self._room > 0 >= self._room - rows:
+            wake_all(self._feeder_waiters)
 
-        job = item.outcome
         result = (job.error or job.outputs) if isinstance(job, Job) else job
         if isinstance(result, BaseException):
-            result.add_note(f"in item {item.index} of map()")
+            result.add_note(f"in item {index} of map()")
             if not self._return_exceptions:
                 self.stop()
                 raise result
-        return result if self._ordered else (item.index, result)
+        return result if self._ordered else (index, result)
 
     async def feed(self, items: Iterable[Inputs] | AsyncIterable[Inputs]) -> None:
         with self._scope:
@@ -106,7 +100,7 @@ class Results:
             finally:
                 self._feeding = False
                 self._snapshots.close()
-                wake_all(self._consumer_waiters)
+                self._wake_consumers()
 
     def stop(self) -> None:
         """Pull no more items, and cancel those that have not been yielded."""
@@ -115,36 +109,37 @@ class Results:
         if self._pulling:
             self._pulling = False
             self._scope.cancel()
-        for item in self._items.values():
-            if isinstance(item.outcome, Job):
-                item.outcome.on_end = None
-                self._dispatcher.ledger.end(item.outcome, RequestCancelledError("map() was left"))
-        self._items.clear()
+        for _, _, job in (*self._line, *self._unlined.values()):
+            if isinstance(job, Job):
+                job.on_end = None
+                self._dispatcher.ledger.end(job, RequestCancelledError("map() was left"))
+        self._unlined.clear()
         self._line.clear()
         wake_all(self._feeder_waiters)
-        wake_all(self._consumer_waiters)
+        self._wake_consumers()
 
     def _can_yield(self) -> bool:
         if self._line:
-            return self._line[0].ended
-        return self._stopped or not (self._feeding or self._items)
+            job = self._line[0][2]
+            return not isinstance(job, Job) or job.ended
+        return self._stopped or not (self._feeding or self._unlined)
 
     async def _feed(self, items: Iterable[Inputs] | AsyncIterable[Inputs]) -> None:
         source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        is_async = isinstance(items, AsyncIterable)
-        index = 0
+        is_async, is_held = isinstance(items, AsyncIterable), type(items) in _HOLD_THEIR_ITEMS
+        dispatcher, index = self._dispatcher, 0
         turn_ends = monotonic() + _TIME_SLICE
         try:
             while True:
                 if self._room <= 0:
-                    await wait_until(self._dispatcher.loop, self._feeder_waiters, self._can_feed)
+                    await wait_until(dispatcher.loop, self._feeder_waiters, self._can_feed)
                     turn_ends = monotonic() + _TIME_SLICE
                 elif monotonic() > turn_ends:
-                    await checkpoint()
+                    await dispatcher.give_way()
                     turn_ends = monotonic() + _TIME_SLICE
                 if self._stopped:
                     return
-                self._dispatcher.check_open()
+                dispatcher.check_open()
                 self._pulling = is_async
                 try:
                     inputs = await anext(source) if is_async else next(source)
@@ -152,7 +147,16 @@ class Results:
                     return
                 finally:
                     self._pulling = False
-                await self._submit(index, inputs)
+                try:
+                    job = self._checker.check(inputs)
+                    is_usual = not (job.in_place or job.foreign or job.produced or job.pins)
+                    if not (is_usual and (is_held or self._snapshots.take_at_once(job))):
+                        await self._snapshots.take(job)
+                except InputError as error:
+                    dispatcher.ledger.invalid += 1
+                    self._add((index, 1, error))
+                else:
+                    self._add((index, min(job.rows, self._max_rows), job))
                 index += 1
         finally:
             if inspect.isasyncgen(source):
@@ -163,35 +167,30 @@ class Results:
     def _can_feed(self) -> bool:
         return self._room > 0 or self._stopped
 
-    async def _submit(self, index: int, inputs: Inputs) -> None:
-        try:
-            job = self._checker.check(inputs)
-            await self._snapshots.take(job)
-        except InputError as error:
-            self._dispatcher.ledger.invalid += 1
-            if not self._stopped:
-                self._add(_Item(index, 1, error))
-            return
-        if not self._stopped:
-            self._dispatcher.check_open()
-            self._checker.select(job, self._selection)
-            self._dispatcher.submit(job, limited=False)
-            self._add(_Item(index, min(job.rows, self._max_rows), job))
-
     def _add(self, item: _Item) -> None:
-        self._items[item.index] = item
-        self._room -= item.rows
-        if self._ordered:
+        if self._stopped:
+            return
+        index, rows, job = item
+        if isinstance(job, Job):
+            if self._dispatcher.refusal is not None:
+                self._dispatcher.check_open()
+            if self._selection is not None:
+                self._checker.select(job, self._selection)
+            self._dispatcher.submit(job, limited=False)
+        self._room -= rows
+        if not isinstance(job, Job) or job.ended:
             self._line.append(item)
-        if isinstance(item.outcome, Job) and not item.outcome.ended:
-            item.outcome.on_end = partial(self._ended, item)
+            self._wake_consumers()
+        elif self._ordered:
+            self._line.append(item)
+            job.on_end = self._wake_consumers
         else:
-            self._ended(item)
+            self._unlined[index] = item
+            job.on_end = partial(self._ended, index)
 
-    def _ended(self, item: _Item) -> None:
-        if not self._ordered:
-            self._line.append(item)
-        wake_all(self._consumer_waiters)
+    def _ended(self, index: int) -> None:
+        self._line.append(self._unlined.pop(index))
+        self._wake_consumers()
 
 
 @asynccontextmanager

@@ -35,7 +35,7 @@ from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
 Outputs: TypeAlias = dict[str, Array]
 Items: TypeAlias = Iterable[Inputs] | AsyncIterable[Inputs]
 
-# `map` keeps one batch running and one waiting for each slot.
+# `map` keeps one batch running and one waiting for each slot, and one more for its twin.
 _BATCHES_PER_SLOT = 2
 
 
@@ -256,12 +256,13 @@ class Pool:
                 f"map() takes an iterable of requests, not a {type(items).__name__}; "
                 "for one request, use infer()"
             )
+        batches = _BATCHES_PER_SLOT * len(self._backend.slots) + len(self._backend.twins)
         results = Results(
             self._dispatcher,
             self._checker,
             self._selector.select(outputs, on_device),
             max_rows=self._max_batch,
-            window=_BATCHES_PER_SLOT * len(self._backend.slots) * self._max_batch,
+            window=batches * self._max_batch,
             ordered=ordered,
             return_exceptions=return_exceptions,
         )

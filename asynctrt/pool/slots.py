@@ -29,19 +29,35 @@ class Slots:
         self.served = served
         # The first free slot is taken, from the end of this list. TensorRT-RTX gives its
         # specialised kernels only to the first slot, which is 8% faster at batch 1.
-        self.free = list(reversed(served.backend.slots))
+        twins = served.backend.twins
+        self.free = [*served.backend.slots, *twins.values()][::-1]
         self._rank = {slot: rank for rank, slot in enumerate(self.free)}
+        self._twins = {**twins, **{twin: slot for slot, twin in twins.items()}}
+        self.full = served.backend.profiles.max_rows
         self._names = [spec.name for spec in served.backend.outputs]
         self._on_drained = on_drained
         self._note_drained()
 
     def next_for(self, queue: BatchQueue[Job], *, only_cut: bool) -> Slot | None:
-        """The first free slot that the queue has work for."""
-        if queue.count:
-            for slot in reversed(self.free):
-                if queue.offers(slot.place, only_cut=only_cut):
-                    return slot
+        """A free slot that the queue has work for.
+
+        It is the first on an idle stream. Failing that, a full batch may go behind the oldest that
+        is running. Streams that share a GPU tend to end together, and would all wait for the host.
+        """
+        if not (queue.count and self.free):
+            return None
+        for slot in reversed(self.free):
+            if self._is_idle(slot) and queue.offers(slot.place, only_cut=only_cut):
+                return slot
+        if queue.rows >= self.full:
+            for batch in self.busy:
+                twin = self._twins.get(batch.slot)
+                if twin in self.free and queue.offers(twin.place, only_cut=only_cut):
+                    return twin
         return None
+
+    def has_idle_stream(self) -> bool:
+        return any(map(self._is_idle, self.free))
 
     def portion(self, waiting: int, key: Hashable) -> float:
         """The rows that are enough for the next batch."""
@@ -87,8 +103,11 @@ class Slots:
         """Start nothing more. Returns the batches that may still be running."""
         running = list(self.busy)
         self.busy, self.free, self._rank, self._on_drained = {}, [], {}, None
-        self.stuck = set()
+        self.stuck, self._twins = set(), {}
         return running
+
+    def _is_idle(self, slot: Slot) -> bool:
+        return slot not in self._twins or self._twins[slot] in self.free
 
     def _note_drained(self) -> None:
         if self._on_drained and all(batch.slot in self._rank for batch in self.busy):

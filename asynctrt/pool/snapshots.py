@@ -22,13 +22,37 @@ class Snapshots:
     def __init__(self, checker: Checker) -> None:
         self._checker = checker
         self._arenas = [Arena(gpu) for gpu in checker.gpus[:1] for _ in checker.specs]
+        self._full: Arena | None = None
         self._streams: dict[Device, Stream] = {}
+
+    def take_at_once(self, job: Job) -> bool:
+        """For plain arrays of the model's dtypes. Returns False where `take` is needed."""
+        arrays: Sequence[Any] = job.sources
+        cost = copy_cost(arrays)
+        if cost > LARGE_ALLOCATION:
+            return False
+        if cost < SMALLEST_ITEM or not self._arenas or job.cut or job.rows > job.room:
+            job.sources = [array.copy() for array in arrays]
+            return True
+        sources, spots = [], []
+        for arena, array in zip(self._arenas, arrays, strict=True):
+            if not arena.has_room(array.nbytes):
+                self._full = arena
+                return False
+            own, spot = arena.copy(array)
+            sources.append(own)
+            spots.append(spot)
+        job.sources, job.spots = sources, spots
+        return True
 
     async def take(self, job: Job) -> None:
         """The originals are no longer read once this returns."""
+        while arena := self._full:
+            self._full = None
+            await anyio.to_thread.run_sync(arena.grow)
+            if self.take_at_once(job):
+                return
         sources = job.sources
-        if self._suits_an_arena(job):
-            return await self._copy_to_arenas(job)
         in_regions = job.in_place and any(type(source) is Region for source in sources)
         if job.produced:
             sources = [await s.snapshot() if isinstance(s, Produced) else s for s in sources]
@@ -46,26 +70,9 @@ class Snapshots:
                 job.place = self._checker.place(sources)
             job.in_place = not all(isinstance(source, np.ndarray) for source in sources)
         job.sources, job.pins = sources, ()
-        return None
 
     def close(self) -> None:
         self._arenas = []
-
-    def _suits_an_arena(self, job: Job) -> bool:
-        if not self._arenas or job.in_place or job.foreign or job.cut or job.rows > job.room:
-            return False
-        return SMALLEST_ITEM <= copy_cost(job.sources) <= LARGE_ALLOCATION
-
-    async def _copy_to_arenas(self, job: Job) -> None:
-        arrays: Sequence[Any] = job.sources
-        sources, spots = [], []
-        for arena, array in zip(self._arenas, arrays, strict=True):
-            if not arena.has_room(array.nbytes):
-                await anyio.to_thread.run_sync(arena.grow)
-            own, spot = arena.copy(array)
-            sources.append(own)
-            spots.append(spot)
-        job.sources, job.spots, job.pins = sources, spots, ()
 
     async def _copy_on(self, gpu: Device, sources: Sequence[Source]) -> list[Source]:
         if gpu not in self._streams:

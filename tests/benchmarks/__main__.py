@@ -5,7 +5,17 @@ import asyncio
 import sys
 from pathlib import Path
 
-from tests.benchmarks import accuracy, assets, integrity, loading, memory, production, soak, speed
+from tests.benchmarks import (
+    accuracy,
+    assets,
+    integrity,
+    light,
+    loading,
+    memory,
+    production,
+    soak,
+    speed,
+)
 from tests.benchmarks.report import Report
 from tests.conftest import why_no_gpu
 
@@ -17,6 +27,9 @@ PARTS = {
     "refit": loading.refit,
     "integrity": lambda report, _: integrity.run(report),
     "speed": speed.run,
+    "wide": speed.wide_inputs,
+    "floats": light.four_floats,
+    "sentences": light.sentences,
     "memory": memory.run,
     "overload": production.overload,
     "swaps": production.swaps,

@@ -4,6 +4,7 @@
 """
 
 import functools
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from examples import resnet50
 RAPIDOCR, DETECTOR = "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MINILM_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+MOST_TOKENS = 64
 SENTENCES = [
     "Hello.",
     "A cat sat on the windowsill.",
@@ -34,6 +36,8 @@ def prepare(folder):
         _prepare_resnet(folder)
     if not (folder / "minilm.npz").exists():
         _prepare_minilm(folder)
+    if not (folder / "sentences.npy").exists():
+        _prepare_sentences(folder)
     if not (folder / "detector.onnx").exists():
         _prepare_detector(folder)
 
@@ -80,6 +84,23 @@ def _prepare_minilm(folder):
         arrays[f"ids{index}"] = ids
         arrays[f"hidden{index}"] = session.run(None, minilm_feed(ids))[0]
     np.savez(folder / "minilm.npz", **arrays)
+
+
+def _prepare_sentences(folder):
+    """The tokens of sentences from the Python reference that pydoc carries, padded with zeros."""
+    from pydoc_data.topics import topics
+
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.enable_padding(length=MOST_TOKENS)
+    text = " ".join(" ".join(topics.values()).split())
+    prose = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z]* [\w ,;'\"()-]+\.(?= [A-Z])", text)))
+    encoded = [e.ids for e in tokenizer.encode_batch(prose) if len(e.ids) == MOST_TOKENS]
+    chosen = np.random.default_rng(0).permutation(encoded)[: len(encoded) // 32 * 32]
+    np.save(folder / "sentences.npy", chosen.astype(np.int64))
 
 
 def resnet_images(folder, count, dtype=np.uint8):

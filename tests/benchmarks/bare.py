@@ -1,11 +1,18 @@
-"""ResNet-50 run by hand, with no pool: what the pool is measured against."""
+"""An engine with one input and one float output, run by hand, to measure the pool against."""
 
+import asyncio
 import itertools
+import math
+import queue
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 
+from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import call
 from asynctrt.cuda.graph import Graph
@@ -24,16 +31,19 @@ class Lane:
         self.rows = len(images)
         self.stream = own(Stream())
         self.timer = own(EventTimer(self.stream))
-        self.sizes = images.nbytes, self.rows * 4000
+        (output,) = engine.outputs
+        shape = (self.rows, *output.shape[1:])
+        self.sizes = images.nbytes, math.prod(shape) * 4
         self.host = [own(Buffer.pinned(gpu, size)) for size in self.sizes]
         self.device = [own(Buffer.on_device(gpu, size)) for size in self.sizes]
         self.images = self.host[0].bytes().view(images.dtype).reshape(images.shape)
-        self.logits = self.host[1].bytes().view(np.float32).reshape(self.rows, 1000)
+        self.logits = self.host[1].bytes().view(np.float32).reshape(shape)
         self.images[:] = images
 
         activations = own(Buffer.on_device(gpu, engine.activation_size))
+        names = engine.inputs[0].name, output.name
         self.context = own(engine.create_context(for_graphs=True))
-        self.context.bind(activations, dict(zip(("image", "logits"), self.device, strict=True)))
+        self.context.bind(activations, dict(zip(names, self.device, strict=True)))
         self.context.set_shapes((images.shape,))
         self.plain()
         self.stream.synchronize()
@@ -51,9 +61,6 @@ class Lane:
 
     def replay_without_upload(self):
         self._resident_graph.launch(self.stream)
-
-    def replay_between_copies(self):
-        self._between_copies(self.run_graph.launch)
 
     def blocking(self, launch):
         launch()
@@ -75,6 +82,29 @@ class Lane:
             call("cuMemcpyHtoDAsync", device[0], host[0], self.sizes[0], self.stream.handle)
         run(self.stream)
         call("cuMemcpyDtoHAsync", host[1], device[1], self.sizes[1], self.stream.handle)
+
+
+def load_engine(stack, plan):
+    engine = stack.enter_context(closing(Engine(load_library())))
+    engine.load(plan, "the engine")
+    return engine
+
+
+def in_executor(stack, lanes, launch):
+    threads = stack.enter_context(ThreadPoolExecutor(len(lanes)))
+    free = queue.SimpleQueue()
+    for lane in lanes:
+        free.put(lane)
+
+    def infer(image):
+        lane = free.get()
+        try:
+            with get_device(0):
+                return lane.infer(partial(launch, lane), image)
+        finally:
+            free.put(lane)
+
+    return lambda image: asyncio.get_running_loop().run_in_executor(threads, infer, image)
 
 
 def staging_rate(lanes, images, seconds):

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 import asynctrt
-from tests.benchmarks.speed import latency
+from tests.benchmarks.rounds import latency
 from tests.models import exact_matmul
 
 REFITS, CALLERS, WIDTH = 10, 256, 512

@@ -10,7 +10,6 @@ import numpy as np
 
 import asynctrt
 from asynctrt import Tensor
-from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import call
@@ -18,9 +17,9 @@ from asynctrt.cuda.stream import Stream
 from asynctrt.memory.buffers import Buffer
 from tests import models
 from tests.benchmarks.assets import resnet_images, resnet_plan
-from tests.benchmarks.bare import Lane, ceiling
+from tests.benchmarks.bare import Lane, ceiling, load_engine
 from tests.benchmarks.integrity import memory_in_use
-from tests.benchmarks.speed import CALLERS, LANES, SECONDS, interleave, throughput
+from tests.benchmarks.rounds import CALLERS, LANES, SECONDS, interleave, throughput
 from tests.foreign import copied_bytes
 
 CEILING = "Full batches with no upload: the ceiling"
@@ -54,8 +53,7 @@ async def on_the_gpu(report, folder):
     kinds = gpu_arrays(images)
 
     with get_device(0), ExitStack() as stack:
-        engine = stack.enter_context(closing(Engine(load_library())))
-        engine.load(plan, "ResNet-50")
+        engine = load_engine(stack, plan)
         lanes = [Lane(stack, engine, np.concatenate(images[:32])) for _ in range(LANES)]
 
         async def bare():

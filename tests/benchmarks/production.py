@@ -16,7 +16,7 @@ from asynctrt.pool.loop import current_loop
 from tests import models
 from tests.benchmarks.assets import resnet_images, resnet_plan
 from tests.benchmarks.integrity import memory_in_use, resident
-from tests.benchmarks.speed import CALLERS, heartbeat, interleave, throughput
+from tests.benchmarks.rounds import CALLERS, heartbeat, interleave, throughput
 
 MAX_QUEUE, OVERLOAD_SECONDS, SWAPS = 512, 1.0, 10
 TICK = 500e-6

@@ -2,111 +2,38 @@
 
 import asyncio
 import itertools
-import queue
-import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
 
 import asynctrt
-from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import load_library
+from asynctrt.cli.measuring.load import poisson
 from asynctrt.cuda.device import get_device
-from tests import models
-from tests.benchmarks.bare import Lane, ceiling, staging_rate
+from tests.benchmarks import rounds
+from tests.benchmarks.assets import resnet_images, resnet_plan
+from tests.benchmarks.bare import Lane, ceiling, in_executor, load_engine, staging_rate
+from tests.benchmarks.plot import draw
+from tests.benchmarks.rounds import (
+    CALLERS,
+    LANES,
+    heartbeat,
+    interleave,
+    latency,
+    map_throughput,
+    profile,
+    throughput,
+)
 
-ROUNDS, SECONDS, CALLERS, LANES = 5, 0.6, 256, 8
 FLOOR, CEILING = "Blocking graph replay: the floor", "Full batches on 8 streams: the ceiling"
-POOL = "pool.infer"
-BEAT = 5e-3
-
-
-async def latency(call):
-    """One caller's median latency in microseconds."""
-    times, end = [], time.perf_counter() + SECONDS / 2
-    while (start := time.perf_counter()) < end:
-        if hasattr(result := call(), "__await__"):
-            await result
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
-
-
-async def throughput(call, images):
-    count, start = 0, time.perf_counter()
-
-    async def caller(image):
-        nonlocal count
-        while time.perf_counter() - start < SECONDS:
-            await call(image)
-            count += 1
-
-    await asyncio.gather(*map(caller, images))
-    return count / (time.perf_counter() - start)
-
-
-async def map_throughput(pool, images):
-    count, start = 0, time.perf_counter()
-    items = itertools.takewhile(
-        lambda _: time.perf_counter() - start < SECONDS, itertools.cycle(images)
-    )
-    async with pool.map(items) as results:
-        async for _ in results:
-            count += 1
-    return count / (time.perf_counter() - start)
-
-
-@asynccontextmanager
-async def heartbeat():
-    """Gives the list of how late, in seconds, each 5 ms sleep inside the block has ended."""
-    lags = []
-
-    async def beat():
-        while True:
-            due = time.perf_counter() + BEAT
-            await asyncio.sleep(BEAT)
-            lags.append(time.perf_counter() - due)
-
-    task = asyncio.create_task(beat())
-    try:
-        yield lags
-    finally:
-        task.cancel()
-
-
-async def interleave(report, measures, unit):
-    """Each measure's median over the rounds, and the cores it used, after a round to warm up."""
-    rounds = {name: [] for name in measures}
-    for _ in range(ROUNDS + 1):
-        for name, measure in measures.items():
-            wall, cpu = time.perf_counter(), time.process_time()
-            value = await measure()
-            rounds[name].append((value, (time.process_time() - cpu) / (time.perf_counter() - wall)))
-    medians = {}
-    for name, (_, *counted) in rounds.items():
-        value, cores = medians[name] = np.median(counted, axis=0)
-        low, high = min(counted)[0], max(counted)[0]
-        report.figure(name, f"{value:,.0f} {unit} ({low:,.0f} to {high:,.0f}), {cores:.2f} cores")
-    return medians
-
-
-def in_executor(stack, lanes, launch):
-    threads = stack.enter_context(ThreadPoolExecutor(len(lanes)))
-    free = queue.SimpleQueue()
-    for lane in lanes:
-        free.put(lane)
-
-    def infer(image):
-        lane = free.get()
-        try:
-            with get_device(0):
-                return lane.infer(partial(launch, lane), image)
-        finally:
-            free.put(lane)
-
-    return lambda image: asyncio.get_running_loop().run_in_executor(threads, infer, image)
+POOL, FEW, MANY = "pool.infer", "pool.infer, 16 callers", "pool.infer, 2,560 callers"
+LISTED, GENERATED = "pool.map over a list", "pool.map over a generator"
+POISSON = "p99 of Poisson arrivals at 70% of the ceiling"
+BLOCKING, POLYGRAPHY = "Blocking loop, no graph", "Polygraphy TrtRunner"
+EXECUTORS = {"run_in_executor, no graphs": Lane.plain, "run_in_executor, graphs": Lane.replay}
 
 
 @contextmanager
@@ -122,71 +49,148 @@ def polygraphy_runner(library, plan):
 
 
 async def run(report, folder):
-    library, device = load_library(), get_device(0)
-    photos = np.load(folder / "resnet50.npz")["images"]
-    images = [np.roll(photos[None, index % 2], index, axis=2) for index in range(CALLERS)]
-    with device, ExitStack() as stack:
-        plan = models.engine(folder / "resnet50.onnx")
-        engine = stack.enter_context(closing(Engine(library)))
-        engine.load(plan, "ResNet-50")
+    plan, images = resnet_plan(folder), resnet_images(folder, CALLERS)
+    with get_device(0), ExitStack() as stack:
+        engine = load_engine(stack, plan)
         single = [Lane(stack, engine, images[0]) for _ in range(LANES)]
         full = [Lane(stack, engine, np.concatenate(images[:32])) for _ in range(LANES)]
-        others = {
-            "run_in_executor, no graphs": in_executor(stack, single, Lane.plain),
-            "run_in_executor, graphs": in_executor(stack, single, Lane.replay),
-            "Blocking loop, no graph": partial(single[0].infer, single[0].plain),
-            "Polygraphy TrtRunner": stack.enter_context(polygraphy_runner(library, plan)),
-        }
+        others = {name: in_executor(stack, single, launch) for name, launch in EXECUTORS.items()}
+        others[BLOCKING] = partial(single[0].infer, single[0].plain)
+        others[POLYGRAPHY] = stack.enter_context(polygraphy_runner(load_library(), plan))
         async with asynctrt.open_pool(plan) as pool:
-            await one_caller(report, pool, single, others, images[0])
-            await many_callers(report, pool, full, others, images)
+            times = await one_caller(report, pool, single, others, images[0])
+            rates = await many_callers(report, pool, full, others, images, times[FLOOR][0])
+            await arrivals(report, pool, full, images, rates[CEILING][0])
             with_pool = await idle_cores()
         without = await idle_cores()
-    report.heading("Idle, for two seconds")
+    report.heading("Idle, for a second")
     report.figure("Cores with a pool open, and with none", f"{with_pool:.4f}, {without:.4f}")
     extra = with_pool - without
     report.target("The pool's share", f"{extra:.4f}", "none, within 0.001", extra < 1e-3)
 
+    rates |= {name: (1e6 / times[name][0], times[name][1]) for name in (BLOCKING, POLYGRAPHY)}
+    bars = {name: (times[name][0], rates[name][0]) for name in (POOL, *others)}
+    draw(folder / "speed.svg", pool.device_name, bars, times[FLOOR][0], rates[CEILING][0])
+
 
 async def one_caller(report, pool, lanes, others, image):
     report.heading("ResNet-50, one caller: p50")
-    lane = min(lanes, key=lambda lane: min(lane.gpu_seconds() for _ in range(20)))
+    lane = fastest(lanes)
     calls = {
         FLOOR: partial(lane.blocking, lane.replay),
-        "The same, copies outside the graph": partial(lane.blocking, lane.replay_between_copies),
         POOL: partial(pool.infer, image),
         **{name: partial(call, image) for name, call in others.items()},
     }
+    before = pool.statistics()
     found = await interleave(report, {n: partial(latency, c) for n, c in calls.items()}, "us")
     ratio, cores = found[POOL][0] / found[FLOOR][0], found[POOL][1]
-    report.target("pool.infer against the floor", f"{ratio:.3f}", "at most 1.15", ratio <= 1.15)
-    report.target("Its cores", f"{cores:.2f}", "at most 0.5", cores <= 0.5)
+    report.target("pool.infer against the floor", f"{ratio:.3f}", "at most 1.05", ratio <= 1.05)
+    report.target("Its cores", f"{cores:.2f}", "at most 0.3", cores <= 0.3)
+    profile(report, pool, before)
+    lags = []
+    for _ in range(rounds.ROUNDS + 1):
+        await beating(partial(latency, calls[POOL]), lags)
+    report_lag(report, "one caller", lags)
+    return found
 
 
-async def many_callers(report, pool, lanes, others, images):
-    report.heading(f"ResNet-50, {CALLERS} callers")
-
-    async def bare():
-        return ceiling(lanes, SECONDS)
-
-    async def staging():
-        return staging_rate(lanes[: pool.streams], images, SECONDS / 3)
-
+async def many_callers(report, pool, lanes, others, images, floor):
+    report.heading(f"ResNet-50, {CALLERS} callers unless a row says otherwise")
+    listed, lags = images * 400, defaultdict(list)
+    loads = {
+        POOL: partial(throughput, pool.infer, images, 1),
+        FEW: partial(throughput, pool.infer, images[:16]),
+        MANY: partial(throughput, pool.infer, images * 10, 1),
+        LISTED: partial(map_throughput, pool, lambda: listed, 1),
+        GENERATED: partial(map_throughput, pool, partial(itertools.cycle, images)),
+    }
     measures = {
-        CEILING: bare,
-        "Copying the requests into pinned memory, alone": staging,
-        POOL: partial(throughput, pool.infer, images),
-        "pool.map": partial(map_throughput, pool, images),
-        **{n: partial(throughput, c, images) for n, c in others.items() if "executor" in n},
+        CEILING: partial(bare, ceiling, lanes, rounds.SECONDS),
+        "Copying the requests into pinned memory, alone": partial(
+            bare, staging_rate, lanes, images, rounds.SECONDS / 4
+        ),
+        **{name: partial(beating, load, lags[name]) for name, load in loads.items()},
+        **{name: partial(throughput, others[name], images, 0.3) for name in EXECUTORS},
     }
     found = await interleave(report, measures, "a second")
+    for name in (POOL, LISTED, GENERATED):
+        share = found[name][0] / found[CEILING][0]
+        report.target(f"{name} against the ceiling", f"{share:.1%}", "98%", share >= 0.98)
+    cores, times = found[POOL][1], found[FEW][0] * floor / 1e6
+    report.target("pool.infer's cores", f"{cores:.2f}", "at most 1", cores <= 1)
+    report.target("16 callers against the floor's rate", f"{times:.2f}", "8 times", times >= 8)
+    share = found[MANY][0] / found[POOL][0]
+    report.target("2,560 callers against 256", f"{share:.1%}", "95%", share >= 0.95)
+    for name, load in loads.items():
+        report_lag(report, name, lags[name])
+        before = pool.statistics()
+        await load.func(*load.args[:2], 0.2)
+        profile(report, pool, before)
+    return found
+
+
+async def arrivals(report, pool, lanes, images, most):
+    report.heading("ResNet-50, Poisson arrivals")
+    lane, lags, medians, seeds = fastest(lanes), [], [], itertools.count()
+
+    async def p99():
+        found = await poisson(pool.infer, images, rate=0.7 * most, seconds=1, seed=next(seeds))
+        medians.append(found.p50)
+        return found.p99 * 1e6
+
+    full, before = "A full batch, blocking", pool.statistics()
+    measures = {
+        full: partial(latency, partial(lane.blocking, lane.replay)),
+        POISSON: partial(beating, p99, lags),
+    }
+    found = await interleave(report, measures, "us")
+    report.figure("Their p50", f"{np.median(medians[1:]) * 1e6:,.0f} us")
+    ratio = found[POISSON][0] / found[full][0]
+    report.target("p99 against a full batch", f"{ratio:.2f}", "at most 3 times", ratio <= 3)
+    report_lag(report, "Poisson arrivals", lags)
+    profile(report, pool, before)
+
+
+async def wide_inputs(report, folder):
+    report.heading(f"ResNet-50, fp32 inputs of 602 kB, {CALLERS} callers")
+    plan, images = resnet_plan(folder, np.float32), resnet_images(folder, CALLERS, np.float32)
+    with get_device(0), ExitStack() as stack:
+        engine, lags = load_engine(stack, plan), []
+        lanes = [Lane(stack, engine, np.concatenate(images[:32])) for _ in range(LANES)]
+        async with asynctrt.open_pool(plan) as pool:
+            measures = {
+                CEILING: partial(bare, ceiling, lanes, rounds.SECONDS),
+                POOL: partial(beating, partial(throughput, pool.infer, images), lags),
+            }
+            before = pool.statistics()
+            found = await interleave(report, measures, "a second")
     share = found[POOL][0] / found[CEILING][0]
-    report.target("pool.infer against the ceiling", f"{share:.1%}", "at least 85%", share >= 0.85)
-    report.figure("pool.map against the ceiling", f"{found['pool.map'][0] / found[CEILING][0]:.1%}")
+    report.target("fp32 inputs against their ceiling", f"{share:.1%}", "90%", share >= 0.9)
+    report_lag(report, "fp32 inputs", lags)
+    profile(report, pool, before)
+
+
+def fastest(lanes):
+    return min(lanes, key=lambda lane: min(lane.gpu_seconds() for _ in range(10)))
+
+
+async def bare(measure, *arguments):
+    return measure(*arguments)
+
+
+async def beating(load, rounds_of_lags):
+    async with heartbeat() as lags:
+        rounds_of_lags.append(lags)
+        return await load()
+
+
+def report_lag(report, name, rounds_of_lags):
+    lag = np.percentile(np.concatenate(rounds_of_lags[1:]), 99) * 1e3
+    report.target(f"Heartbeat's p99 lag: {name}", f"{lag:.2f} ms", "under 2 ms", lag < 2)
 
 
 async def idle_cores():
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(1.2)  # The thread that frees memory goes to sleep after a second.
     start = time.process_time()
-    await asyncio.sleep(2)
-    return (time.process_time() - start) / 2
+    await asyncio.sleep(1)
+    return time.process_time() - start

@@ -58,7 +58,7 @@ async def test_wide_items_are_copied_once_and_mix_with_other_requests(open_pool,
         if target != "cpu":
             (staging, _) = pool._backend.slots[0].stage(((8, width), (8, width)))
             staging[:] = -1
-            async with pool.map([other] * 8) as results:
+            async with pool.map(iter([other] * 8)) as results:
                 assert all([(outputs["y"] == 2 * other["a"]).all() async for outputs in results])
             assert (staging == -1).all()
             del staging

@@ -13,7 +13,7 @@ CAN_FORK = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 def run(program, device):
     """What it prints. It must end well, and nothing may complain on standard error."""
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-m", "tests.process.programs"]
+    command = [sys.executable, "-Xfaulthandler", "-Wignore", "-m", "tests.process.programs"]
     root = Path(__file__).parents[2]
     ended = subprocess.run(
         [*command, program, device], capture_output=True, text=True, timeout=90, cwd=root

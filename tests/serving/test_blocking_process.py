@@ -14,12 +14,13 @@ from tests.serving.conftest import GPU
 pytestmark = pytest.mark.parametrize("where", ["cpu", GPU])
 
 START = """
-import atexit, itertools, os, sys, threading, time, warnings
+import atexit, itertools, logging, os, sys, threading, time, warnings
 from asynctrt import AsyncTRTError, PoolClosedError
 from asynctrt.blocking import open_blocking
 from tests.models import D, rows
 from tests.pool.checks import assert_doubled
 
+logging.getLogger("asynctrt.backends.tensorrt.library").disabled = True  # Unsupported GPUs.
 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
 pool = open_blocking(D, device=sys.argv[1], max_batch=8)
 

@@ -10,6 +10,7 @@ from functools import partial
 from asynctrt.backends.options import Options
 from asynctrt.backends.planning import check_early, input_sizes, plan_memory
 from asynctrt.backends.progress import Progress, Stopped
+from asynctrt.backends.protocol import Slot
 from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # Four streams keep a GPU full; more cost memory and make batches smaller.
 DEFAULT_STREAMS = 4
+# Smaller buffers are filled before the GPU misses them, and larger ones are too dear to double.
+TWINNED_BUFFERS = range(1 << 20, 256 << 20)
 _MOST_SHAPES_LISTED = 8
 _MOST_THREADS = 8
 
@@ -61,6 +64,8 @@ class TensorRTBackend:
             ]
             self._in_every_slot(lambda slot: slot.warm_up(found.valid))
             self.graphs = self._decide_graphs(found, options)
+            doubled = self.slots if self._wants_twins(found, options) else []
+            self.twins: Mapping[Slot, Slot] = {slot: slot.make_twin(stack) for slot in doubled}
             self.ways = count_ways(self.slots, self.graph_shapes, len(self.profiles.data))
             if not self._kernels.were_restored:
                 self._kernels.save()
@@ -89,7 +94,7 @@ class TensorRTBackend:
             finally:
                 with reclaim.stalling():
                     self._stack.close()
-        self.slots = []
+        self.slots, self.twins = [], {}
 
     def _plan(self, engine: Engine, found: Survey, options: Options) -> MemoryPlan:
         buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
@@ -100,9 +105,13 @@ class TensorRTBackend:
             weights=engine.size,
             activations=found.activations,
             buffers=buffers,
-            pinned=buffers,
+            pinned=buffers * (2 if self._wants_twins(found, options) else 1),
             contexts=contexts * found.context_size,
         )
+
+    def _wants_twins(self, found: Survey, options: Options) -> bool:
+        buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
+        return options.graphs and not found.growing and buffers in TWINNED_BUFFERS
 
     def _decide_graphs(self, found: Survey, options: Options) -> Decision:
         wanted = found.graph_shapes

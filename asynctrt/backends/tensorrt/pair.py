@@ -12,11 +12,16 @@ from asynctrt.spec import Array, Shape, TensorSpec
 
 
 class Pair:
-    def __init__(self, device: Device, spec: TensorSpec, size: int) -> None:
+    def __init__(
+        self, device: Device, spec: TensorSpec, size: int, twin: "Pair | None" = None
+    ) -> None:
+        """It shares a twin's device buffer."""
         self.spec = spec
         self.host = Buffer.pinned(device, size)
         try:
-            self.device = Buffer.on_device(device, size)
+            self.device: Buffer = (
+                twin.device.view(0, size) if twin else Buffer.on_device(device, size)
+            )
         except BaseException:
             self.host.close()
             raise

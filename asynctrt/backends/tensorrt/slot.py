@@ -1,5 +1,11 @@
-"""A slot on a GPU: a stream, contexts, graphs, and a pair of buffers for each tensor."""
+"""A slot on a GPU: a stream, contexts, graphs, and a pair of buffers for each tensor.
 
+A slot may have a twin, which has pinned buffers of its own and shares all the rest. One of them is
+staged and launched while the other runs, and the stream keeps their work apart.
+"""
+
+import copy
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -50,6 +56,10 @@ class GpuSlot:
         self._output_shapes: Shapes = ()
         self._graphs: dict[Shapes, _Captured] = {}
         self._sent: Fence | None = None
+        self._is_twin = False
+        self._launching = threading.Lock()  # Twins' launches must not interleave.
+        self._slow: set[int] = set()  # The twins that are about to launch from a thread.
+        self._last_launch: list[Fence] = []  # Of either twin.
 
         own = stack.enter_context
         self._work = own(closing(LockingStream(device)))
@@ -59,11 +69,8 @@ class GpuSlot:
             input_sizes(profiles) + survey.output_sizes,
         )
         pairs = [own(closing(Pair(device, *pair))) for pair in zip(specs, sizes, strict=True)]
-        self._inputs, self._outputs = pairs[: len(profiles.data)], pairs[len(profiles.data) :]
-        self._pinned = all(pair.host.block.pinned for pair in pairs)
-        self._tensors = {pair.spec.name: pair.device for pair in pairs}
         self._activations = own(closing(Buffer.on_device(device, survey.activations)))
-        self._buffers = [self._activations, *self._tensors.values(), *(p.host for p in pairs)]
+        self._adopt(pairs)
         self._plain = {n: self._new_context(stack, n, for_graphs=False) for n in profiles.numbered}
         if survey.growing:
             for context in self._plain.values():
@@ -79,35 +86,35 @@ class GpuSlot:
         for pair in self._inputs:
             self._work.fill(pair.device, 0)
 
+    def make_twin(self, stack: ExitStack) -> "GpuSlot":
+        own, twin = stack.enter_context, copy.copy(self)
+        twin._is_twin = True
+        twin._work = own(closing(LockingStream(self._device, self._stream)))
+        pairs = (*self._inputs, *self._outputs)
+        twin._adopt([own(closing(Pair(self._device, p.spec, p.host.size, p))) for p in pairs])
+        stack.callback(twin._drain)
+        return twin
+
     def stage(self, shapes: Shapes) -> Sequence[Array]:
         self._shapes = shapes
         return self._arrays(self._inputs, shapes)
 
     def launch_is_quick(self, route: Route | None) -> bool:
         captured = self._graphs.get(self._shapes)
-        if captured is None or not self._pinned or reclaim.stalls:
-            return False
-        if route is None:
-            return True
-        size = sum(map(Pair.size, self._outputs, captured.output_shapes))
-        return route.is_quick(self._device, size)
+        quick = captured is not None and self._pinned and not (reclaim.stalls or self._slow)
+        if quick and captured is not None and route is not None:
+            size = sum(map(Pair.size, self._outputs, captured.output_shapes))
+            quick = route.is_quick(self._device, size)
+        if not quick:
+            self._slow.add(id(self))
+        return quick
 
     def launch(self, rows: int | None, route: Route | None) -> None:
-        captured = self._graphs.get(self._shapes)
-        padded = rows is not None and rows < self._shapes[0][0]
-        with self._device:
-            if captured is None:
-                run = self._plain_run(self._plain[self._choose(self._shapes)])
-            else:
-                run, self._output_shapes = captured.run.launch, captured.output_shapes
-            self._work.lock(*self._buffers)
-            if route is not None:
-                self._enqueue_routed(run, route)
-            elif padded or captured is None or captured.with_copies is None:
-                self._enqueue(run, rows)
-            else:
-                captured.with_copies.launch(self._stream)
-            self._work.mark()
+        try:
+            with self._launching, self._device:
+                self._launch(rows, route)
+        finally:
+            self._slow.discard(id(self))
 
     def has_read_inputs(self) -> bool:
         return self._sent is None or self._sent.done()
@@ -155,6 +162,33 @@ class GpuSlot:
         self._graphs.clear()
         self._graph_contexts.clear()
         self._graph_stack.close()
+
+    def _adopt(self, pairs: Sequence[Pair]) -> None:
+        count = len(self._profiles.data)
+        self._inputs, self._outputs = pairs[:count], pairs[count:]
+        self._pinned = all(pair.host.block.pinned for pair in pairs)
+        self._tensors = {pair.spec.name: pair.device for pair in pairs}
+        self._buffers = [self._activations, *self._tensors.values(), *(p.host for p in pairs)]
+
+    def _launch(self, rows: int | None, route: Route | None) -> None:
+        captured = self._graphs.get(self._shapes)
+        whole = None
+        if captured is None:
+            if not all(fence.passed for fence in self._last_launch):
+                self._stream.synchronize()  # The context's shapes are not changed under a run.
+            run = self._plain_run(self._plain[self._choose(self._shapes)])
+        else:
+            run, self._output_shapes = captured.run.launch, captured.output_shapes
+            if not self._is_twin and (rows is None or rows == self._shapes[0][0]):
+                whole = captured.with_copies
+        self._work.lock(*self._buffers)
+        if route is not None:
+            self._enqueue_routed(run, route)
+        elif whole is None:
+            self._enqueue(run, rows)
+        else:
+            whole.launch(self._stream)
+        self._last_launch[:] = [self._work.mark()]
 
     def _choose(self, shapes: Shapes) -> int:
         number = self._profiles.choose(shapes)
@@ -230,4 +264,5 @@ class GpuSlot:
     def _drain(self) -> None:
         self._work.drain()
         self._graphs.clear()
+        self._last_launch.clear()
         self._sent = None

@@ -1,0 +1,81 @@
+"""Models so light that Python's work for each request sets the pace."""
+
+import asyncio
+import itertools
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+import asynctrt
+from asynctrt.cuda.device import get_device
+from tests import models
+from tests.benchmarks.assets import MINILM_INPUTS, minilm_feed
+from tests.benchmarks.bare import Lane, in_executor, load_engine
+from tests.benchmarks.rounds import CALLERS, Tally, interleave, profile, throughput
+
+BUCKETS = asynctrt.Buckets([16, 32, 48, 64], dict.fromkeys(MINILM_INPUTS, 0))
+CONTEXTS = 4
+
+
+async def four_floats(report, _):
+    report.heading(f"A four-float model, {CALLERS} callers")
+    plan, requests = models.engine(models.D), [models.rows(value) for value in range(CALLERS)]
+    with get_device(0), ExitStack() as stack:
+        engine = load_engine(stack, plan)
+        lanes = [Lane(stack, engine, requests[0]) for _ in range(CONTEXTS)]
+        async with asynctrt.open_pool(plan) as pool:
+            calls = {
+                "pool.infer": pool.infer,
+                "run_in_executor": in_executor(stack, lanes, Lane.plain),
+                "run_in_executor, graphs": in_executor(stack, lanes, Lane.replay),
+            }
+            before = pool.statistics()
+            measures = {n: partial(throughput, call, requests, 0.3) for n, call in calls.items()}
+            found = await interleave(report, measures, "a second")
+    ratio = found["pool.infer"][0] / found["run_in_executor"][0]
+    report.target("Against run_in_executor", f"{ratio:.1f}", "20 times", ratio >= 20)
+    profile(report, pool, before)
+
+
+async def sentences(report, folder):
+    report.heading(f"MiniLM, sentences of mixed length, {CALLERS} callers")
+    ids = np.load(folder / "sentences.npy")
+    lengths = np.count_nonzero(ids, axis=1)
+    singly = [
+        minilm_feed(row[None, :length].copy()) for row, length in zip(ids, lengths, strict=True)
+    ]
+    report.figure(
+        "Sentences; their mean and most tokens",
+        f"{len(ids)}; {lengths.mean():.0f}, {lengths.max()}",
+    )
+    batches = []
+    for members in np.argsort(lengths).reshape(-1, 32):
+        padded = ids[members, : min(n for n in BUCKETS.lengths if n >= lengths[members].max())]
+        batches.append(
+            minilm_feed(padded.copy()) | {"attention_mask": (padded > 0).astype(np.int64)}
+        )
+
+    async def rate(pool, feeds, callers):
+        tally, rows = Tally(), len(feeds[0]["input_ids"])
+
+        async def caller(turns):
+            while tally.running:
+                await pool.infer(next(turns))
+                tally.answers += rows
+
+        turns = itertools.cycle(feeds)
+        return await tally.rate(asyncio.gather(*(caller(turns) for _ in range(callers))))
+
+    async with asynctrt.open_pool(folder / "minilm.onnx", buckets=BUCKETS) as pool:
+        measures = {
+            "Sorted and batched beforehand": partial(rate, pool, batches, 16),
+            "One sentence a request": partial(rate, pool, singly, CALLERS),
+        }
+        batched, single = (await interleave(report, measures, "a second")).values()
+        share = single[0] / batched[0]
+        report.target("Singly against batched", f"{share:.1%}", "80%", share >= 0.8)
+        for measure in measures.values():
+            before = pool.statistics()
+            await measure()
+            profile(report, pool, before)
