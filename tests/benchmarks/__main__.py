@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.benchmarks import (
@@ -56,4 +58,6 @@ arguments = parser.parse_args()
 if reason := why_no_gpu():
     sys.exit(f"The benchmarks need a GPU and TensorRT: {reason}")
 assets.prepare(arguments.folder)
-sys.exit(asyncio.run(main(arguments.folder, arguments.only)))
+with tempfile.TemporaryDirectory() as cache:  # The parts share it, and each run starts afresh.
+    os.environ["ASYNCTRT_CACHE"] = cache
+    sys.exit(asyncio.run(main(arguments.folder, arguments.only)))

@@ -97,7 +97,7 @@ async def swaps(report, folder):
             slowest[-1] = max(slowest[-1], time.perf_counter() - start)
             wrong += logits.argmax() != (285, 967)[index]
 
-    async with asynctrt.open_pool(plan, cache=folder / "cache") as pool:
+    async with asynctrt.open_pool(plan) as pool:
         callers = asyncio.gather(*(caller(index % 2) for index in range(CALLERS)))
         await asyncio.sleep(0.5)
         before, start = pool.statistics().answered, time.perf_counter()
@@ -138,7 +138,7 @@ async def metrics(report, folder):
         "A four-float model": (models.D, [models.rows(value) for value in range(CALLERS)]),
     }
     for name, (model, inputs) in cases.items():
-        async with asynctrt.open_pool(model, cache=folder / "cache") as pool:
+        async with asynctrt.open_pool(model) as pool:
             rate = max([await throughput(pool.infer, inputs) for _ in range(2)])
             registry = CollectorRegistry()
             registry.register(PoolCollector({name: pool}))
