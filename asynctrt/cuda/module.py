@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterable
 
-from asynctrt.cuda.driver import call, release
+from asynctrt.cuda.driver import api, call, release
 from asynctrt.cuda.stream import Stream
 from asynctrt.spec import Array
 
@@ -27,3 +27,9 @@ class Module:
         shape = (*grid, 1, THREADS, 1, 1)
         address = ctypes.addressof(pointer)
         call("cuLaunchKernel", self._kernels[name], *shape, 0, stream.handle, address, 0)
+
+
+def reads_pinned_memory(ordinal: int) -> bool:
+    """Whether a kernel can reach any pinned host memory at the host's own address."""
+    key = api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+    return bool(call("cuDeviceGetAttribute", key, call("cuDeviceGet", ordinal)))

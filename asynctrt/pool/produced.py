@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from asynctrt.cuda.device import Device
+from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.pins import Pin
 from asynctrt.memory.region import Region
+from asynctrt.memory.transfers import LockingStream
 from asynctrt.spec import Array, Shape, TensorSpec
 
 Source: TypeAlias = "Array | Region | Produced"
@@ -16,7 +18,7 @@ Source: TypeAlias = "Array | Region | Produced"
 
 
 class Produced(ABC):
-    """One row of one input. On a GPU the batch's route makes it, and on the CPU `fill` does."""
+    """One row of one input. On a GPU `make` computes it, and on the CPU `fill` does."""
 
     __slots__ = ()
 
@@ -31,6 +33,16 @@ class Produced(ABC):
 
         `gpus` are the pool's, and `held` gains any pinned range that is to be read.
         """
+
+    @classmethod
+    def is_quick(cls, device: Device, rows: Sequence[Self]) -> bool:
+        """Whether `make` may be called for these on the event loop."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def make(cls, work: LockingStream, rows: Sequence[Self], targets: Sequence[Buffer]) -> None:
+        """Enqueue all of a batch's rows of this class, each into its target."""
 
     @abstractmethod
     def fill(self, target: Array) -> None:

@@ -5,6 +5,8 @@ The other batches, which are the usual ones, copy each tensor whole, often insid
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from asynctrt.backends.protocol import Port
 from asynctrt.cuda.device import Device
 from asynctrt.errors import ModelError
@@ -14,12 +16,14 @@ from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
 from asynctrt.memory.transfers import LockingStream
 from asynctrt.pool.job import Job
-from asynctrt.pool.produced import Source
+from asynctrt.pool.produced import Produced, Source
 from asynctrt.scheduling.queue import Part
 from asynctrt.spec import Shapes
 
 # Finding this much new device memory can take a millisecond, so it is done in a thread.
 LARGE_KEEP = 32 << 20
+# Every other source is produced. Asking an abstract class about an instance is slow.
+_STORED = (Region, np.ndarray)
 
 
 class Route:
@@ -41,13 +45,22 @@ class Route:
         keeps = self._selective and any(j.selection and j.selection.kept for j, _, _ in self._parts)
         if keeps and (device not in blocks.heaps or output_size > LARGE_KEEP):
             return False
-        return device in kernels.modules
+        if device not in kernels.modules:
+            return False
+        produced: dict[type[Produced], list[Produced]] = {}
+        for (job, _, _), sources in zip(self._parts, self._sources, strict=True):
+            if job.produced:
+                for source in sources:
+                    if not isinstance(source, _STORED):
+                        produced.setdefault(type(source), []).append(source)
+        return all(kind.is_quick(device, rows) for kind, rows in produced.items())
 
     def check(self, output_shapes: Shapes) -> None:
         if self._launched is not None:
             check_rows(self._names, output_shapes, self._launched)
 
     def send(self, work: LockingStream, ports: Sequence[Port]) -> None:
+        produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]] = {}
         for index, port in enumerate(ports):
             staged: list[list[int]] = []
             pieces: list[int] = []
@@ -57,7 +70,11 @@ class Route:
                 source = sources[index]
                 if not size:
                     continue
-                if not isinstance(source, Region):
+                if not isinstance(source, _STORED):
+                    rows, targets = produced.setdefault(type(source), ([], []))
+                    rows.append(source)
+                    targets.append(port.device.view(offset, size))
+                elif not isinstance(source, Region):
                     _add_span(staged, offset, size)
                 elif job.cut is not None and (pad := job.cut.pads[index]) is not None:
                     shape = (source.shape[0], *port.shape[1:])
@@ -74,6 +91,8 @@ class Route:
             kernels.copy_pieces(work, pieces)
             for span in staged:
                 work.copy(port.device.view(*span), port.host.view(*span))
+        for kind, (rows, targets) in produced.items():
+            kind.make(work, rows, targets)
 
     def fetch(self, work: LockingStream, ports: Sequence[Port]) -> None:
         reclaim.catch_up()

@@ -1,8 +1,17 @@
-"""What each kernel does, in numpy. Each reads its argument at launch and returns the work."""
+"""What each kernel does. Each reads its argument at launch and returns the work."""
 
 import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
 
 import numpy as np
+import pytest
+
+import asynctrt.vision
+from asynctrt.vision.kernel import IMAGE, SOURCE, STYLE
 
 
 def strided_copy(driver, grid, argument):
@@ -33,5 +42,43 @@ def copy_pieces(driver, grid, argument):
     def work():
         for target, source, size in zip(words[::3], words[1::3], words[2::3], strict=True):
             driver.memory(target, size)[:] = driver.memory(source, size)
+
+    return work
+
+
+@functools.cache
+def compiled_warp():
+    """The real source, built for the host."""
+    compiler = shutil.which("c++") or pytest.skip("simulating the warp needs a C++ compiler")
+    source, include = Path(__file__).with_name("warp.cpp"), Path(asynctrt.vision.__file__).parent
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "warp.so")
+        flags = ["-O1", "-shared", "-fPIC", "-fno-strict-aliasing"]
+        subprocess.run([compiler, *flags, "-I", include, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
+def warp(driver, grid, argument):
+    library = compiled_warp()
+    batch = ctypes.string_at(argument, library.argument_size())
+    width, height, planes, frames, channels_last, _, _, item_size = STYLE.unpack_from(batch)[:8]
+    size = width * height * planes * item_size
+    reach = size * frames - (frames - 1) * planes * item_size if channels_last else size
+
+    def work():
+        for index in range(grid[1]):
+            fields = SOURCE.unpack_from(batch, STYLE.size + index * SOURCE.size)
+            (target, image, first), kind = fields[:3], fields[8]
+            for address, length in (target, reach), (image, size):
+                if address:
+                    driver.memory(address, length)
+            if kind == IMAGE.kind:
+                driver.memory(first, size)
+            read = (ctypes.c_uint64 * 2)()
+            library.run(batch, grid[0], index, read)
+            if read[1]:
+                memory, _ = driver.find(first)
+                driver.memory(read[0], read[1] - read[0], on_host=memory and memory.ordinal is None)
+                driver.frame_reads.append(tuple(read))
 
     return work

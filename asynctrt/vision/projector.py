@@ -1,0 +1,158 @@
+"""`Projector`: one camera's way into one of a model's inputs."""
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from asynctrt.cuda.device import Device
+from asynctrt.errors import InputError
+from asynctrt.pool.pool import Pool
+from asynctrt.pool.selection import Names
+from asynctrt.spec import InputSpec
+from asynctrt.vision import matrices
+from asynctrt.vision.arguments import Size, whole
+from asynctrt.vision.frame import PACKED, Frame
+from asynctrt.vision.history import History
+from asynctrt.vision.projection import Projection
+from asynctrt.vision.style import choose_style
+from asynctrt.vision.warp import Warp
+
+_LONGEST_PAST = 4096
+
+
+class Projector:
+    """Warps frames to the size, layout and dtype of one input, and remembers the last few.
+
+    The model is given `(pixel - mean) * scale`. With `history=n` it sees n frames, `step` calls
+    apart, stacked oldest first on the channel axis.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        input: str | None = None,
+        history: int = 1,
+        step: int = 1,
+        *,
+        channels: str = "rgb",
+        mean: ArrayLike = 0,
+        scale: ArrayLike = 1,
+        border: ArrayLike | str = 0,
+        layout: str | None = None,
+        size: Size | None = None,
+        device: str | None = None,
+    ) -> None:
+        if not isinstance(pool, Pool):
+            raise InputError(f"Projector takes an open pool, not a {type(pool).__name__}")
+        spec = _choose_input(pool, input)
+        frames = whole("history", history, 1, _LONGEST_PAST)
+        self._step = whole("step", step, 1, _LONGEST_PAST // max(frames - 1, 1))
+        try:
+            self._style = choose_style(
+                spec,
+                frames=frames,
+                channels=channels,
+                layout=layout,
+                size=size,
+                mean=mean,
+                scale=scale,
+                border=border,
+            )
+        except InputError as error:
+            raise InputError(f"input {spec.name!r}: {error}") from None
+        self._pool = pool
+        self._name = spec.name
+        self._gpus: list[Device] = list(pool._gpus)
+        self._device = _choose_device(self._gpus, device)
+        self._first_gpu = self._gpus[0] if self._gpus else None
+        self._history: History | None = None
+
+    @property
+    def size(self) -> Size:
+        """The (width, height) of the picture that a matrix maps from."""
+        return self._style.size
+
+    def project(self, frame: Frame, matrix: ArrayLike) -> Projection:
+        """A value for this input, which `infer`, `submit` and `map` take like an array.
+
+        `matrix` is 3x3, and maps a pixel of the input to one of the frame. This call gives the
+        frame its place in the history.
+        """
+        if not isinstance(frame, Frame):
+            raise InputError(
+                f"project() takes a Frame, not a {type(frame).__name__}; describe the pixels with "
+                "Frame.nv12, Frame.rgb, Frame.bgr or Frame.gray"
+            )
+        style, packed = self._style, matrices.pack(matrix)
+        if style.channels == "yuv420" and frame._geometry.kind == PACKED:
+            raise InputError(f"channels='yuv420' takes NV12 frames, not {frame.format}")
+        history = self._history
+        device = self._device if history is None else history.device
+        if (own := frame._buffer.block.device) is not None:
+            if own not in self._gpus or device not in (None, own):
+                raise self._elsewhere(own, device)
+            device = own
+        home = device or self._first_gpu
+        if style.frames == 1:
+            return Projection(Warp(style, frame, packed), device, home)
+        if history is None:
+            history = self._history = History(style.frames, self._step, home)
+        place = history, history.add(frame, packed)
+        return Projection(Warp(style, frame, packed, place), home, home)
+
+    async def infer(
+        self,
+        frame: Frame,
+        matrix: ArrayLike,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+        outputs: Names | None = None,
+        on_device: bool | Names = False,
+    ) -> dict[str, Any]:
+        """`pool.infer(projector.project(frame, matrix))`, for a model with one input."""
+        projection = self.project(frame, matrix)
+        try:
+            return await self._pool.infer(
+                projection, timeout=timeout, priority=priority, outputs=outputs, on_device=on_device
+            )
+        except BaseException:
+            projection._withdraw()
+            raise
+
+    def reset(self) -> None:
+        """Forget the past. Frames that were projected before this call keep theirs."""
+        self._history = None
+
+    def __repr__(self) -> str:
+        style, (width, height) = self._style, self.size
+        return (
+            f"<Projector into {self._name!r}: {style.channels} {width}x{height}, "
+            f"history={style.frames}, step={self._step}>"
+        )
+
+    def _elsewhere(self, own: Device, wanted: Device | None) -> InputError:
+        if not self._gpus:
+            return InputError(f"the frame is on {own}, but the pool runs on the CPU; download it")
+        where = wanted or " and ".join(map(str, self._gpus))
+        return InputError(f"the frame is on {own}, but its projector is on {where}; move it there")
+
+
+def _choose_input(pool: Pool, name: str | None) -> InputSpec:
+    inputs = pool.inputs
+    if name is None and len(inputs) == 1:
+        return next(iter(inputs.values()))
+    if not isinstance(name, str) or name not in inputs:
+        raise InputError(f"input= must name one of the model's inputs {list(inputs)}, not {name!r}")
+    return inputs[name]
+
+
+def _choose_device(gpus: list[Device], name: str | None) -> Device | None:
+    if name is None or (name == "cpu" and not gpus):
+        return None
+    for gpu in gpus:
+        if str(gpu) == ("cuda:0" if name == "cuda" else name):
+            return gpu
+    raise InputError(
+        f"device must be one of the pool's {list(map(str, gpus)) or ['cpu']}: {name!r}"
+    )
