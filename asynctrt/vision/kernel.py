@@ -14,7 +14,7 @@ from asynctrt.cuda.module import THREADS, Module, reads_pinned_memory
 from asynctrt.cuda.nvrtc import compile_source
 from asynctrt.memory import reclaim
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.vision.frame import Geometry
+from asynctrt.vision.geometry import Geometry
 from asynctrt.vision.style import DTYPES, PLANES, Style
 
 STYLE = struct.Struct("9i15f")
@@ -25,7 +25,7 @@ MOST_SOURCES = 32
 
 _ARGUMENT_SIZE = STYLE.size + MOST_SOURCES * SOURCE.size
 _MOST_BLOCKS = 1 << 14
-_BLOCKS_ON_THE_BUS = 64
+_BLOCKS_ON_THE_BUS = 32
 
 
 class Kernel(NamedTuple):

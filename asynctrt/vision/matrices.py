@@ -7,6 +7,7 @@ that (0, 0, width, height) is a whole picture.
 import functools
 import math
 import struct
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +17,7 @@ from asynctrt.spec import Array
 from asynctrt.vision.arguments import Size, as_size, real_array
 
 _DOUBLES, _FLOATS = struct.Struct("9d"), struct.Struct("9f")
+_DOUBLE = np.dtype(np.float64)
 _ROUNDING = 1e-14
 
 
@@ -69,7 +71,8 @@ def boxes_to_frame(
 
 def pack(matrix: ArrayLike) -> bytes:
     """Check a matrix, and return it as nine float32s."""
-    array = real_array("matrix", matrix)
+    is_plain = type(matrix) is np.ndarray and matrix.dtype is _DOUBLE
+    array: Any = matrix if is_plain else real_array("matrix", matrix)
     if array.shape != (3, 3):
         hint = "; add the row (0, 0, 1) to an affine one" if array.shape == (2, 3) else ""
         raise InputError(f"the matrix must have shape (3, 3), not {array.shape}{hint}")

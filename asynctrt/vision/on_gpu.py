@@ -1,46 +1,36 @@
 """A batch's warps on a GPU: one launch for its frames, and one more for their pasts."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
-
-import numpy as np
 
 from asynctrt.cuda.device import Device
-from asynctrt.memory import blocks, copying, pins
+from asynctrt.memory import blocks
 from asynctrt.memory.buffers import Buffer
-from asynctrt.memory.region import Region
 from asynctrt.memory.transfers import LockingStream
 from asynctrt.pool.routing import LARGE_KEEP
 from asynctrt.vision import kernel
-from asynctrt.vision.frame import Frame
 from asynctrt.vision.history import Entry
-from asynctrt.vision.kernel import SOURCE
+from asynctrt.vision.launching import launch_frames, launch_images, reads_in_place
 from asynctrt.vision.style import Style
 from asynctrt.vision.warp import Warp
 
-Launches: TypeAlias = dict[Style, list[bytes]]
-
-_BYTE = np.dtype(np.uint8)
-_IN_PLACE = True
-
 
 def is_quick(device: Device, warps: Sequence[Warp]) -> bool:
-    loaded = kernel.loaded.get(device)
-    if loaded is None:
+    if device not in kernel.loaded:
         return False
-    fresh = 0
+    largest = kept = 0
     entries: set[Entry] = set()
     for style, frame, _, place, pinned in warps:
-        if frame._buffer.block.device is None:
-            if pinned is None:
-                return False
-            if not (_IN_PLACE and loaded.reads_pinned_memory):
-                fresh += pinned.size
+        if pinned is not None:
+            if pinned.size > largest and not reads_in_place(device, style, pinned):
+                largest = pinned.size
+        elif frame._buffer.block.device is None:
+            return False
         if place is not None:
             entries.add(place[1])
-            fresh += style.image_size
+            kept += style.image_size
     if entries and not entries.issuperset(_unwarped_before(warps)):
         return False
+    fresh = max(largest, kept)
     return not fresh or (device in blocks.heaps and fresh <= LARGE_KEEP)
 
 
@@ -48,7 +38,7 @@ def make(work: LockingStream, warps: Sequence[Warp], targets: Sequence[Buffer]) 
     kernel.load(work.device)
     addresses = [target.address for target in targets]
     if not any(warp.place for warp in warps):
-        _launch_frames(work, warps, addresses, [0] * len(warps), targets)
+        launch_frames(work, warps, addresses, [0] * len(warps), targets)
         return
 
     # An entry's frame is read only once, for the caller may have had it back since.
@@ -71,7 +61,7 @@ def make(work: LockingStream, warps: Sequence[Warp], targets: Sequence[Buffer]) 
         if place is not None:
             for index, image in enumerate(place[0].past_of(place[1])):
                 recalled.append((style, address + index * style.frame_offset, image))
-    _launch_images(work, recalled, targets)
+    launch_images(work, recalled, targets)
 
 
 def _unwarped_before(warps: Sequence[Warp]) -> dict[Entry, Style]:
@@ -95,7 +85,7 @@ def _warp_and_keep(
         for warp, entry in zip(warps, entries, strict=True)
     ]
     kept = [image.address if image else 0 for image in images]
-    _launch_frames(work, warps, addresses, kept, [*targets, *filter(None, images)])
+    launch_frames(work, warps, addresses, kept, [*targets, *filter(None, images)])
     written = work.point()
     for entry, image in zip(entries, images, strict=True):
         if entry and image:
@@ -111,70 +101,7 @@ def _warp_overtaken(work: LockingStream, overtaken: dict[Entry, Style]) -> None:
     """
     warps = [Warp(style, entry.frame, entry.matrix) for entry, style in overtaken.items()]
     images = [work.allocate(warp.style.image_size) for warp in warps]
-    _launch_frames(work, warps, [0] * len(warps), [image.address for image in images], images)
+    launch_frames(work, warps, [0] * len(warps), [image.address for image in images], images)
     work.synchronize()
     for entry, image in zip(overtaken, images, strict=True):
         entry.keep(image)
-
-
-def _launch_frames(
-    work: LockingStream,
-    warps: Sequence[Warp],
-    addresses: Sequence[int],
-    images: Sequence[int],
-    written: Sequence[Buffer],
-) -> None:
-    in_place = _IN_PLACE and kernel.loaded[work.device].reads_pinned_memory
-    uploads: dict[Frame, Buffer] = {}
-    read, from_host = [], False
-    launches: Launches = {}
-    for (style, frame, matrix, _, pinned), address, image in zip(
-        warps, addresses, images, strict=True
-    ):
-        buffer = frame._buffer
-        if buffer.block.device is None:
-            if pinned is not None and in_place:
-                buffer, from_host = pinned, True
-            else:
-                buffer = uploads[frame] = uploads.get(frame) or _upload(work, buffer, pinned)
-        read.append(buffer)
-        source = SOURCE.pack(
-            address, image, buffer.address + frame._first, *frame._geometry, matrix
-        )
-        launches.setdefault(style, []).append(source)
-    # Only now, because an upload from pageable memory releases the stream's locks.
-    for buffer in read:
-        work.use(buffer)
-    work.lock(*written)
-    for style, sources in launches.items():
-        kernel.launch(work, style, sources, from_host=from_host)
-
-
-def _launch_images(
-    work: LockingStream,
-    recalled: Sequence[tuple[Style, int, Buffer | None]],
-    written: Sequence[Buffer],
-) -> None:
-    launches: Launches = {}
-    for style, address, image in recalled:
-        if image is None:
-            source = SOURCE.pack(address, 0, 0, *kernel.ZEROS, b"")
-        else:
-            work.use(image)
-            source = SOURCE.pack(address, 0, image.address, *kernel.IMAGE, b"")
-        launches.setdefault(style, []).append(source)
-    work.lock(*written)
-    for style, sources in launches.items():
-        kernel.launch(work, style, sources, from_host=False)
-
-
-def _upload(work: LockingStream, buffer: Buffer, pinned: Buffer | None) -> Buffer:
-    """Without a lease on pinned memory, this blocks until the frame has been read."""
-    uploaded = work.allocate(buffer.size)
-    if pinned is not None:
-        work.use(pinned)
-        work.copy(uploaded, pinned)
-    else:
-        target, source = (Region(b, (buffer.size,), _BYTE) for b in (uploaded, buffer))
-        copying.upload(work, target, pins.resolve(source), None)
-    return uploaded

@@ -7,7 +7,8 @@ import numpy as np
 from asynctrt.memory import operations
 from asynctrt.memory.region import Region
 from asynctrt.spec import Array
-from asynctrt.vision.frame import NV12_FULL, PACKED, Frame
+from asynctrt.vision.frame import Frame
+from asynctrt.vision.geometry import NV12_FULL, PACKED
 from asynctrt.vision.history import Entry
 from asynctrt.vision.style import Style
 from asynctrt.vision.warp import Warp

@@ -11,7 +11,8 @@ from asynctrt.pool.selection import Names
 from asynctrt.spec import InputSpec
 from asynctrt.vision import matrices
 from asynctrt.vision.arguments import Size, whole
-from asynctrt.vision.frame import PACKED, Frame
+from asynctrt.vision.frame import Frame
+from asynctrt.vision.geometry import PACKED
 from asynctrt.vision.history import History
 from asynctrt.vision.projection import Projection
 from asynctrt.vision.style import choose_style

@@ -18,6 +18,8 @@ import asynctrt
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
+from asynctrt.cuda.driver import call
+from asynctrt.cuda.stream import Stream
 from asynctrt.vision import Frame, Projector, letterbox_matrix, resize_matrix
 from tests import models
 from tests.benchmarks import assets
@@ -100,18 +102,20 @@ async def through_opencv(pool, threads, prepare, buffers):
 
 
 async def upload_rate(pinned, resident):
-    streams = [asynctrt.Stream() for _ in range(2)]
-    targets, sources = resident[:32], [asynctrt.Tensor.from_numpy(b) for b in pinned[:32]]
-    count, start = 0, time.perf_counter()
-    while time.perf_counter() - start < SECONDS / 2:
-        for half, stream in enumerate(streams):
+    """Frames a second that the bus carries, from two streams that are never idle."""
+    copies = [(t.address, s.ctypes.data, s.nbytes) for t, s in zip(resident, pinned, strict=True)]
+    with get_device(0), closing(Stream()) as first, closing(Stream()) as second:
+        count, start = 0, time.perf_counter()
+        for stream in itertools.cycle([first, second]):
             stream.synchronize()
-            for target, source in zip(targets[half::2], sources[half::2], strict=True):
-                target.copy_from(source, stream=stream)
+            if time.perf_counter() - start > SECONDS / 2:
+                break
+            for _ in range(SOURCES):
+                call("cuMemcpyHtoDAsync", *copies[count % len(copies)], stream.handle)
                 count += 1
-    for stream in streams:
-        stream.synchronize()
-    return count / (time.perf_counter() - start)
+        first.synchronize()
+        second.synchronize()
+        return count / (time.perf_counter() - start)
 
 
 async def speed(report, plan):

@@ -10,7 +10,7 @@ import pytest
 import asynctrt
 from asynctrt import DeviceError, InputError
 from asynctrt.cuda.driver import api
-from asynctrt.vision import DeviceMemory, Frame, Projector, crop_matrix, kernel
+from asynctrt.vision import DeviceMemory, Frame, Projector, crop_matrix, kernel, launching
 from tests import models
 from tests.foreign import ForeignArray, copied_bytes, latch, off_the_loop, on_gpu, raw_stream
 from tests.vision.conftest import ON_A_GPU, ON_THE_CPU, ONE_LOOP, SIMULATED
@@ -182,7 +182,7 @@ async def test_a_batch_is_one_launch_from_the_loop(open_pool, place, monkeypatch
             assert [(await r.result())["y"].mean() for r in requests] == [0, 1, 2, 3]
         assert api().calls.count("cuLaunchKernel") - before == len(quick) <= 2
         assert all(quick)
-        assert not copied["HtoD"]
+        assert copied["HtoD"] == (80 if place == "pinned" else 0)
 
 
 @SIMULATED
@@ -312,3 +312,17 @@ async def test_bad_calls_are_refused_before_queueing(open_pool):
         with pytest.raises(InputError, match="input 'x': it takes uint8"):
             await other.infer(projector.project(frame, SAME))
         assert pool.statistics().requests == 0
+
+
+@ON_A_GPU
+@ONE_LOOP
+@pytest.mark.parametrize("place", ["pageable", "pinned"])
+async def test_a_batch_may_outgrow_the_scratch_buffer(open_pool, place, monkeypatch):
+    monkeypatch.setattr(launching, "_SCRATCH", 512)
+    async with open_pool(RGB, max_batch=8, graphs=False) as pool:
+        frames = [plain(value, place) for value in range(6)]
+        values = [0, 1, 0, 2, 3, 4, 5, 1]
+        with copied_bytes() as copied:
+            requests = [pool.submit(Projector(pool).project(frames[v], SAME)) for v in values]
+            assert [(await request.result())["y"].mean() for request in requests] == values
+    assert copied["HtoD"] == 6 * (20 if place == "pinned" else 256)

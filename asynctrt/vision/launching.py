@@ -1,0 +1,130 @@
+"""Bringing frames within the kernel's reach, and launching it on them under stream locks."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from asynctrt.cuda.device import Device
+from asynctrt.memory import operations
+from asynctrt.memory.buffers import Buffer
+from asynctrt.memory.region import Region
+from asynctrt.memory.transfers import LockingStream
+from asynctrt.pool.routing import LARGE_KEEP
+from asynctrt.vision import kernel
+from asynctrt.vision.frame import Frame
+from asynctrt.vision.kernel import SOURCE
+from asynctrt.vision.style import Style
+from asynctrt.vision.warp import Warp
+
+Launches: TypeAlias = dict[Style, list[bytes]]
+Readers: TypeAlias = list[tuple[Warp, int, int]]
+"""The warps of one frame, each with the address of its target and of its image."""
+
+_SCRATCH = LARGE_KEEP
+_SPARSE = 1 << 30
+_ALIGNMENT = 256
+
+
+def reads_in_place(device: Device, style: Style, pinned: Buffer) -> bool:
+    is_sparse = pinned.size >= _SPARSE * style.width * style.height
+    return is_sparse and kernel.loaded[device].reads_pinned_memory
+
+
+def launch_frames(
+    work: LockingStream,
+    warps: Sequence[Warp],
+    targets: Sequence[int],
+    images: Sequence[int],
+    written: Sequence[Buffer],
+) -> None:
+    """An address of 0 is not written. Pageable frames have been read when this returns."""
+    launches: Launches = {}
+    pinned_frames: dict[Frame, Readers] = {}
+    pageable_frames: dict[Frame, Readers] = {}
+    from_host = False
+    for reader in zip(warps, targets, images, strict=True):
+        (style, frame, matrix, _, pinned), target, image = reader
+        buffer = frame._buffer
+        if buffer.block.device is None:
+            if pinned is None:
+                pageable_frames.setdefault(frame, []).append(reader)
+                continue
+            if not reads_in_place(work.device, style, pinned):
+                pinned_frames.setdefault(frame, []).append(reader)
+                continue
+            buffer, from_host = pinned, True
+        work.use(buffer)
+        source = SOURCE.pack(target, image, buffer.address + frame._first, *frame._geometry, matrix)
+        launches.setdefault(style, []).append(source)
+    _launch(work, launches, written, from_host=from_host)
+    if pinned_frames:
+        _upload_and_launch(work, pinned_frames, written, pageable=False)
+    if pageable_frames:
+        _upload_and_launch(work, pageable_frames, written, pageable=True)
+
+
+def launch_images(
+    work: LockingStream,
+    recalled: Sequence[tuple[Style, int, Buffer | None]],
+    written: Sequence[Buffer],
+) -> None:
+    """Write each kept image, or zeros for None, to an address in a model's input."""
+    launches: Launches = {}
+    for style, target, image in recalled:
+        if image is None:
+            source = SOURCE.pack(target, 0, 0, *kernel.ZEROS, b"")
+        else:
+            work.use(image)
+            source = SOURCE.pack(target, 0, image.address, *kernel.IMAGE, b"")
+        launches.setdefault(style, []).append(source)
+    _launch(work, launches, written)
+
+
+def _upload_and_launch(
+    work: LockingStream, frames: dict[Frame, Readers], written: Sequence[Buffer], *, pageable: bool
+) -> None:
+    """Frames pass through one scratch buffer, as many at a time as fit."""
+    sizes = [frame._buffer.size + -frame._buffer.size % _ALIGNMENT for frame in frames]
+    # With few sizes in use, one batch's memory suits the next.
+    room = max(min(1 << sum(sizes).bit_length(), _SCRATCH), *sizes)
+    scratch = work.allocate(room)
+    bounce = Buffer.pinned(work.device, room) if pageable else None
+    launches: Launches = {}
+    used = 0
+
+    def flush() -> None:
+        if bounce is not None:
+            work.copy(scratch.view(0, used), bounce.view(0, used))
+        _launch(work, launches, [scratch, *written])
+        launches.clear()
+
+    for (frame, readers), size in zip(frames.items(), sizes, strict=True):
+        if used + size > room:
+            flush()
+            used = 0
+            if bounce is not None:
+                work.synchronize()
+        if bounce is not None:
+            _copy_on_the_host(bounce.view(used, frame._buffer.size), frame._buffer)
+        elif (pinned := readers[0][0].pinned) is not None:
+            work.use(pinned)
+            work.copy(Buffer(scratch.block, scratch.address + used, pinned.size), pinned)
+        first = scratch.address + used + frame._first
+        for warp, target, image in readers:
+            source = SOURCE.pack(target, image, first, *frame._geometry, warp.matrix)
+            launches.setdefault(warp.style, []).append(source)
+        used += size
+    flush()
+
+
+def _copy_on_the_host(target: Buffer, source: Buffer) -> None:
+    target.bytes()[...] = operations.host_array(Region(source, (source.size,), np.dtype(np.uint8)))
+
+
+def _launch(
+    work: LockingStream, launches: Launches, locked: Sequence[Buffer], *, from_host: bool = False
+) -> None:
+    for style, sources in launches.items():
+        work.lock(*locked)
+        kernel.launch(work, style, sources, from_host=from_host)
