@@ -25,6 +25,7 @@ MOST_SOURCES = 32
 
 _ARGUMENT_SIZE = STYLE.size + MOST_SOURCES * SOURCE.size
 _MOST_BLOCKS = 1 << 14
+# These fill the bus. More would only wait on it, in the room that the model's kernels need.
 _BLOCKS_ON_THE_BUS = 32
 
 

@@ -10,8 +10,7 @@ from asynctrt.memory import operations
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.pool.routing import LARGE_KEEP
-from asynctrt.vision import kernel
+from asynctrt.vision import kernel, scratch
 from asynctrt.vision.frame import Frame
 from asynctrt.vision.kernel import SOURCE
 from asynctrt.vision.style import Style
@@ -21,9 +20,9 @@ Launches: TypeAlias = dict[Style, list[bytes]]
 Readers: TypeAlias = list[tuple[Warp, int, int]]
 """The warps of one frame, each with the address of its target and of its image."""
 
-_SCRATCH = LARGE_KEEP
-_SPARSE = 1 << 30
-_ALIGNMENT = 256
+# With this many bytes for each pixel that is wanted, a frame is quicker to sample across the bus
+# than to upload. At 224x224, 1080p NV12 has 62 and uploading wins, and 4K has 248 and it loses.
+_SPARSE = 96
 
 
 def reads_in_place(device: Device, style: Style, pinned: Buffer) -> bool:
@@ -58,10 +57,11 @@ def launch_frames(
         source = SOURCE.pack(target, image, buffer.address + frame._first, *frame._geometry, matrix)
         launches.setdefault(style, []).append(source)
     _launch(work, launches, written, from_host=from_host)
-    if pinned_frames:
-        _upload_and_launch(work, pinned_frames, written, pageable=False)
-    if pageable_frames:
-        _upload_and_launch(work, pageable_frames, written, pageable=True)
+    for frames, pageable in (pinned_frames, False), (pageable_frames, True):
+        if sizes := [frame._buffer.size for frame in frames]:
+            with scratch.borrowed(work, sizes, small=pageable) as room:
+                bounce = Buffer.pinned(work.device, room.size) if pageable else None
+                _upload_and_launch(work, frames, written, room, bounce)
 
 
 def launch_images(
@@ -82,35 +82,35 @@ def launch_images(
 
 
 def _upload_and_launch(
-    work: LockingStream, frames: dict[Frame, Readers], written: Sequence[Buffer], *, pageable: bool
+    work: LockingStream,
+    frames: dict[Frame, Readers],
+    written: Sequence[Buffer],
+    room: Buffer,
+    bounce: Buffer | None,
 ) -> None:
-    """Frames pass through one scratch buffer, as many at a time as fit."""
-    sizes = [frame._buffer.size + -frame._buffer.size % _ALIGNMENT for frame in frames]
-    # With few sizes in use, one batch's memory suits the next.
-    room = max(min(1 << sum(sizes).bit_length(), _SCRATCH), *sizes)
-    scratch = work.allocate(room)
-    bounce = Buffer.pinned(work.device, room) if pageable else None
+    """Frames pass through `room`, as many at a time as fit; pageable ones by way of `bounce`."""
     launches: Launches = {}
     used = 0
 
     def flush() -> None:
         if bounce is not None:
-            work.copy(scratch.view(0, used), bounce.view(0, used))
-        _launch(work, launches, [scratch, *written])
+            work.copy(room.view(0, used), bounce.view(0, used))
+        _launch(work, launches, [room, *written])
         launches.clear()
 
-    for (frame, readers), size in zip(frames.items(), sizes, strict=True):
-        if used + size > room:
+    for frame, readers in frames.items():
+        size = frame._buffer.size
+        if used + size > room.size:
             flush()
             used = 0
             if bounce is not None:
                 work.synchronize()
         if bounce is not None:
-            _copy_on_the_host(bounce.view(used, frame._buffer.size), frame._buffer)
+            _copy_on_the_host(bounce.view(used, size), frame._buffer)
         elif (pinned := readers[0][0].pinned) is not None:
             work.use(pinned)
-            work.copy(Buffer(scratch.block, scratch.address + used, pinned.size), pinned)
-        first = scratch.address + used + frame._first
+            work.copy(room.view(used, size), pinned)
+        first = room.address + used + frame._first
         for warp, target, image in readers:
             source = SOURCE.pack(target, image, first, *frame._geometry, warp.matrix)
             launches.setdefault(warp.style, []).append(source)

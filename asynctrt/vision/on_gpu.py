@@ -7,7 +7,8 @@ from asynctrt.memory import blocks
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
 from asynctrt.pool.routing import LARGE_KEEP
-from asynctrt.vision import kernel
+from asynctrt.vision import kernel, scratch
+from asynctrt.vision.frame import Frame
 from asynctrt.vision.history import Entry
 from asynctrt.vision.launching import launch_frames, launch_images, reads_in_place
 from asynctrt.vision.style import Style
@@ -17,12 +18,13 @@ from asynctrt.vision.warp import Warp
 def is_quick(device: Device, warps: Sequence[Warp]) -> bool:
     if device not in kernel.loaded:
         return False
-    largest = kept = 0
+    kept = 0
+    uploads: dict[Frame, int] = {}
     entries: set[Entry] = set()
     for style, frame, _, place, pinned in warps:
         if pinned is not None:
-            if pinned.size > largest and not reads_in_place(device, style, pinned):
-                largest = pinned.size
+            if not reads_in_place(device, style, pinned):
+                uploads[frame] = pinned.size
         elif frame._buffer.block.device is None:
             return False
         if place is not None:
@@ -30,8 +32,9 @@ def is_quick(device: Device, warps: Sequence[Warp]) -> bool:
             kept += style.image_size
     if entries and not entries.issuperset(_unwarped_before(warps)):
         return False
-    fresh = max(largest, kept)
-    return not fresh or (device in blocks.heaps and fresh <= LARGE_KEEP)
+    if kept and (device not in blocks.heaps or kept > LARGE_KEEP):
+        return False
+    return not uploads or scratch.is_quick(device, list(uploads.values()))
 
 
 def make(work: LockingStream, warps: Sequence[Warp], targets: Sequence[Buffer]) -> None:

@@ -9,10 +9,19 @@ import pytest
 
 import asynctrt
 from asynctrt import DeviceError, InputError
+from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api
-from asynctrt.vision import DeviceMemory, Frame, Projector, crop_matrix, kernel, launching
+from asynctrt.vision import DeviceMemory, Frame, Projector, crop_matrix, kernel, scratch
 from tests import models
-from tests.foreign import ForeignArray, copied_bytes, latch, off_the_loop, on_gpu, raw_stream
+from tests.foreign import (
+    ForeignArray,
+    copied_bytes,
+    latch,
+    off_the_loop,
+    on_gpu,
+    raw_stream,
+    values,
+)
 from tests.vision.conftest import ON_A_GPU, ON_THE_CPU, ONE_LOOP, SIMULATED
 from tests.vision.pictures import SAME, echo, opencv_planes, places, plain, put, tilted
 
@@ -185,14 +194,24 @@ async def test_a_batch_is_one_launch_from_the_loop(open_pool, place, monkeypatch
         assert copied["HtoD"] == (80 if place == "pinned" else 0)
 
 
-@SIMULATED
-async def test_pinned_frames_are_uploaded_where_kernels_cannot_read_them(open_pool, monkeypatch):
-    monkeypatch.setattr(kernel, "reads_pinned_memory", lambda _: False)
+@ON_A_GPU
+@pytest.mark.parametrize("readable", [True, False])
+async def test_a_large_pinned_frame_is_read_in_place_if_it_can_be(open_pool, readable):
+    pixels = np.tile(NV12, (2, 2))
+    matrix = tilted((64, 48), (5, 4))
     async with open_pool(RGB) as pool:
-        for value in 3, 4:
+        projector = Projector(pool)
+        expected = await projector.infer(Frame.nv12(pixels), matrix)
+        loaded = kernel.loaded[gpu := get_device(0)]
+        assert loaded.reads_pinned_memory
+        kernel.loaded[gpu] = loaded._replace(reads_pinned_memory=readable)
+        try:
             with copied_bytes() as copied:
-                outputs = await Projector(pool).infer(plain(value, "pinned"), SAME)
-            assert (outputs["y"].mean(), copied["HtoD"]) == (value, 20)
+                found = await projector.infer(Frame.nv12(put(pixels, "pinned")), matrix)
+        finally:
+            kernel.loaded[gpu] = loaded
+    assert (found["y"] == expected["y"]).all()
+    assert copied["HtoD"] == (0 if readable else pixels.size)
 
 
 @SIMULATED
@@ -317,12 +336,30 @@ async def test_bad_calls_are_refused_before_queueing(open_pool):
 @ON_A_GPU
 @ONE_LOOP
 @pytest.mark.parametrize("place", ["pageable", "pinned"])
-async def test_a_batch_may_outgrow_the_scratch_buffer(open_pool, place, monkeypatch):
-    monkeypatch.setattr(launching, "_SCRATCH", 512)
-    async with open_pool(RGB, max_batch=8, graphs=False) as pool:
-        frames = [plain(value, place) for value in range(6)]
-        values = [0, 1, 0, 2, 3, 4, 5, 1]
+async def test_batches_share_and_outgrow_the_scratch_buffers(open_pool, place, monkeypatch):
+    monkeypatch.setattr(scratch, "SMALL", 50)
+    monkeypatch.setattr(scratch, "LARGE", 70)
+    async with open_pool(RGB, max_batch=8, streams=4) as pool:
+        frames = [plain(value, place) for value in range(48)]
+        order = [6 * batch + row for batch in range(8) for row in (0, 1, 0, 2, 3, 4, 5, 1)]
         with copied_bytes() as copied:
-            requests = [pool.submit(Projector(pool).project(frames[v], SAME)) for v in values]
-            assert [(await request.result())["y"].mean() for request in requests] == values
-    assert copied["HtoD"] == 6 * (20 if place == "pinned" else 256)
+            requests = [pool.submit(Projector(pool).project(frames[v], SAME)) for v in order]
+            assert [(await request.result())["y"].mean() for request in requests] == order
+        assert copied["HtoD"] == 48 * 20
+        assert scratch.is_quick(get_device(0), [20] * 6) == (place == "pinned")
+    assert not scratch.is_quick(get_device(0), [20] * 6)
+
+
+@SIMULATED
+@ONE_LOOP
+async def test_on_several_gpus_a_request_goes_to_its_frame_or_its_history(open_pool):
+    frames = [Frame.gray(on_gpu(np.full((4, 5), n + 1, np.uint8), f"cuda:{n}")) for n in (0, 1)]
+    async with open_pool(echo("2, 4, 5"), device=["cuda:0", "cuda:1"]) as pool:
+        projector = Projector(pool, history=2, channels="luma")
+        for frame, expected in (frames[1], [0, 2]), (plain(7), [2, 7]), (plain(8), [7, 8]):
+            kept = (await projector.infer(frame, SAME, on_device=True))["y"]
+            assert (kept.device, values(kept)[0, :, 0, 0].tolist()) == ("cuda:1", expected)
+        with pytest.raises(InputError, match="on cuda:0, but its projector is on cuda:1"):
+            projector.project(frames[0], SAME)
+        projector.reset()
+        assert (await projector.infer(frames[0], SAME, on_device=True))["y"].device == "cuda:0"
