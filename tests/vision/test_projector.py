@@ -350,6 +350,31 @@ async def test_batches_share_and_outgrow_the_scratch_buffers(open_pool, place, m
     assert not scratch.is_quick(get_device(0), [20] * 6)
 
 
+@ON_A_GPU
+@ONE_LOOP
+async def test_a_scratch_buffer_is_not_refilled_before_it_has_been_read(open_pool, monkeypatch):
+    monkeypatch.setattr(scratch, "SMALL", 10)
+    monkeypatch.setattr(scratch, "LARGE", 70)
+    async with open_pool(RGB, streams=3) as pool:
+        projector, stream = Projector(pool), off_the_loop(asynctrt.Stream)
+        frames = [plain(value, "pinned") for value in range(5)]
+        pixels = asynctrt.Tensor.from_numpy(put(np.zeros((4, 5), np.uint8), "pinned"))
+        late, nines = Frame.gray(pixels), on_gpu(np.full((4, 5), 9, np.uint8))
+        for _ in range(2):  # After batches of two, a request is not launched alone.
+            for request in [pool.submit(projector.project(f, SAME)) for f in frames[:2]]:
+                await request.result()
+        with latch(stream.handle):
+            pixels.copy_from(nines, stream=stream)
+            # The first is uploaded, and then its batch waits for the second.
+            pair = [pool.submit(projector.project(f, SAME)) for f in (frames[3], late)]
+            await anyio.sleep(0.02)
+            other = pool.submit(projector.project(frames[4], SAME))
+            await anyio.sleep(0.02)
+            last = pool.submit(projector.project(frames[1], SAME))
+            await anyio.sleep(0.02)
+        assert [(await r.result())["y"].mean() for r in (*pair, other, last)] == [3, 9, 4, 1]
+
+
 @SIMULATED
 @ONE_LOOP
 async def test_on_several_gpus_a_request_goes_to_its_frame_or_its_history(open_pool):
