@@ -3,6 +3,7 @@
 The other batches, which are the usual ones, copy each tensor whole, often inside their graph.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -60,7 +61,8 @@ class Route:
             check_rows(self._names, output_shapes, self._launched)
 
     def send(self, work: LockingStream, ports: Sequence[Port]) -> None:
-        produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]] = {}
+        produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]]
+        produced = defaultdict(lambda: ([], []))
         for index, port in enumerate(ports):
             staged: list[list[int]] = []
             pieces: list[int] = []
@@ -71,9 +73,9 @@ class Route:
                 if not size:
                     continue
                 if not isinstance(source, _STORED):
-                    rows, targets = produced.setdefault(type(source), ([], []))
+                    rows, targets = produced[type(source)]
                     rows.append(source)
-                    targets.append(port.device.view(offset, size))
+                    targets.append(Buffer(port.device.block, base + offset, size))
                 elif not isinstance(source, Region):
                     _add_span(staged, offset, size)
                 elif job.cut is not None and (pad := job.cut.pads[index]) is not None:

@@ -1,5 +1,6 @@
 """`Frame`: a picture's bytes, where they lie."""
 
+import ctypes
 import functools
 import mmap
 from collections.abc import Callable
@@ -119,8 +120,9 @@ class Frame:
 
 def _make(format: str, data: Any, describe: Describe, *arguments: object) -> Frame:
     """A camera's frames are all alike, so their geometry is checked once and remembered."""
-    if type(data) is np.ndarray and data.dtype is _BYTE and data.flags.c_contiguous:
-        address, size = data.ctypes.data, data.size
+    if type(data) is np.ndarray and data.dtype is _BYTE and data.flags.carray and data.size:
+        # This takes a third of the time of `data.ctypes.data`, but needs a writable array.
+        address, size = ctypes.addressof(ctypes.c_char.from_buffer(data)), data.size
         buffer = Buffer(Block(address, size, data, None), address, size)
     else:
         data = data._region if type(data) is Tensor else _as_region(data)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from asynctrt.cuda.device import Device
+from asynctrt.cuda.driver import call
 from asynctrt.memory import operations
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
@@ -91,6 +92,7 @@ def _upload_and_launch(
     """Frames pass through `room`, as many at a time as fit; pageable ones by way of `bounce`."""
     launches: Launches = {}
     used = 0
+    work.lock(room)
 
     def flush() -> None:
         if bounce is not None:
@@ -109,7 +111,7 @@ def _upload_and_launch(
             _copy_on_the_host(bounce.view(used, size), frame._buffer)
         elif (pinned := readers[0][0].pinned) is not None:
             work.use(pinned)
-            work.copy(room.view(used, size), pinned)
+            call("cuMemcpyHtoDAsync", room.address + used, pinned.address, size, work.stream.handle)
         first = room.address + used + frame._first
         for warp, target, image in readers:
             source = SOURCE.pack(target, image, first, *frame._geometry, warp.matrix)
