@@ -120,7 +120,8 @@ class Frame:
 
 def _make(format: str, data: Any, describe: Describe, *arguments: object) -> Frame:
     """A camera's frames are all alike, so their geometry is checked once and remembered."""
-    if type(data) is np.ndarray and data.dtype is _BYTE and data.flags.carray and data.size:
+    is_array = type(data) is np.ndarray
+    if is_array and data.dtype is _BYTE and data.flags.carray and data.size:
         # This takes a third of the time of `data.ctypes.data`, but needs a writable array.
         address, size = ctypes.addressof(ctypes.c_char.from_buffer(data)), data.size
         buffer = Buffer(Block(address, size, data, None), address, size)
