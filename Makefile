@@ -24,8 +24,8 @@ test-gpu: $(VENV)/has-test $(VENV)/has-gpu
 memcheck: $(VENV)/has-test $(VENV)/has-gpu
 	UNDER_COMPUTE_SANITIZER=1 compute-sanitizer --error-exitcode 1 \
 		--report-api-errors no --show-backtrace device \
-		$(BIN)/python -m pytest -q -m gpu -k "not trio and not uvloop" \
-		tests/memory tests/pool/test_in_place.py tests/pool/test_outputs.py
+		$(BIN)/python -m pytest -q -m gpu -k "not trio and not uvloop and not another_librar" \
+		tests/memory tests/pool/test_in_place.py tests/pool/test_outputs.py tests/vision
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Run TensorRT from async Python: batched, on many CUDA streams, with no server."""
 
+from asynctrt import vision
 from asynctrt.blocking import BlockingPool, open_blocking
 from asynctrt.building import build
 from asynctrt.errors import (
@@ -48,4 +49,5 @@ __all__ = [
     "pinned",
     "pinned_empty",
     "synchronize",
+    "vision",
 ]

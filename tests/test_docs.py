@@ -14,6 +14,7 @@ import pytest
 import asynctrt
 from tests import models
 from tests.simulation.install import simulate
+from tests.vision.documented import MODELS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,6 +32,8 @@ def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
     Path("model.onnx").write_bytes(models.D)
     Path("wide.onnx").write_bytes(models.double("n, w"))
     Path("softmax.onnx").write_bytes(models.SOFTMAX_OVER_ROWS)
+    for name, content in MODELS.items():
+        Path(name).write_bytes(content)
     printed = []
     names = {"print": lambda *values: printed.append(" ".join(map(str, values)))}
     compiled = compile(code, "snippet", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

@@ -82,6 +82,13 @@ class Checker:
             sources.append(source)
             shapes.append(source.shape)
         job = Job(sources, self._layout(tuple(shapes), values))
+        if produced and job.cut is not None:
+            for spec, source, pad in zip(self.specs, sources, job.cut.pads, strict=True):
+                if pad is not None and isinstance(source, Produced):
+                    raise InputError(
+                        f"input {spec.name!r}: a projection is not padded to a bucket; give its "
+                        "Projector a bucket's size="
+                    )
         job.foreign, job.in_place, job.produced, job.pins = foreign, in_place, produced, held
         if in_place:
             job.place = self.place(sources)

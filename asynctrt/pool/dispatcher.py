@@ -157,7 +157,7 @@ class Dispatcher:
 
     def _make_room(self, limit: int) -> None:
         # A burst arrives before the next step. It is no overload while slots stand idle.
-        if self.slots.free or self.ledger.next_deadline() <= monotonic():
+        if self.slots.has_idle_stream() or self.ledger.next_deadline() <= monotonic():
             self._guard(self._fill_free_slots)
             self.check_open()
         waiting = self.ledger.limited
@@ -277,16 +277,20 @@ class Dispatcher:
             alone, may_spin = len(slots.busy) == 1, not self._queue.count
             with self._sparing:
                 ended = self._watcher.ended(alone=alone, may_spin=may_spin)
-            for batch in ended:
-                self.relay.collect(batch)
+            if ended is not None:
+                self.relay.collect(ended)
+                if self._watcher.running:  # One a step, and more may have ended.
+                    self._step_soon()
         if not (self.ledger.jobs or slots.busy or self._paused):
             return
         self.ledger.expire()
-        # One copy a step, so that other tasks run between them.
-        if self.relay.staging:
-            self.relay.stage_more()
-        else:
+        # One copy a step, so that other tasks run between them. If a stream stands idle for want
+        # of the loop's time, the relay gives the next batch to a thread.
+        staging = bool(self.relay.staging)
+        if not staging or (self._queue.rows >= slots.full and slots.has_idle_stream()):
             self._start_next()
+        if staging:
+            self.relay.stage_more()
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
             if not (until_idle and slots.busy):
@@ -316,7 +320,7 @@ class Dispatcher:
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()
-        while self._start_next():
+        while self.slots.has_idle_stream() and self._start_next():
             self._step_soon()
 
     def _start_next(self) -> bool:

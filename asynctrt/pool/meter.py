@@ -21,7 +21,7 @@ _BOUNDS = np.array(
 )
 _PUBLISHED = [float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5)]
 _PUBLISHED_AT = np.searchsorted(_BOUNDS, [*_PUBLISHED, math.inf])
-_MOST_UNSORTED = 4096
+_MOST_UNSORTED = 8192
 _COST_OF_A_RECORD = 16  # In readings.
 
 _Marks: TypeAlias = tuple[float, float, float, float]

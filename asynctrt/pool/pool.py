@@ -15,7 +15,6 @@ from asynctrt.backends.source import Model
 from asynctrt.errors import InputError, RequestCancelledError
 from asynctrt.memory.tensor import Tensor
 from asynctrt.pool import describing
-from asynctrt.pool.batch import LARGE_ALLOCATION, copy_cost
 from asynctrt.pool.changes import Changes
 from asynctrt.pool.checking import Checker, Inputs
 from asynctrt.pool.dispatcher import Dispatcher
@@ -28,6 +27,7 @@ from asynctrt.pool.reporting import snapshot
 from asynctrt.pool.request import Request
 from asynctrt.pool.selection import Names, Selector
 from asynctrt.pool.serving import Loader
+from asynctrt.pool.staging import LARGE_ALLOCATION, copy_cost
 from asynctrt.pool.statistics import Statistics
 from asynctrt.pool.swapping import Swap
 from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec

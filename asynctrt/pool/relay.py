@@ -8,7 +8,6 @@ back as a callback.
 """
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
@@ -16,11 +15,12 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from asynctrt.errors import InputError
-from asynctrt.pool.batch import LARGE_ALLOCATION, Batch
+from asynctrt.pool.batch import Batch
 from asynctrt.pool.ledger import Ledger
 from asynctrt.pool.meter import Meter
 from asynctrt.pool.recovery import clear_frames, for_caller, recover
 from asynctrt.pool.slots import Slots
+from asynctrt.pool.splitting import splits_quickly
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
 
@@ -41,7 +41,7 @@ class Relay:
     ) -> None:
         self.meter = Meter()
         self.recovering: dict[Batch, str] = {}  # With what went wrong.
-        self.staging: deque[tuple[Batch, Iterator[bool]]] = deque()  # A slice at each step.
+        self.staging: tuple[Batch, Iterator[bool]] | None = None  # A slice at each step.
         self._ledger = ledger
         self._slots = slots
         self._watcher = watcher
@@ -52,8 +52,9 @@ class Relay:
     def stop(self) -> None:
         self._stopped = True
         self.recovering.clear()
-        while self.staging:
-            self._staged(self.staging.popleft()[0], None, None)
+        if staging := self.staging:
+            self.staging = None
+            self._staged(staging[0], None, None)
         if self._tracer:
             self._tracer.end_all()
 
@@ -63,21 +64,22 @@ class Relay:
         for job in batch.jobs:
             job.readers += 1
         slices = batch.count_slices()
-        if slices > 1:
-            self.staging.append((batch, batch.stage_in_slices(slices)))
+        if slices > 1 and not self.staging:
+            self.staging = (batch, batch.stage_in_slices(slices))
             self.stage_more()
         else:
             self._perform(batch.stage, self._staged, batch, quick=slices == 1)
 
     def stage_more(self) -> None:
-        batch, slices = self.staging[0]
-        error = None
+        if self.staging is None:
+            return
+        (batch, slices), error = self.staging, None
         try:
             if next(slices, False):
                 return
         except Exception as failure:
             error = failure
-        self.staging.popleft()
+        self.staging = None
         self._staged(batch, None, error)
 
     def collect(self, batch: Batch) -> None:
@@ -85,7 +87,7 @@ class Relay:
         if self._tracer:
             self._tracer.begin(batch, "copy out", batch.size)
         outputs = batch.slot.outputs()
-        quick = sum([output.nbytes for output in outputs]) <= LARGE_ALLOCATION
+        quick = splits_quickly(outputs, len(batch.jobs))
         self._perform(partial(batch.split, outputs), self._split, batch, quick)
 
     def _perform(

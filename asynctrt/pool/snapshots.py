@@ -11,11 +11,11 @@ from asynctrt.memory import blocks, operations, reclaim
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream
 from asynctrt.pool.arena import SMALLEST_ITEM, Arena
-from asynctrt.pool.batch import LARGE_ALLOCATION, copy_cost
 from asynctrt.pool.checking import Checker
 from asynctrt.pool.job import Job
 from asynctrt.pool.produced import Produced, Source
 from asynctrt.pool.routing import LARGE_KEEP
+from asynctrt.pool.staging import LARGE_ALLOCATION, copy_cost
 
 
 class Snapshots:

@@ -23,9 +23,8 @@ class Watcher:
         if batch.in_place:
             self._reading[batch] = self._pacer.watch((*kind, "reading"), now)
 
-    def ended(self, *, alone: bool, may_spin: bool) -> list[Batch]:
-        """The batches that have ended. Those that are past their inputs release them."""
-        ended = []
+    def ended(self, *, alone: bool, may_spin: bool) -> Batch | None:
+        """The oldest batch that has ended. Those that are past their inputs release them."""
         for batch, watch in list(self._reading.items()):
             now = monotonic()
             if batch.slot.has_read_inputs():
@@ -33,13 +32,13 @@ class Watcher:
                 batch.finish_reading()
             else:
                 watch.running_at = now
-        for batch, watch in list(self.running.items()):
+        for batch, watch in self.running.items():
             if _look(batch, watch, alone, may_spin and not self._reading):
                 del self.running[batch]
                 self._reading.pop(batch, None)
                 self._pacer.finish(watch)
-                ended.append(batch)
-        return ended
+                return batch
+        return None
 
     def next_look(self, *, alone: bool) -> float:
         when = math.inf

@@ -79,15 +79,9 @@ class Projection(Produced):
 
     @classmethod
     def make(cls, work: LockingStream, rows: Sequence[Self], targets: Sequence[Buffer]) -> None:
-        warps = [row._warp for row in rows]
-        for warp, target in zip(warps, targets, strict=True):
-            if target.size != warp.style.image_size * warp.style.frames:
-                raise _padded()
-        on_gpu.make(work, warps, targets)
+        on_gpu.make(work, [row._warp for row in rows], targets)
 
     def fill(self, target: Array) -> None:
-        if target.shape != self.shape:
-            raise _padded()
         on_host.fill(self._warp, target)
 
     async def snapshot(self) -> Source:
@@ -119,7 +113,3 @@ class Projection(Produced):
         """The caller is about to take its frame back. If it is unwarped, history goes without."""
         if self._warp.place is not None:
             self._warp.place[1].withdraw()
-
-
-def _padded() -> InputError:
-    return InputError("a projection is not padded to a bucket; give its Projector a bucket's size=")

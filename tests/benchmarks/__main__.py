@@ -5,11 +5,13 @@ import asyncio
 import os
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from tests.benchmarks import (
     accuracy,
     assets,
+    cameras,
     integrity,
     light,
     loading,
@@ -32,6 +34,7 @@ PARTS = {
     "wide": speed.wide_inputs,
     "floats": light.four_floats,
     "sentences": light.sentences,
+    "cameras": cameras.run,
     "memory": memory.run,
     "overload": production.overload,
     "swaps": production.swaps,
@@ -44,7 +47,11 @@ PARTS = {
 async def main(folder, parts):
     report = Report()
     for name in parts:
-        await PARTS[name](report, folder)
+        try:
+            await PARTS[name](report, folder)
+        except Exception:  # The other parts are still worth having.
+            traceback.print_exc()
+            report.missed.append(name)
     print(f"\nMissed: {report.missed}" if report.missed else "\nEvery target was met.")
     return bool(report.missed)
 

@@ -3,30 +3,23 @@
 import asyncio
 import itertools
 import os
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 import cv2
 import numpy as np
 from skimage import data
 
 import asynctrt
-from asynctrt.backends.tensorrt.engine import Engine
-from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import call
 from asynctrt.cuda.stream import Stream
 from asynctrt.vision import Frame, Projector, letterbox_matrix, resize_matrix
-from tests import models
 from tests.benchmarks import assets
-from tests.benchmarks.bare import Lane, ceiling
-from tests.benchmarks.report import Report
-from tests.benchmarks.speed import LANES, SECONDS, interleave, throughput
-from tests.conftest import why_no_gpu
+from tests.benchmarks.bare import Lane, ceiling, load_engine
+from tests.benchmarks.rounds import LANES, SECONDS, interleave, throughput
 from tests.vision.pictures import opencv_planes, opencv_warp, tilted, to_nv12, warped
 
 SOURCES, IN_FLIGHT = 16, 16
@@ -38,7 +31,7 @@ ON_GPU, PINNED, OPENCV = "Frames on the GPU", "Frames in pinned memory", "OpenCV
 
 async def run(report, folder):
     await accuracy(report)
-    await speed(report, models.engine(folder / "resnet50.onnx"))
+    await speed(report, assets.resnet_plan(folder))
 
 
 def photos():
@@ -124,8 +117,7 @@ async def speed(report, plan):
     cv2.setNumThreads(1)  # Each core has a thread, and a frame, of its own.
     with get_device(0), ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(cores))
-        engine = stack.enter_context(closing(Engine(load_library())))
-        engine.load(plan, "ResNet-50")
+        engine = load_engine(stack, plan)
         batch = np.concatenate([convert_then_warp(buffer) for buffer in pageable[:32]])
         lanes = [Lane(stack, engine, batch) for _ in range(LANES)]
 
@@ -169,13 +161,3 @@ async def check_answers(report, pool, *places):
         for ours, theirs in zip(answers, expected, strict=True):
             wrong += np.corrcoef(ours["logits"], theirs["logits"])[0, 1] < 0.99
     report.target("Answers that differ from those through OpenCV", str(wrong), "none", not wrong)
-
-
-if __name__ == "__main__":
-    if reason := why_no_gpu():
-        sys.exit(f"The benchmarks need a GPU and TensorRT: {reason}")
-    folder, results = Path(sys.argv[1]), Report()
-    if not (folder / "resnet50.onnx").exists():
-        assets.prepare(folder)
-    asyncio.run(run(results, folder))
-    sys.exit(bool(results.missed))

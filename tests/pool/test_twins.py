@@ -1,5 +1,7 @@
 """A second batch queued on a stream, and how many rows a batch takes."""
 
+import threading
+
 import anyio
 import numpy as np
 import pytest
@@ -56,6 +58,36 @@ async def test_a_small_wave_is_shared_among_the_streams(open_stepped, backend):
             backend.finish(), backend.finish()
             await requests[-1].result()
     assert [len(batch) for batch in backend.batches] == [4, 4, 8, 8]
+
+
+async def test_a_large_batch_is_staged_in_slices_and_a_second_in_a_thread(open_stepped, backend):
+    given, stagers, turns = [rows(value, 1, 1 << 18) for value in range(8)], [], 0
+    backend.on_stage = lambda: stagers.append(threading.current_thread())
+    backend.finish_everything()
+    async with open_stepped(streams=2) as pool:
+        requests = [pool.submit(x) for x in given]
+        while not backend.launches:
+            turns += bool(stagers)
+            await anyio.lowlevel.checkpoint()
+    for request, x in zip(requests, given, strict=True):
+        assert_doubled(await request.result(), x)
+    assert turns
+    assert [stager is threading.current_thread() for stager in stagers] == [True, False]
+
+
+async def test_closing_between_slices_lets_go_of_the_inputs(open_stepped, backend):
+    async def leave():
+        async with open_stepped() as pool:
+            backend.on_stage = scope.cancel
+            requests.extend(pool.submit(rows(value, 1, 1 << 19)) for value in range(4))
+            await anyio.sleep_forever()
+
+    requests = []
+    with anyio.CancelScope() as scope:
+        await leave()
+    for request in requests:
+        await request.consumed()
+        assert repr(request) == "<Request PoolClosedError>"
 
 
 @ON_A_GPU

@@ -11,7 +11,7 @@ def test_percentiles_and_buckets_match_the_samples():
     for group in waits.reshape(-1, 30):
         meter.started(30, 32, True)
         meter.answered(0.0, 1.0, (-group).tolist())
-    assert len(meter._totals.answers) < 100  # The rest have been sorted away.
+    assert len(meter._totals.answers) < 200  # The rest have been sorted away.
     timing = meter.timings().queue
     assert timing == meter.timings().queue
     assert (timing.count, timing.total) == (len(waits), pytest.approx(waits.sum()))
