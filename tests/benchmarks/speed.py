@@ -134,7 +134,8 @@ async def arrivals(report, pool, lanes, images, most):
     lane, lags, medians, seeds = fastest(lanes), [], [], itertools.count()
 
     async def p99():
-        found = await poisson(pool.infer, images, rate=0.7 * most, seconds=1, seed=next(seeds))
+        load = {"rate": 0.7 * most, "seconds": 1, "patience": 1, "seed": next(seeds)}
+        found = await poisson(pool.infer, images, **load)
         medians.append(found.p50)
         return found.p99 * 1e6
 

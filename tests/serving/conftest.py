@@ -1,4 +1,3 @@
-import os
 import threading
 import time
 
@@ -6,9 +5,6 @@ import pytest
 
 from asynctrt.backends.cpu import CpuBackend, CpuSlot
 from tests.simulation.install import simulate
-
-# ONNX Runtime's telemetry reports to another host, and hangs a forked child at its exit.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 PATIENCE = 30
