@@ -244,7 +244,7 @@ class Pool:
     ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
         """Run each item as a request: `async with pool.map(items) as results: async for ...`.
 
-        Items are read lazily, and copied, so the source may be endless and may reuse a buffer.
+        Items are read lazily, so the source may be endless. It may reuse a buffer.
         With `ordered=False`, results come as they finish, as `(index, outputs)`. With
         `return_exceptions=True`, a failed item's error takes the place of its outputs.
         """
