@@ -286,11 +286,12 @@ class Dispatcher:
         self.ledger.expire()
         # One copy a step, so that other tasks run between them. If a stream stands idle for want
         # of the loop's time, the relay gives the next batch to a thread.
-        staging = bool(self.relay.staging)
-        if not staging or (self._queue.rows >= slots.full and slots.has_idle_stream()):
-            self._start_next()
-        if staging:
+        if self.relay.staging:
+            if self._queue.rows >= slots.full and slots.has_idle_stream():
+                self._start_next()
             self.relay.stage_more()
+        elif self._queue.count and self._held_until() <= monotonic():
+            self._start_next()
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
             if not (until_idle and slots.busy):
@@ -300,9 +301,14 @@ class Dispatcher:
 
     def _next_slot(self) -> Slot | None:
         """In a pause, a request that was cut across batches is still run to its end."""
-        if self.feeding and self.slots.busy and self._queue.rows < self.slots.full:
-            return None
         return self.slots.next_for(self._queue, only_cut=self._paused)
+
+    def _held_until(self) -> float:
+        """Until when the waiting rows should wait for more."""
+        rows = self._queue.rows
+        if rows >= self.slots.full or not self.slots.busy:
+            return 0
+        return math.inf if self.feeding else self.slots.held_until(rows)
 
     def _plan_next_step(self) -> None:
         slots, now = self.slots, monotonic()
@@ -311,8 +317,9 @@ class Dispatcher:
         if slots.stuck:
             wake_all(self.ledger.emptied)
         look = self._watcher.next_look(alone=len(slots.busy) == 1)
-        when = min(self.ledger.next_deadline(), slots.next_deadline(), look)
-        if when <= now or self.relay.staging or self._next_slot() is not None:
+        start = math.inf if self._next_slot() is None else self._held_until()
+        when = min(self.ledger.next_deadline(), slots.next_deadline(), look, start)
+        if when <= now or self.relay.staging:
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
@@ -347,7 +354,7 @@ class Dispatcher:
         # Whatever can wait is done after the launch, while the GPU works.
         self._last_batch_was_single = len(parts) == 1
         has_graph = batch.shapes in self.slots.served.backend.graph_shapes
-        self.relay.meter.started(batch.size, batch.padded_size, has_graph)
+        self.relay.meter.started(batch.size, batch.padded_size, has_graph, batch.started)
 
     def _offload(self, threads: Threads, work: Callable[[], Any], then: Then) -> None:
         def run() -> None:

@@ -21,7 +21,8 @@ _BOUNDS = np.array(
 )
 _PUBLISHED = [float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5)]
 _PUBLISHED_AT = np.searchsorted(_BOUNDS, [*_PUBLISHED, math.inf])
-_MOST_UNSORTED = 8192
+# Sorting has a fixed cost, and one for each reading that would show as a stall of the loop.
+_FEWEST_SORTED, _MOST_UNSORTED, _SORT_EVERY = 1024, 16384, 0.1
 _COST_OF_A_RECORD = 16  # In readings.
 
 _Marks: TypeAlias = tuple[float, float, float, float]
@@ -47,17 +48,18 @@ class Meter:
     def __init__(self) -> None:
         self.graph_batches = self.padding_rows = self.swaps = 0
         self.batch_sizes: Counter[int] = Counter()
-        self._unsorted = 0
+        self._unsorted, self._sort_at = 0, 0.0
         kinds = len(Timings._fields)
         self._totals = _Totals(np.zeros((kinds, len(_BOUNDS)), np.int64), np.zeros(kinds), [], [])
 
-    def started(self, rows: int, launched_rows: int, has_graph: bool) -> None:
+    def started(self, rows: int, launched_rows: int, has_graph: bool, now: float) -> None:
         self.batch_sizes[rows] += 1
         self.padding_rows += launched_rows - rows
         self.graph_batches += has_graph
         # Here, because the GPU has just been given work and no answer is held up.
-        if self._unsorted > _MOST_UNSORTED:
+        if self._unsorted > (_MOST_UNSORTED if now < self._sort_at else _FEWEST_SORTED):
             self._totals, self._unsorted = _sorted(self._totals), 0
+            self._sort_at = now + _SORT_EVERY
 
     def ran(self, marks: _Marks) -> None:
         self._totals.batches.append(marks)
@@ -79,7 +81,7 @@ def _sorted(totals: _Totals) -> _Totals:
     arrivals = np.fromiter(chain.from_iterable(groups), float)
     waits = [np.repeat(np.array(times), counts) - arrivals for times in (ends, starts)]
     samples = [*waits, *np.diff(marks).T]
-    within = [np.searchsorted(np.sort(sample), _BOUNDS, "right") for sample in samples]
+    within = [np.sort(sample).searchsorted(_BOUNDS, "right") for sample in samples]
     seconds = [sample.sum() for sample in samples]
     return _Totals(totals.within + within, totals.seconds + seconds, [], [])
 

@@ -9,7 +9,7 @@ from asynctrt.backends.protocol import Slot
 from asynctrt.pool.batch import Batch
 from asynctrt.pool.job import Job
 from asynctrt.pool.serving import Served
-from asynctrt.scheduling.portions import portion
+from asynctrt.scheduling.portions import LONGEST_HOLD, portion, should_hold
 from asynctrt.scheduling.queue import BatchQueue, Part
 
 logger = logging.getLogger(__name__)
@@ -58,6 +58,14 @@ class Slots:
 
     def has_idle_stream(self) -> bool:
         return any(map(self._is_idle, self.free))
+
+    def held_until(self, waiting: int) -> float:
+        """Until when these rows should wait for more, although a stream may be idle."""
+        if self.served.backend.ways > 1 and should_hold(
+            waiting, self._running_rows, len(self.busy)
+        ):
+            return next(reversed(self.busy)).started + LONGEST_HOLD
+        return 0
 
     def portion(self, waiting: int, key: Hashable) -> float:
         """The rows that are enough for the next batch."""

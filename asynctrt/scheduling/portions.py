@@ -4,6 +4,8 @@
   staged or answered while the others run.
 - Padding costs a busy GPU as much as real rows. So a batch that would need much of it stops at the
   captured size below, and the rest go with the next.
+- Small batches make poor use of a GPU that large ones are sharing. So just after a launch, the next
+  waits a moment to be as large as those. Otherwise sizes drift apart, and the p99 grows by a third.
 """
 
 import math
@@ -11,7 +13,13 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 MOST_PADDING = 1 / 4
+LONGEST_HOLD = 1.5e-3  # In seconds from the last launch.
 _SMALL = 4  # A batch of up to this many rows takes about as long as one row.
+
+
+def should_hold(waiting: int, running: int, batches: int) -> bool:
+    """`running` rows are in that many `batches`."""
+    return batches > 1 and running > batches * _SMALL and running > batches * waiting
 
 
 def portion(waiting: int, running: int, sizes: Sequence[int], ways: int) -> float:

@@ -120,6 +120,14 @@ def staging_rate(lanes, images, seconds):
     return rows / elapsed
 
 
+def staging_rate_of_threads(lanes, images, seconds):
+    """The same, with a thread for each lane."""
+    size, count = lanes[0].rows, len(lanes)
+    shares = [images[first * size :] + images[: first * size] for first in range(count)]
+    with ThreadPoolExecutor(count) as threads:
+        return sum(threads.map(staging_rate, zip(lanes), shares, [seconds] * count))
+
+
 def ceiling(lanes, seconds, replay=Lane.replay):
     """Rows a second when full batches are replayed back to back, with no work for a request."""
     rows, start = 0, time.perf_counter()

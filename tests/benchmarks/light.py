@@ -18,6 +18,24 @@ BUCKETS = asynctrt.Buckets([16, 32, 48, 64], dict.fromkeys(MINILM_INPUTS, 0))
 CONTEXTS = 4
 
 
+def resolved_next_turn():
+    """What asyncio itself costs a request."""
+    loop, waiting = asyncio.get_running_loop(), []
+
+    def resolve():
+        for future in waiting:
+            future.set_result(None)
+        waiting.clear()
+
+    async def call(_):
+        if not waiting:
+            loop.call_soon(resolve)
+        waiting.append(future := loop.create_future())
+        await future
+
+    return call
+
+
 async def four_floats(report, _):
     report.heading(f"A four-float model, {CALLERS} callers")
     plan, requests = models.engine(models.D), [models.rows(value) for value in range(CALLERS)]
@@ -27,6 +45,7 @@ async def four_floats(report, _):
         async with asynctrt.open_pool(plan) as pool:
             calls = {
                 "pool.infer": pool.infer,
+                "Awaiting a future, and nothing else": resolved_next_turn(),
                 "run_in_executor": in_executor(stack, lanes, Lane.plain),
                 "run_in_executor, graphs": in_executor(stack, lanes, Lane.replay),
             }

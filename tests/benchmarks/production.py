@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import itertools
 import time
 from collections import deque
 from contextlib import closing
@@ -78,6 +79,7 @@ async def overload(report, folder):
     p99, drain = np.median(latencies[1:]), MAX_QUEUE / found["Capacity"][0]
     value = f"{p99 * 1e3:.1f} ms, {p99 / drain:.2f} drains"
     report.target("p99 of the accepted", value, "at most 2 drains", p99 <= 2 * drain)
+    report.figure("Resident MiB after each round", [round(row[2] / MIB, 1) for row in memory])
     device, pinned, host = (np.array(memory[-1]) - memory[1]) / MIB
     value = f"{device:.1f}, {pinned:.1f}, {host:.1f} MiB"
     flat = device <= 0 and pinned <= 0 and host < 2
@@ -143,18 +145,20 @@ async def metrics(report, folder):
             registry = CollectorRegistry()
             registry.register(PoolCollector({name: pool}))
             scrape = min(_seconds(partial(generate_latest, registry)) for _ in range(5))
-            share = scrape + rate * _cost_of_a_request(pool)
+            share = scrape + rate * _cost_of_a_request(pool, rate)
         report.target(name, f"{share:.2%}", "under 2%", share < 0.02)
 
 
-def _cost_of_a_request(pool, batches=2000):
+def _cost_of_a_request(pool, rate, batches=2000):
     """The clock readings and records of full batches, sorting included."""
     meter, rows, clock = pool._dispatcher.relay.meter, range(pool.max_batch), time.monotonic
+
+    starts = itertools.count(clock(), len(rows) / rate)
 
     def record():
         for _ in range(batches):
             arrived = [clock() for _ in rows]
-            meter.started(len(rows), len(rows), True)
+            meter.started(len(rows), len(rows), True, next(starts))
             meter.ran((clock(), clock(), clock(), clock()))
             meter.answered(arrived[-1], clock(), arrived)
 

@@ -15,7 +15,14 @@ from asynctrt.cli.measuring.load import poisson
 from asynctrt.cuda.device import get_device
 from tests.benchmarks import rounds
 from tests.benchmarks.assets import resnet_images, resnet_plan
-from tests.benchmarks.bare import Lane, ceiling, in_executor, load_engine, staging_rate
+from tests.benchmarks.bare import (
+    Lane,
+    ceiling,
+    in_executor,
+    load_engine,
+    staging_rate,
+    staging_rate_of_threads,
+)
 from tests.benchmarks.plot import draw
 from tests.benchmarks.rounds import (
     CALLERS,
@@ -161,6 +168,9 @@ async def wide_inputs(report, folder):
         async with asynctrt.open_pool(plan) as pool:
             measures = {
                 CEILING: partial(bare, ceiling, lanes, rounds.SECONDS),
+                "Copying the requests alone, in 8 threads": partial(
+                    bare, staging_rate_of_threads, lanes, images, rounds.SECONDS / 3
+                ),
                 POOL: partial(beating, partial(throughput, pool.infer, images), lags),
             }
             before = pool.statistics()

@@ -60,6 +60,25 @@ async def test_a_small_wave_is_shared_among_the_streams(open_stepped, backend):
     assert [len(batch) for batch in backend.batches] == [4, 4, 8, 8]
 
 
+@pytest.mark.parametrize("more_come", [False, True])
+async def test_a_small_batch_waits_a_moment_to_match_those_running(
+    open_stepped, backend, more_come, monkeypatch
+):
+    backend.ways = 3
+    if more_come:
+        monkeypatch.setattr("asynctrt.pool.slots.LONGEST_HOLD", 1000)
+    async with open_stepped(streams=3, max_batch=8) as pool:
+        for value in range(17):
+            pool.submit(rows(value))
+        if more_come:
+            await backend.launched(2)
+            await anyio.wait_all_tasks_blocked()
+            pool.submit(rows(17, 7))
+        await backend.launched(3)
+        backend.finish_everything()
+    assert [len(batch) for batch in backend.batches] == [8, 8, 8 if more_come else 1]
+
+
 async def test_a_large_batch_is_staged_in_slices_and_a_second_in_a_thread(open_stepped, backend):
     given, stagers, turns = [rows(value, 1, 1 << 18) for value in range(8)], [], 0
     backend.on_stage = lambda: stagers.append(threading.current_thread())

@@ -8,10 +8,10 @@ from asynctrt.pool.meter import Meter
 
 def test_percentiles_and_buckets_match_the_samples():
     meter, waits = Meter(), np.random.default_rng(0).lognormal(-6, 2, 30_000)
-    for group in waits.reshape(-1, 30):
-        meter.started(30, 32, True)
+    for now, group in enumerate(waits.reshape(-1, 30)):
+        meter.started(30, 32, True, now)
         meter.answered(0.0, 1.0, (-group).tolist())
-    assert len(meter._totals.answers) < 200  # The rest have been sorted away.
+    assert len(meter._totals.answers) < 100  # The rest have been sorted away.
     timing = meter.timings().queue
     assert timing == meter.timings().queue
     assert (timing.count, timing.total) == (len(waits), pytest.approx(waits.sum()))

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from asynctrt.scheduling.portions import portion
+from asynctrt.scheduling.portions import portion, should_hold
 
 SIZES = [1, 2, 4, 8, 16, 32]
 
@@ -23,6 +23,14 @@ SIZES = [1, 2, 4, 8, 16, 32]
 )
 def test_portions(waiting, running, ways, expected):
     assert portion(waiting, running, SIZES, ways) == expected
+
+
+@pytest.mark.parametrize(
+    ("waiting", "running", "batches", "expected"),
+    [(7, 16, 2, True), (8, 16, 2, False), (1, 32, 1, False), (1, 12, 3, False)],
+)
+def test_holding(waiting, running, batches, expected):
+    assert should_hold(waiting, running, batches) == expected
 
 
 def test_without_graphs_a_batch_takes_all():
