@@ -4,6 +4,7 @@ import functools
 import logging
 from typing import Any
 
+from asynctrt.cuda import fault
 from asynctrt.errors import DeviceError
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ def api() -> Any:
 def check(name: str, status: Any) -> None:
     if status:
         remedy = _REMEDIES.get(status.name.removeprefix("CUDA_ERROR_"), _DEFAULT_REMEDY)
+        if remedy is _RESTART:
+            fault.seen.add(status.name)
         raise DeviceError(f"{name} failed with {status.name} ({int(status)}): {remedy}")
 
 

@@ -287,7 +287,7 @@ class Dispatcher:
         # One copy a step, so that other tasks run between them. If a stream stands idle for want
         # of the loop's time, the relay gives the next batch to a thread.
         if self.relay.staging:
-            if self._queue.rows >= slots.full and slots.has_idle_stream():
+            if slots.is_starved(self._queue.rows):
                 self._start_next()
             self.relay.stage_more()
         elif self._queue.count and self._held_until() <= monotonic():

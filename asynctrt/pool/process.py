@@ -1,9 +1,9 @@
 """What becomes of the pools that are open when the process forks or exits."""
 
 import atexit
-import ctypes
 import os
 
+from asynctrt.cuda import fault
 from asynctrt.errors import AsyncTRTError, PoolClosedError
 from asynctrt.pool.dispatcher import Dispatcher
 
@@ -16,7 +16,7 @@ def _disown_all(reason: AsyncTRTError) -> None:
         dispatcher.disown(reason)
         # Its destructors must never run: in a child they would call the parent's CUDA, and at
         # exit they would run in any order, under work in flight. The system frees everything.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dispatcher))
+        fault.kept.append(dispatcher)
 
 
 def _after_fork() -> None:

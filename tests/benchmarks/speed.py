@@ -107,6 +107,7 @@ async def many_callers(report, pool, lanes, others, images, floor):
     loads = {
         POOL: partial(throughput, pool.infer, images, 1),
         FEW: partial(throughput, pool.infer, images[:16]),
+        "pool.infer, 100 callers": partial(throughput, pool.infer, images[:100], 0.3),
         MANY: partial(throughput, pool.infer, images * 10, 1),
         LISTED: partial(map_throughput, pool, lambda: listed, 1),
         GENERATED: partial(map_throughput, pool, partial(itertools.cycle, images)),

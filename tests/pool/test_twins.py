@@ -79,8 +79,11 @@ async def test_a_small_batch_waits_a_moment_to_match_those_running(
     assert [len(batch) for batch in backend.batches] == [8, 8, 8 if more_come else 1]
 
 
-async def test_a_large_batch_is_staged_in_slices_and_a_second_in_a_thread(open_stepped, backend):
-    given, stagers, turns = [rows(value, 1, 1 << 18) for value in range(8)], [], 0
+@pytest.mark.parametrize("requests", [8, 12])
+async def test_a_large_batch_is_staged_in_slices_and_under_a_backlog_the_next_in_a_thread(
+    open_stepped, backend, requests
+):
+    given, stagers, turns = [rows(value, 1, 1 << 18) for value in range(requests)], [], 0
     backend.on_stage = lambda: stagers.append(threading.current_thread())
     backend.finish_everything()
     async with open_stepped(streams=2) as pool:
@@ -91,7 +94,8 @@ async def test_a_large_batch_is_staged_in_slices_and_a_second_in_a_thread(open_s
     for request, x in zip(requests, given, strict=True):
         assert_doubled(await request.result(), x)
     assert turns
-    assert [stager is threading.current_thread() for stager in stagers] == [True, False]
+    on_the_loop = [stager is threading.current_thread() for stager in stagers[:2]]
+    assert on_the_loop == [True, len(given) == 8]
 
 
 async def test_closing_between_slices_lets_go_of_the_inputs(open_stepped, backend):

@@ -14,7 +14,8 @@ from tests import models
 from tests.foreign import on_gpu, values
 from tests.models import TRIPLE, D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
-from tests.simulation.install import leaks
+from tests.simulation.driver import Memory
+from tests.simulation.install import forget_the_fault, leaks
 
 pytestmark = pytest.mark.anyio
 
@@ -91,6 +92,8 @@ async def test_any_one_call_may_fail_around_a_swap(simulated, sticky):
             outcomes[await use_and_swap(simulated, **options)] += 1
         except AsyncTRTError:
             outcomes["raised"] += 1
+        if sticky:
+            forget_the_fault(simulated)
         assert (simulated.live, simulated.violations) == ({}, []), (number, name)
     assert outcomes["raised"] > 20
     assert sticky or outcomes[0] > 10
@@ -159,6 +162,8 @@ async def test_a_sticky_error_fails_everyone_and_says_to_restart(simulated):
         with pytest.raises(DeviceError, match="broken"):
             await pool.infer(rows(1))
         assert (bool(pool.health), pool.health.state) == (False, "broken")
+    assert simulated.live  # TensorRT's own objects, whose destructors may now crash.
+    assert not [thing for thing in simulated.live.values() if isinstance(thing, Memory)]
 
 
 async def test_a_launch_that_fails_halfway_is_synchronised_before_reuse(simulated):

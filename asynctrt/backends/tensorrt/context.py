@@ -8,6 +8,7 @@ import numpy as np
 from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.log import checked
+from asynctrt.cuda.fault import keep_if_faulted
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.memory.buffers import Buffer
@@ -112,6 +113,7 @@ class Context:
         return self._library.can_capture(self._context, int(stream))
 
     def close(self) -> None:
+        keep_if_faulted(self._context)
         self._context = None
         self._allocator = None
 

@@ -15,6 +15,7 @@ from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
+from asynctrt.cuda.fault import keep_if_faulted
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.spec import FREE, TensorSpec
@@ -92,6 +93,7 @@ class Engine:
         return bytes(self._settings[2].serialize() or b"")
 
     def close(self) -> None:
+        keep_if_faulted(self._settings, self._engine, self._runtime)
         self._settings = ()
         self._engine = None
         self._runtime = None

@@ -7,15 +7,16 @@ reading the weights, or on the launch itself, since each part pays for those aga
 from collections.abc import Sequence
 from time import perf_counter
 
-from asynctrt.backends.protocol import Slot
+from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.spec import Shapes
 
 _MOST_WAYS = 4
 _TOLERANCE = 1.15
 _ROUNDS = 3
+_SHORTEST_RUN = 200e-6  # Below this, the host's work for the further batches outweighs any gain.
 
 
-def count_ways(slots: Sequence[Slot], captured: Sequence[Shapes], data_inputs: int) -> int:
+def count_ways(slots: Sequence[GpuSlot], captured: Sequence[Shapes], data_inputs: int) -> int:
     """Among how many streams a wave of requests is best shared. Blocks."""
     ways = min(len(slots), _MOST_WAYS)
     if ways == 1 or not data_inputs or not captured or not captured[0][0]:
@@ -25,11 +26,14 @@ def count_ways(slots: Sequence[Slot], captured: Sequence[Shapes], data_inputs: i
     parts = [n for n in by_rows if n * ways in by_rows and n * ways < max(by_rows)]
     if not parts:
         return 1
-    whole = _seconds(slots[:1], by_rows[max(parts) * ways])
-    return ways if _seconds(slots[:ways], by_rows[max(parts)]) <= whole * _TOLERANCE else 1
+    part, whole = by_rows[max(parts)], by_rows[max(parts) * ways]
+    limit = _seconds(slots[:1], whole) * _TOLERANCE
+    if min(slots[0].time_a_replay(whole) for _ in range(_ROUNDS)) < _SHORTEST_RUN:
+        return 1
+    return ways if _seconds(slots[:ways], part) <= limit else 1
 
 
-def _seconds(slots: Sequence[Slot], shapes: Shapes) -> float:
+def _seconds(slots: Sequence[GpuSlot], shapes: Shapes) -> float:
     for slot in slots:
         for buffer in slot.stage(shapes):
             buffer[...] = 0

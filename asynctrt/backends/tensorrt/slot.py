@@ -20,7 +20,7 @@ from asynctrt.backends.tensorrt.pair import Pair
 from asynctrt.backends.tensorrt.sizing import Survey
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.graph import Graph
-from asynctrt.cuda.stream import Stream
+from asynctrt.cuda.stream import EventTimer, Stream
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.memory import reclaim
 from asynctrt.memory.blocks import DEBUG_BYTE, debug_fill
@@ -156,6 +156,15 @@ class GpuSlot:
                 buffer[...] = 0
             with_copies = self._record(partial(self._enqueue, context.enqueue, None))
         self._graphs[shapes] = _Captured(run, with_copies, self._output_shapes, context.values)
+
+    def time_a_replay(self, shapes: Shapes) -> float:
+        """In seconds on the GPU's own clock, which other processes hardly disturb."""
+        with closing(EventTimer(self._stream)) as timer:
+            self._work.lock(*self._buffers)
+            with timer:
+                self._graphs[shapes].run.launch(self._stream)
+            self._work.synchronize()
+            return timer.seconds()
 
     def drop_graphs(self) -> None:
         self._work.synchronize()

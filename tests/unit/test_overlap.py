@@ -1,0 +1,27 @@
+from types import SimpleNamespace
+
+import pytest
+
+from asynctrt.backends.tensorrt import overlap
+
+CAPTURED = [((rows, 4),) for rows in (1, 2, 4, 8, 16, 32)]
+
+
+@pytest.mark.parametrize(
+    ("whole", "in_parts", "streams", "captured", "expected"),
+    [
+        (1e-3, 1e-3, 8, CAPTURED, 4),
+        (1e-3, 1e-3, 2, CAPTURED, 2),
+        (1e-3, 3e-3, 4, CAPTURED, 1),  # Each part reads all the weights.
+        (5e-5, 5e-5, 4, CAPTURED, 1),
+        (1e-3, 1e-3, 1, CAPTURED, 1),
+        (1e-3, 1e-3, 4, CAPTURED[:1], 1),
+        (1e-3, 1e-3, 4, [], 1),
+    ],
+)
+def test_a_wave_is_shared_only_where_that_is_no_slower(
+    monkeypatch, whole, in_parts, streams, captured, expected
+):
+    monkeypatch.setattr(overlap, "_seconds", lambda slots, _: in_parts if slots[1:] else whole)
+    slots = [SimpleNamespace(time_a_replay=lambda _: whole)] * streams
+    assert overlap.count_ways(slots, captured, 1) == expected
