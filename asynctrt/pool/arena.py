@@ -5,7 +5,9 @@ So an item is copied once on the host, as the input of `infer` is, and not twice
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
+import anyio
 import numpy as np
 
 from asynctrt.backends.protocol import Port
@@ -17,32 +19,55 @@ from asynctrt.spec import Array, Shapes
 
 # For a smaller item, a second copy costs less than keeping track of where it lies.
 SMALLEST_ITEM = 32 << 10
+LARGEST_ITEM = 2 << 20
 _CHUNK = 8 << 20
+_MOST_CHUNKS = 32
 
 Spot: TypeAlias = tuple[Buffer, int, int]
 """A chunk, and the start and stop of an array's bytes in it."""
 
 
 class Arena:
-    """For one input. A chunk is owned by the arrays in it, and goes back with the last of them."""
+    """For one input of a pool. The arrays in a chunk own it, and it goes back with the last."""
 
     def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
         self._chunk: Buffer | None = None
-        self._used = _CHUNK
+        self._used = 0
+        self._blocks: WeakSet[blocks.Block] = WeakSet()
+        self._bytes: Any = None
+        self._growing = anyio.Lock()
+        self._closed = False
 
     def has_room(self, size: int) -> bool:
         """Never blocks."""
-        if self._used + size > _CHUNK and (block := blocks.spare_pinned_block(_CHUNK)):
+        if self._chunk is not None and self._used + size <= _CHUNK:
+            return True
+        block = blocks.spare_pinned_block(_CHUNK) if self.may_grow() else None
+        if block is not None:
             self._begin(Buffer(block, block.address, _CHUNK))
-        return self._used + size <= _CHUNK
+        return block is not None
 
-    def grow(self) -> None:
-        reclaim.start()
-        self._begin(Buffer.pinned(self._gpu, _CHUNK))
+    def may_grow(self) -> bool:
+        return not self._closed and len(self._blocks) < _MOST_CHUNKS
+
+    async def grow(self) -> None:
+        def allocate() -> Buffer:
+            reclaim.start()
+            return Buffer.pinned(self._gpu, _CHUNK)
+
+        async with self._growing:  # Another map may be doing the same.
+            if self.may_grow() and not self.has_room(LARGEST_ITEM):
+                chunk = await anyio.to_thread.run_sync(allocate)
+                if self.may_grow():
+                    self._begin(chunk)
+
+    def close(self, reason: object) -> None:
+        self._chunk = self._bytes = None
+        self._closed = True
 
     def copy(self, array: Any) -> tuple[Array, Spot]:
-        """After `has_room` or `grow`."""
+        """After `has_room`."""
         assert self._chunk is not None
         start = self._used
         self._used += array.nbytes
@@ -52,6 +77,7 @@ class Arena:
 
     def _begin(self, chunk: Buffer) -> None:
         self._chunk, self._bytes, self._used = chunk, chunk.bytes(), 0
+        self._blocks.add(chunk.block)
 
 
 class Uploads:

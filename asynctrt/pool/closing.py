@@ -1,7 +1,6 @@
 """Closing a pool: stop it, wait for its slots within the watchdog's limit, and free the model."""
 
 import logging
-import math
 from time import monotonic
 
 import anyio
@@ -17,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 # Even a launch that is overdue gets this long, since it may have ended unseen.
 _LAST_CHANCE = 1.0
+# A build that is told to stop may take seconds to notice.
+_SHORTEST_FREEING = 60.0
 
 
 async def close(dispatcher: Dispatcher, loader: Loader, thread: Threads) -> DeviceError | None:
@@ -29,25 +30,27 @@ async def close(dispatcher: Dispatcher, loader: Loader, thread: Threads) -> Devi
     dispatcher.stop(PoolClosedError("the pool is closed"))
     process.open_pools.discard(dispatcher)
     watchdog = dispatcher.slots.watchdog
-    oldest = min((batch.started for batch in dispatcher.left_running), default=math.inf)
-    patience = max(oldest + watchdog - monotonic(), min(watchdog, _LAST_CHANCE))
-    thread.patience = patience
+    left = max(dispatcher.rest_by - monotonic(), min(watchdog.limit, _LAST_CHANCE))
     resting = thread.submit(dispatcher.wait_for_slots)
     freeing = thread.submit(_free, dispatcher, loader)
     thread.close()
-    with anyio.move_on_after(patience, shield=True):
-        await result_of(dispatcher.loop, resting)
-    if not resting.done():
-        # The thread waits on, and frees the memory if the launch ever ends.
-        thread.patience = dispatcher.workers.patience = dispatcher.background.patience = 0
-        dispatcher.refusal = error = DeviceError(
-            f"{dispatcher.slots.complaint()}, so the pool's memory was abandoned, with any inputs "
-            "that it reads in place; restart the process"
-        )
-        logger.error("%s", error)
-        return DeviceError(*error.args)
-    with anyio.CancelScope(shield=True):
-        await result_of(dispatcher.loop, freeing)
+    stages = [
+        (resting, left, watchdog.complaint()),
+        (freeing, max(watchdog.limit, _SHORTEST_FREEING), "a swap or a free is not ending"),
+    ]
+    for future, patience, problem in stages:
+        thread.patience = patience
+        with anyio.move_on_after(patience, shield=True):
+            await result_of(dispatcher.loop, future)
+        if not future.done():
+            # The thread waits on, and frees the memory if that ever ends.
+            thread.patience = dispatcher.workers.patience = dispatcher.background.patience = 0
+            dispatcher.refusal = error = DeviceError(
+                f"{problem}, so the pool's memory was abandoned, with any inputs that it reads in "
+                "place; restart the process"
+            )
+            logger.error("%s", error)
+            return DeviceError(*error.args)
     logger.info("the pool is closed")
     return None
 

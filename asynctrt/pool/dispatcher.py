@@ -57,6 +57,7 @@ class Dispatcher:
         self._max_queue = max_queue
         self._queue = self.ledger.queue
         self._watcher = Watcher()
+        self._watchdog = self.slots.watchdog
         self._sparing = sparing_captures() if served.backend.gpu else nullcontext()
         offload = partial(self._offload, self.workers)
         self.relay = Relay(self.ledger, self.slots, self._watcher, offload, tracer)
@@ -65,6 +66,7 @@ class Dispatcher:
         self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
         self.on_stop: list[Callable[[AsyncTRTError], None]] = []
         self.left_running: list[Batch] = []  # At the stop.
+        self.rest_by = math.inf  # When those should have ended.
         self._waiting_for_slots = Lock()
         self.disowned = False
         self.feeding = 0  # The maps that will bring more requests at the next turn of the loop.
@@ -133,8 +135,8 @@ class Dispatcher:
         refusal = self.refusal
         if refusal is not None and not isinstance(refusal, PoolClosedError):
             return Health("broken", str(refusal))
-        if self.slots.stuck:
-            return Health("stuck", self.slots.complaint())
+        if self._watchdog.stuck:
+            return Health("stuck", self._watchdog.complaint())
         if refusal is not None:
             return Health("closed" if self._stopped else "closing")
         failures = list(self.relay.recovering.values())
@@ -186,13 +188,14 @@ class Dispatcher:
     def pause(self, then: Callable[[], None], *, until_idle: bool) -> None:
         """Start no request until `resume`.
 
-        Call `then` when those under way have had all their rows launched, or have ended.
+        Call `then` when those under way have had all their rows launched, or have ended; or
+        when a launch is stuck, and so they never may.
         """
         self._paused, self._when_paused = True, (then, until_idle)
         self._step_soon()
 
     def resume(self) -> None:
-        self._paused = False
+        self._paused, self._when_paused = False, None
         self._step_soon()
 
     # Closing
@@ -202,9 +205,9 @@ class Dispatcher:
         self.refusal = self.refusal or PoolClosedError("the pool is closed")
         ledger = self.ledger
         await wait_until(self.loop, ledger.emptied, lambda: not ledger.jobs or self._is_stalled())
-        for batch in list(self.slots.stuck):
+        for batch in list(self._watchdog.stuck):
             for job in batch.jobs:
-                ledger.end(job, DeviceError(self.slots.complaint()))
+                ledger.end(job, DeviceError(self._watchdog.complaint()))
 
     def stop(self, reason: AsyncTRTError) -> None:
         """Fail every request, and start nothing more. Slots may still be running."""
@@ -215,7 +218,7 @@ class Dispatcher:
         self._alarm.close()
         self.relay.stop()
         self._watcher.clear()
-        self.left_running = self.slots.clear()
+        self.left_running, self.rest_by = self.slots.clear()
         self.ledger.end_all(reason)
         while self.on_stop:
             self.on_stop.pop()(reason)
@@ -239,7 +242,7 @@ class Dispatcher:
 
     def _is_stalled(self) -> bool:
         slots = self.slots
-        all_stuck = 0 < len(slots.stuck) == len(slots.busy)
+        all_stuck = 0 < len(self._watchdog.stuck) == len(slots.busy)
         return all_stuck and not self.ledger.converting and self._next_slot() is None
 
     # Steps
@@ -272,7 +275,7 @@ class Dispatcher:
         self._step_is_due = False
         if self._stopped:
             return
-        slots = self.slots
+        slots, ended = self.slots, None
         if self._watcher.running:
             alone, may_spin = len(slots.busy) == 1, not self._queue.count
             with self._sparing:
@@ -283,6 +286,8 @@ class Dispatcher:
                     self._step_soon()
         if not (self.ledger.jobs or slots.busy or self._paused):
             return
+        if ended is None and self._watchdog.next_deadline() <= monotonic():
+            self._watchdog.look(monotonic())
         self.ledger.expire()
         # One copy a step, so that other tasks run between them. If a stream stands idle for want
         # of the loop's time, the relay gives the next batch to a thread.
@@ -294,7 +299,7 @@ class Dispatcher:
             self._start_next()
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
-            if not (until_idle and slots.busy):
+            if not (until_idle and slots.busy) or self._watchdog.stuck:
                 self._when_paused = None
                 then()
         self._plan_next_step()
@@ -312,13 +317,11 @@ class Dispatcher:
 
     def _plan_next_step(self) -> None:
         slots, now = self.slots, monotonic()
-        if slots.next_deadline() <= now:
-            slots.note_stuck(now)
-        if slots.stuck:
+        if self._watchdog.stuck:
             wake_all(self.ledger.emptied)
         look = self._watcher.next_look(alone=len(slots.busy) == 1)
         start = math.inf if self._next_slot() is None else self._held_until()
-        when = min(self.ledger.next_deadline(), slots.next_deadline(), look, start)
+        when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
         if when <= now or self.relay.staging:
             self._step_soon()
         elif when < self._alarm_time:
@@ -327,10 +330,10 @@ class Dispatcher:
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()
-        while self.slots.has_idle_stream() and self._start_next():
+        while self.slots.has_idle_stream() and self._start_next(whole=True):
             self._step_soon()
 
-    def _start_next(self) -> bool:
+    def _start_next(self, *, whole: bool = False) -> bool:
         slot = self._next_slot()
         if slot is None:
             return False
@@ -338,7 +341,8 @@ class Dispatcher:
         if self._paused:
             parts = queue.take_cut(slot.place)
         else:
-            parts = queue.take(slot.place, partial(self.slots.portion, queue.rows))
+            enough = None if whole else partial(self.slots.portion, queue.rows)
+            parts = queue.take(slot.place, enough)
         if parts := self.ledger.admit(parts):
             self._start(slot, parts)
         return True

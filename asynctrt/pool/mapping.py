@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from time import monotonic
@@ -13,6 +13,7 @@ import numpy as np
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from asynctrt.errors import InputError, RequestCancelledError
+from asynctrt.pool.arena import Arena
 from asynctrt.pool.checking import Checker, Inputs
 from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.job import Job
@@ -36,6 +37,7 @@ class Results:
         self,
         dispatcher: Dispatcher,
         checker: Checker,
+        arenas: Sequence[Arena],
         selection: Selection | None,
         *,
         max_rows: int,
@@ -45,7 +47,7 @@ class Results:
     ) -> None:
         self._dispatcher = dispatcher
         self._checker = checker
-        self._snapshots = Snapshots(checker)
+        self._snapshots = Snapshots(checker, arenas)
         self._selection = selection
         self._max_rows = max_rows
         self._ordered = ordered
@@ -99,7 +101,6 @@ class Results:
                     self._source_error = error
             finally:
                 self._feeding = False
-                self._snapshots.close()
                 self._wake_consumers()
 
     def stop(self) -> None:
@@ -150,7 +151,8 @@ class Results:
                 try:
                     job = self._checker.check(inputs)
                     is_usual = not (job.in_place or job.foreign or job.produced or job.pins)
-                    if not (is_usual and (is_held or self._snapshots.take_at_once(job))):
+                    is_safe = is_held and _is_arrays(inputs)
+                    if not (is_usual and (is_safe or self._snapshots.take_at_once(job))):
                         await self._snapshots.take(job)
                 except InputError as error:
                     dispatcher.ledger.invalid += 1
@@ -191,6 +193,13 @@ class Results:
     def _ended(self, index: int) -> None:
         self._line.append(self._unlined.pop(index))
         self._wake_consumers()
+
+
+def _is_arrays(inputs: Any) -> bool:
+    """Anything else may make its array on demand, in a buffer that the next item reuses."""
+    if type(inputs) is dict:
+        return set(map(type, inputs.values())) == {np.ndarray}
+    return type(inputs) is np.ndarray
 
 
 @asynccontextmanager

@@ -15,6 +15,7 @@ from asynctrt.backends.source import Model
 from asynctrt.errors import InputError, RequestCancelledError
 from asynctrt.memory.tensor import Tensor
 from asynctrt.pool import describing
+from asynctrt.pool.arena import Arena
 from asynctrt.pool.changes import Changes
 from asynctrt.pool.checking import Checker, Inputs
 from asynctrt.pool.dispatcher import Dispatcher
@@ -51,6 +52,8 @@ class Pool:
         self._gpus = list(backend.gpus)
         layouts = Layouts(backend.profiles, served.batching, served.bucketing)
         self._checker = Checker(backend.profiles, layouts, self._gpus)
+        self._arenas = [Arena(gpu) for gpu in self._gpus[:1] for _ in self._checker.specs]
+        dispatcher.on_stop += [arena.close for arena in self._arenas]
         self._changes = Changes(dispatcher)
         self._inputs = MappingProxyType({spec.name: spec for spec in backend.profiles.inputs})
         self._outputs = MappingProxyType({spec.name: spec for spec in backend.outputs})
@@ -260,6 +263,7 @@ class Pool:
         results = Results(
             self._dispatcher,
             self._checker,
+            self._arenas,
             self._selector.select(outputs, on_device),
             max_rows=self._max_batch,
             window=batches * self._max_batch,

@@ -21,6 +21,7 @@ def recover(batch: Batch, error: Exception) -> list[Exception | None]:
     for part in alone:
         try:
             part.stage()
+            part.launch_is_quick()  # If it is not, the loop must know to keep off this stream.
             part.launch()
             part.slot.wait()
             part.split(part.slot.outputs())

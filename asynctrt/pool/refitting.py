@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from asynctrt.errors import InputError
+from asynctrt.errors import DeviceError, InputError
 from asynctrt.memory.dtypes import BY_NAME
 from asynctrt.memory.importing import borrow_from_gpu
 from asynctrt.memory.tensor import Tensor, wrap
@@ -36,6 +36,7 @@ class Refit(Change):
     def __init__(self, dispatcher: Dispatcher, weights: Weights) -> None:
         super().__init__(dispatcher)
         self._weights = _borrowed(weights)
+        self._is_waiting = False  # For the pool to come to rest.
 
     def begin(self, give_way: Callable[[], None]) -> None:
         self._give_way = give_way
@@ -45,6 +46,10 @@ class Refit(Change):
     def end(self, error: BaseException | None) -> None:
         super().end(error)
         self._weights = None
+        if self._is_waiting:
+            self._is_waiting = False
+            self.dispatcher.resume()
+            self._give_way()
 
     def _prepared(self, apply: Callable[[], None], error: Exception | None) -> None:
         if error is not None:
@@ -52,12 +57,14 @@ class Refit(Change):
         if self.ended:
             self._give_way()
         else:
+            self._is_waiting = True
             self.dispatcher.pause(partial(self._at_rest, apply), until_idle=True)
 
     def _at_rest(self, apply: Callable[[], None]) -> None:
-        if self.ended:
-            self._applied(None, None)
+        if self.dispatcher.slots.busy:
+            self.end(DeviceError(f"cannot refit: {self.dispatcher.slots.watchdog.complaint()}"))
         else:
+            self._is_waiting = False
             self.dispatcher.in_background(apply, self._applied)
 
     def _applied(self, _: None, error: Exception | None) -> None:

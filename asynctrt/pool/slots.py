@@ -1,27 +1,24 @@
-"""Which slots are free and which are busy, and the watchdog over the busy ones."""
+"""Which slots are free and which are busy, and which of them the next batch gets."""
 
-import logging
-import math
 from bisect import insort
 from collections.abc import Callable, Hashable
+from time import monotonic
 
 from asynctrt.backends.protocol import Slot
 from asynctrt.pool.batch import Batch
 from asynctrt.pool.job import Job
 from asynctrt.pool.serving import Served
+from asynctrt.pool.watchdog import Watchdog
 from asynctrt.scheduling.portions import LONGEST_HOLD, portion, should_hold
 from asynctrt.scheduling.queue import BatchQueue, Part
-
-logger = logging.getLogger(__name__)
 
 _LONG_BACKLOG = 1.5  # In full batches for each stream, running ones included.
 
 
 class Slots:
     def __init__(self, served: Served, watchdog: float) -> None:
-        self.watchdog = watchdog
+        self.watchdog = Watchdog(watchdog)
         self.busy: dict[Batch, None] = {}  # The oldest first.
-        self.stuck: set[Batch] = set()
         self._running_rows = 0
         self._on_drained: Callable[[], None] | None = None
         self.switch(served)
@@ -54,6 +51,8 @@ class Slots:
         if queue.rows >= self.full:
             for batch in self.busy:
                 twin = self._twins.get(batch.slot)
+                if batch in self.watchdog.stuck:
+                    continue
                 if twin in self.free and queue.offers(twin.place, only_cut=only_cut):
                     return twin
         return None
@@ -89,42 +88,33 @@ class Slots:
         batch = Batch(parts, slot, self.served.padding, self._names)
         self.free.remove(slot)
         self.busy[batch] = None
+        self.watchdog.watch(batch, batch.started)
         self._running_rows += batch.size
         return batch
 
     def release(self, batch: Batch) -> None:
         del self.busy[batch]
         self._running_rows -= batch.size
-        if batch in self.stuck:
-            self.stuck.remove(batch)
-            logger.warning("the launch that seemed stuck has ended")
+        self.watchdog.forget(batch)
+        if (twin := self._twins.get(batch.slot)) is not None:
+            for behind in self.busy:
+                if behind.slot is twin:  # Its own run begins only now.
+                    self.watchdog.forget(behind)
+                    self.watchdog.watch(behind, monotonic())
         if batch.slot in self._rank:
             insort(self.free, batch.slot, key=self._rank.__getitem__)
         else:
             self._note_drained()
 
-    def next_deadline(self) -> float:
-        """When the watchdog should next look."""
-        for batch in self.busy:
-            if batch not in self.stuck:
-                return batch.started + self.watchdog
-        return math.inf
-
-    def note_stuck(self, now: float) -> None:
-        for batch in self.busy:
-            if batch.started + self.watchdog <= now and batch not in self.stuck:
-                self.stuck.add(batch)
-                logger.error("%s; its inputs have the shapes %s", self.complaint(), batch.shapes)
-
-    def complaint(self) -> str:
-        return f"a launch has not ended after {self.watchdog:g} s"
-
-    def clear(self) -> list[Batch]:
-        """Start nothing more. Returns the batches that may still be running."""
-        running = list(self.busy)
-        self.busy, self.free, self._rank, self._on_drained = {}, [], {}, None
-        self.stuck, self._twins = set(), {}
-        return running
+    def clear(self) -> tuple[list[Batch], float]:
+        """Start nothing more. Returns what may be running, and by when it should have ended."""
+        running = sorted(self.busy, key=self.watchdog.stuck.__contains__)
+        deadline, in_use = self.watchdog.clear(), {batch.slot for batch in running}
+        if deadline and any(self._twins.get(slot) in in_use for slot in in_use):
+            deadline += self.watchdog.limit
+        self.busy, self.free, self._rank, self._twins = {}, [], {}, {}
+        self._on_drained = None
+        return running, deadline
 
     def _is_idle(self, slot: Slot) -> bool:
         return slot not in self._twins or self._twins[slot] in self.free

@@ -10,7 +10,7 @@ from asynctrt.cuda.device import Device
 from asynctrt.memory import blocks, operations, reclaim
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream
-from asynctrt.pool.arena import SMALLEST_ITEM, Arena
+from asynctrt.pool.arena import LARGEST_ITEM, SMALLEST_ITEM, Arena
 from asynctrt.pool.checking import Checker
 from asynctrt.pool.job import Job
 from asynctrt.pool.produced import Produced, Source
@@ -19,9 +19,9 @@ from asynctrt.pool.staging import LARGE_ALLOCATION, copy_cost
 
 
 class Snapshots:
-    def __init__(self, checker: Checker) -> None:
+    def __init__(self, checker: Checker, arenas: Sequence[Arena]) -> None:
         self._checker = checker
-        self._arenas = [Arena(gpu) for gpu in checker.gpus[:1] for _ in checker.specs]
+        self._arenas = arenas
         self._full: Arena | None = None
         self._streams: dict[Device, Stream] = {}
 
@@ -29,27 +29,26 @@ class Snapshots:
         """For plain arrays of the model's dtypes. Returns False where `take` is needed."""
         arrays: Sequence[Any] = job.sources
         cost = copy_cost(arrays)
-        if cost > LARGE_ALLOCATION:
+        if cost > LARGEST_ITEM:
             return False
-        if cost < SMALLEST_ITEM or not self._arenas or job.cut or job.rows > job.room:
-            job.sources = [array.copy() for array in arrays]
-            return True
-        sources, spots = [], []
-        for arena, array in zip(self._arenas, arrays, strict=True):
-            if not arena.has_room(array.nbytes):
+        if cost >= SMALLEST_ITEM and self._arenas and not job.cut and job.rows <= job.room:
+            for arena, array in zip(self._arenas, arrays, strict=True):
+                if not arena.has_room(array.nbytes):
+                    break
+            else:
+                job.sources, job.spots = zip(*map(Arena.copy, self._arenas, arrays), strict=True)
+                return True
+            if arena.may_grow():
                 self._full = arena
                 return False
-            own, spot = arena.copy(array)
-            sources.append(own)
-            spots.append(spot)
-        job.sources, job.spots = sources, spots
+        job.sources = [array.copy() for array in arrays]
         return True
 
     async def take(self, job: Job) -> None:
         """The originals are no longer read once this returns."""
         while arena := self._full:
             self._full = None
-            await anyio.to_thread.run_sync(arena.grow)
+            await arena.grow()
             if self.take_at_once(job):
                 return
         sources = job.sources
@@ -70,9 +69,6 @@ class Snapshots:
                 job.place = self._checker.place(sources)
             job.in_place = not all(isinstance(source, np.ndarray) for source in sources)
         job.sources, job.pins = sources, ()
-
-    def close(self) -> None:
-        self._arenas = []
 
     async def _copy_on(self, gpu: Device, sources: Sequence[Source]) -> list[Source]:
         if gpu not in self._streams:

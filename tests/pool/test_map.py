@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from asynctrt import InputError, PoolClosedError
-from tests.models import ADD, D, rows
+from tests.models import ADD, D, double, model, rows
 from tests.pool.checks import assert_doubled, until
+from tests.pool.conftest import ON_A_GPU
 
 pytestmark = pytest.mark.anyio
 
@@ -62,6 +63,54 @@ async def test_wide_items_are_copied_once_and_mix_with_other_requests(open_pool,
                 assert all([(outputs["y"] == 2 * other["a"]).all() async for outputs in results])
             assert (staging == -1).all()
             del staging
+
+
+async def test_a_lists_items_may_make_their_arrays_in_one_buffer(open_pool):
+    shared = rows(0)
+
+    class Lazy:
+        def __init__(self, value):
+            self.value = value
+
+        def __array__(self, dtype=None, copy=None):
+            shared[:] = rows(self.value)
+            return shared
+
+    items = [Lazy(0), Lazy(1), {"x": Lazy(2)}, {"x": Lazy(3)}, Lazy(4)]
+    async with open_pool(D) as pool, pool.map(items) as results:
+        for value in range(5):
+            assert_doubled(await anext(results), rows(value))
+
+
+@ON_A_GPU
+async def test_a_wide_item_with_an_empty_input(open_pool):
+    signature = "(float[1, p, 8192] past, float[1, 1, 8192] x) => (float[1, q, 8192] y)"
+    joining = model(signature, "y = Concat<axis = 1>(past, x)")
+    item = {"past": np.empty((1, 0, 8192), np.float32), "x": rows(1, 1, 8192)[None]}
+    shapes = {"past": ((1, 0, 8192), (1, 2, 8192))}
+    async with open_pool(joining, shapes=shapes) as pool, pool.map(iter([item])) as results:
+        np.testing.assert_array_equal((await anext(results))["y"], item["x"])
+
+
+@pytest.mark.parametrize("target", ["tensorrt"], indirect=True)
+async def test_maps_share_a_bounded_amount_of_pinned_memory(open_pool, monkeypatch):
+    monkeypatch.setattr("asynctrt.pool.arena._MOST_CHUNKS", 2)
+    width, most = 1 << 17, 0
+
+    async def run(pool, value):
+        nonlocal most
+        async with pool.map(rows(value, 1, width) for _ in range(8)) as results:
+            async for outputs in results:
+                most = max(most, len(pool._arenas[0]._blocks))
+                assert_doubled(outputs, rows(value, 1, width))
+
+    async with (
+        open_pool(double(f"n, {width}"), streams=1) as pool,
+        anyio.create_task_group() as tasks,
+    ):
+        for value in range(12):
+            tasks.start_soon(run, pool, value)
+    assert most == 2
 
 
 async def test_unordered_results_carry_their_index(open_pool):

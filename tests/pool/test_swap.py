@@ -5,7 +5,7 @@ import anyio
 import numpy as np
 import pytest
 
-from asynctrt import Buckets, InputError, ModelError, PoolClosedError
+from asynctrt import Buckets, DeviceError, InputError, ModelError, PoolClosedError
 from tests import models
 from tests.foreign import off_the_loop
 from tests.models import TRIPLE, D, rows
@@ -170,6 +170,25 @@ async def test_a_cancelled_swap_is_dropped_and_freed(open_stepped, backend, succ
         successor().finish_everything()
         await pool.swap(D)
         assert (await pool.infer(rows(0)))["y"][0, 0] == 5
+
+
+async def test_closing_gives_up_on_a_load_that_never_ends(open_stepped, successor, monkeypatch):
+    monkeypatch.setattr("asynctrt.pool.closing._SHORTEST_FREEING", 0)
+    loading, proceed = threading.Event(), threading.Event()
+
+    async def use():
+        async with open_stepped(watchdog=0.05) as pool, anyio.create_task_group() as tasks:
+            made.append(successor())
+            made[0].on_load = lambda: (loading.set(), proceed.wait())
+            tasks.start_soon(pool.swap, D)
+            await until(loading.is_set)
+            tasks.cancel_scope.cancel()
+
+    made = []
+    with pytest.raises(DeviceError, match=r"a swap or a free is not ending.*abandoned"):
+        await use()
+    proceed.set()
+    await until(made[0].closed.is_set)
 
 
 async def test_closing_during_a_swap_frees_both_models(open_stepped, backend, successor):

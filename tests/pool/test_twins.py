@@ -49,6 +49,15 @@ async def test_an_idle_twin_is_no_room_in_the_queue(open_stepped, backend):
         backend.finish_everything()
 
 
+async def test_a_burst_fills_whole_batches_before_any_is_refused(open_stepped, backend):
+    backend.ways, backend.graph_shapes = 2, [((size, 4),) for size in (1, 2, 4, 8)]
+    async with open_stepped(streams=2, max_batch=8, max_queue=8) as pool:
+        for value in range(24):
+            pool.submit(rows(value))
+        assert [len(batch) for batch in backend.batches] == [8, 8]
+        backend.finish_everything()
+
+
 async def test_a_small_wave_is_shared_among_the_streams(open_stepped, backend):
     backend.ways, backend.graph_shapes = 2, [((size, 4),) for size in (1, 2, 4, 8)]
     async with open_stepped(streams=2, max_batch=8) as pool:
