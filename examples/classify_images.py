@@ -28,7 +28,7 @@ Decoded = NDArray[np.uint8] | None
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="*", type=Path, help="files or folders (a few samples)")
-    parser.add_argument("--model", type=Path, help="an ONNX file made by resnet50.export")
+    parser.add_argument("--model", type=Path, help="an ONNX file that resnet50.py wrote")
     parser.add_argument("--device", default="auto", help="auto, cuda, cuda:1 or cpu")
     return parser.parse_args()
 
@@ -83,6 +83,8 @@ async def decode_together(paths: list[Path]) -> list[Decoded]:
 async def main() -> None:
     arguments = parse_arguments()
     photos = find_photos(arguments.photos)
+    if not photos:
+        raise terminal.UserError("no photo was found")
     labels = load_labels()
     model = arguments.model or resnet50.export(
         load_file(terminal.download(resnet50.REPOSITORY, "model.safetensors"))

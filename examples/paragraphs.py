@@ -1,4 +1,4 @@
-"""Reading the paragraphs of a text file, or of a folder of them."""
+"""Reading the paragraphs of a text file, or of a folder of them, less its hidden ones."""
 
 import codecs
 import itertools
@@ -31,7 +31,8 @@ def read_paragraphs(path: Path) -> list[Paragraph]:
     else:
         found = []
         for file in sorted(path.rglob("*")):
-            if file.suffix.lower() in SUFFIXES and file.is_file():
+            hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            if file.suffix.lower() in SUFFIXES and not hidden and file.is_file():
                 try:
                     found += _split(file)
                 except (UserError, OSError) as error:

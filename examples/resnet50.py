@@ -4,7 +4,9 @@ The model takes uint8 RGB images of shape (n, 224, 224, 3), a quarter of the byt
 float32, and normalises them itself. It returns float32 logits of shape (n, 1000).
 """
 
+import argparse
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -101,3 +103,18 @@ def export(weights: Weights, dtype: DTypeLike = np.float16) -> bytes:
         ir_version=8,
     )
     return bytes(model.SerializeToString())
+
+
+if __name__ == "__main__":
+    from safetensors.numpy import load_file
+
+    import terminal
+
+    async def main() -> None:
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("output", type=Path, help="the ONNX file to write")
+        output = parser.parse_args().output
+        output.write_bytes(export(load_file(terminal.download(REPOSITORY, "model.safetensors"))))
+        print(f"Wrote {terminal.printable(output)}")
+
+    terminal.run(main)

@@ -1,4 +1,4 @@
-"""Serve ResNet-50 over HTTP. Try: curl --data-binary @photo.jpg localhost:8000/classify"""
+"""Serve ResNet-50 over HTTP. Try: curl --data-binary @photo.jpg 127.0.0.1:8000/classify"""
 
 import argparse
 import asyncio
@@ -26,11 +26,7 @@ import resnet50
 import terminal
 from asynctrt.prometheus import PoolCollector
 
-FORMATS = (
-    "JPEG",
-    "PNG",
-    "WEBP",
-)  # Keep strangers' files from Pillow's other decoders.
+FORMATS = ("JPEG", "PNG", "WEBP")  # Keep strangers' files from Pillow's other decoders.
 MAX_PIXELS = 50_000_000  # A small file can unpack into a huge image.
 BEST = 5
 
@@ -150,7 +146,7 @@ def decode(photo: bytes) -> NDArray[np.uint8]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, help="an ONNX file made by resnet50.export")
+    parser.add_argument("--model", type=Path, help="an ONNX file that resnet50.py wrote")
     parser.add_argument("--device", default="auto", help="auto, cuda, cuda:1 or cpu")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)

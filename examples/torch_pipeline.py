@@ -41,7 +41,7 @@ async def classify(pool: asynctrt.Pool, name: str, photo: torch.Tensor) -> None:
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, help="an ONNX file made by resnet50.export")
+    parser.add_argument("--model", type=Path, help="an ONNX file that resnet50.py wrote")
     parser.add_argument("--device", default="auto", help="auto, cuda, cuda:1 or cpu")
     arguments = parser.parse_args()
     model = arguments.model or resnet50.export(

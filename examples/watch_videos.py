@@ -47,11 +47,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("videos", nargs="*", type=Path, help="files (a few made from photos)")
     parser.add_argument("--output", type=Path, default=Path("videos.png"), help="the picture")
     parser.add_argument("--live", action="store_true", help="play in real time, dropping frames")
-    parser.add_argument("--model", type=Path, help="an ONNX file made by resnet50.export")
+    parser.add_argument("--model", type=Path, help="an ONNX file that resnet50.py wrote")
     parser.add_argument("--device", default="auto", help="auto, cuda, cuda:1 or cpu")
     arguments = parser.parse_args()
     if Image.registered_extensions().get(arguments.output.suffix.lower()) not in Image.SAVE:
         parser.error("--output needs a picture's suffix, such as .png")
+    if not arguments.output.parent.is_dir():
+        parser.error(f"--output: there is no folder {terminal.printable(arguments.output.parent)}")
     return arguments
 
 
