@@ -6,13 +6,15 @@ PIP := $(BIN)/python -m pip install --quiet
 # environment, where only tests/libraries looks.
 LIBRARIES := tensorrt-lean-cu13-10.16 tensorrt-lean-cu13-11 tensorrt-rtx-cu13-1.4 tensorrt-rtx-cu13-1.7
 
-.PHONY: demo demo-images test test-gpu memcheck lint libraries benchmarks
+.PHONY: demo demo-images examples test test-gpu memcheck lint libraries benchmarks
 
-demo: $(VENV)/has-examples $(VENV)/has-gpu
+demo: examples
 	$(BIN)/python examples/search_text.py $(ARGS)
 
-demo-images: $(VENV)/has-examples $(VENV)/has-gpu
+demo-images: examples
 	$(BIN)/python examples/classify_images.py $(ARGS)
+
+examples: $(VENV)/has-examples $(VENV)/has-gpu
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q $(ARGS)
