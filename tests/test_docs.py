@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 import asynctrt
-from tests import models
+from examples import toy_models
 from tests.simulation.install import simulate
-from tests.vision.documented import MODELS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,11 +28,7 @@ SNIPPETS = [
 def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
     """A `print(...)  # text` line promises that text."""
     monkeypatch.chdir(tmp_path)
-    Path("model.onnx").write_bytes(models.D)
-    Path("wide.onnx").write_bytes(models.double("n, w"))
-    Path("softmax.onnx").write_bytes(models.SOFTMAX_OVER_ROWS)
-    for name, content in MODELS.items():
-        Path(name).write_bytes(content)
+    toy_models.write(tmp_path)
     printed = []
     names = {"print": lambda *values: printed.append(" ".join(map(str, values)))}
     compiled = compile(code, "snippet", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

@@ -95,7 +95,7 @@ def command(
         memory_limit=arguments.in_bytes(memory_limit),
     )
 
-    with explaining_failure(as_json):
+    with explaining_failure(as_json, takes_cpu=True):
         if plot is not None:
             check_plot(plot)
         if inputs is not None:

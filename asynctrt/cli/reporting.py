@@ -43,15 +43,20 @@ def in_flags(message: str) -> str:
 
 
 @contextmanager
-def explaining_failure(as_json: bool) -> Iterator[None]:
+def explaining_failure(as_json: bool, *, takes_cpu: bool = False) -> Iterator[None]:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("asynctrt")
     logger.addHandler(handler)
     try:
         yield
+    except BrokenPipeError:  # The reader has had enough, and Typer ends quietly.
+        raise
     except (AsyncTRTError, OSError, MemoryError) as error:
-        message = in_flags(str(error) or "there is not enough memory")
+        message = str(error) or "there is not enough memory"
+        message = in_flags(
+            message.replace("device='cpu'", "--device cpu") if takes_cpu else message
+        )
         if as_json:
             show(True, {"error": message, "kind": type(error).__name__}, "")
         print(_printable(f"error: {message}", sys.stderr.encoding), file=sys.stderr)

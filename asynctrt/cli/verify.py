@@ -49,7 +49,7 @@ def command(
     profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
     if math.isnan(tolerance):
         raise typer.BadParameter("--tolerance must be a number")
-    with explaining_failure(as_json):
+    with explaining_failure(as_json, takes_cpu=True):
         options = check_options(
             device=device or "cuda",
             streams=streams,

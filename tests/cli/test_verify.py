@@ -147,3 +147,8 @@ def test_on_a_real_gpu():
     run("build", "matmul.onnx", "-o", "matmul.engine", "--max-batch", 4)
     assert run_json("inspect", "matmul.engine")["graphs"]["enabled"]
     assert run_json("doctor")["passed"]
+
+
+def test_without_a_gpu_it_says_how_to_use_the_cpu(simulated):
+    simulated.device_count = 0
+    assert "or pass --device cpu" in run("verify", "d.onnx", code=1).output
