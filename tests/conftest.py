@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import os
+import signal
 import threading
 
 import pytest
@@ -12,6 +13,10 @@ from asynctrt.cuda.device import get_device
 from tests.simulation.install import simulate
 
 os.environ["ASYNCTRT_CACHE"] = "off"  # A test that wants a cache names a folder of its own.
+
+# A shell's background jobs start with Ctrl-C ignored, and some tests press it.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
