@@ -12,6 +12,7 @@ def draw(path, stack, bars, floor, ceiling):
     colours = [OURS if name.startswith("pool") else OTHERS for name in names]
     labels = [name.replace("pool.infer", "asynctrt") for name in names]
     figure = Figure(figsize=(9.5, 3), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.25)  # A reader's font may be wider than ours.
     figure.suptitle(f"ResNet-50 fp16, one image a request. {stack}", fontsize=10)
     panels = [
         (1, "Requests a second, 256 callers (more is better)", ceiling, "ceiling"),
