@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from asynctrt.backends.tensorrt import library
+from asynctrt.backends.tensorrt import library, overlap
 from asynctrt.cuda import device, driver, fault
 from asynctrt.memory import blocks, fence, kernels, reclaim
 
@@ -73,6 +73,7 @@ def simulate(package="tensorrt"):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv(library.PACKAGE_VARIABLE, raising=False)
         patch.setattr(bindings, "driver", simulated)
+        patch.setattr(overlap, "perf_counter", lambda: simulated.clock)  # Or batches would vary.
         for name in library.PACKAGES:
             patch.setitem(sys.modules, name, tensorrt if name == package else None)
         patch.setattr(tensorrt, "__version__", VERSIONS.get(package))
