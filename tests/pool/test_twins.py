@@ -9,6 +9,7 @@ import pytest
 import asynctrt
 from asynctrt import DeviceError, OverloadedError
 from asynctrt.memory import reclaim
+from asynctrt.pool import staging
 from tests import models
 from tests.foreign import latch, on_gpu
 from tests.models import rows
@@ -90,19 +91,16 @@ async def test_a_small_batch_waits_a_moment_to_match_those_running(
 
 @pytest.mark.parametrize("requests", [8, 12])
 async def test_a_large_batch_is_staged_in_slices_and_under_a_backlog_the_next_in_a_thread(
-    open_stepped, backend, requests
+    open_stepped, backend, requests, monkeypatch
 ):
-    given, stagers, turns = [rows(value, 1, 1 << 18) for value in range(requests)], [], 0
+    given, stagers, slices = [rows(value, 1, 1 << 18) for value in range(requests)], [], []
+    gather = staging.gather
+    monkeypatch.setattr(staging, "gather", lambda *a: (slices.append(a[2]), gather(*a)))
     backend.on_stage = lambda: stagers.append(threading.current_thread())
     backend.finish_everything()
     async with open_stepped(streams=2) as pool:
-        requests = [pool.submit(x) for x in given]
-        while not backend.launches:
-            turns += bool(stagers)
-            await anyio.lowlevel.checkpoint()
-    for request, x in zip(requests, given, strict=True):
-        assert_doubled(await request.result(), x)
-    assert turns
+        await assert_all_doubled(pool, given)
+    assert slices.count(2) >= 2  # In rows. A thread takes all four at once.
     on_the_loop = [stager is threading.current_thread() for stager in stagers[:2]]
     assert on_the_loop == [True, len(given) == 8]
 

@@ -1,6 +1,7 @@
 """Failures of the driver and of TensorRT. The `simulated` fixture checks for leaks afterwards."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
 from contextlib import suppress
@@ -10,8 +11,9 @@ import pytest
 
 from asynctrt import AsyncTRTError, DeviceError, ModelError, PoolClosedError, open_pool
 from asynctrt.cuda.device import get_device
+from asynctrt.memory import reclaim
 from tests import models
-from tests.foreign import on_gpu, values
+from tests.foreign import off_the_loop, on_gpu, values
 from tests.models import TRIPLE, D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
 from tests.simulation.driver import Memory
@@ -94,6 +96,9 @@ async def test_any_one_call_may_fail_around_a_swap(simulated, sticky):
             outcomes["raised"] += 1
         if sticky:
             forget_the_fault(simulated)
+            if simulated.live:  # The error that broke the pool may hold a dead slot in a cycle.
+                gc.collect()
+                off_the_loop(reclaim.flush)
         assert (simulated.live, simulated.violations) == ({}, []), (number, name)
     assert outcomes["raised"] > 20
     assert sticky or outcomes[0] > 10

@@ -125,6 +125,9 @@ def test_ctrl_c_stops_a_build_and_keeps_the_old_file(
     (tmp_path / "old").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt):
         build(D, tmp_path / "old")
+    for thread in threading.enumerate():  # Ctrl-C may have come while it was being started.
+        if "asynctrt-build" in thread.name:
+            thread.join()
     assert (steps, [path.read_bytes() for path in tmp_path.iterdir()]) == ([1], [b"old"])
 
 
