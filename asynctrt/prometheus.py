@@ -152,7 +152,7 @@ def _histogram(name: str, text: str, values: Mapping[str, tuple[_Buckets, float]
 def _sizes(statistics: Statistics) -> tuple[_Buckets, float]:
     sizes = statistics.batch_sizes.items()
     buckets = [(most, sum(n for rows, n in sizes if rows <= most)) for most in _BATCH_SIZES]
-    return buckets, sum(rows * n for rows, n in sizes)
+    return buckets, statistics.rows
 
 
 def _label(name: object) -> str:

@@ -46,6 +46,11 @@ class Replicas:
 
     def close(self) -> None:
         self.slots, self.twins = [], {}
-        with ExitStack() as stack:
-            for backend in self._backends:
-                stack.callback(backend.close)
+        close_all(self._backends)
+
+
+def close_all(backends: Sequence[Backend]) -> None:
+    """Each is closed, even if another fails to be."""
+    with ExitStack() as stack:
+        for backend in backends:
+            stack.callback(backend.close)

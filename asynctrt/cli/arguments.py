@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from asynctrt.errors import InputError
-from asynctrt.pool.options import check_device, check_range, check_size
+from asynctrt.pool.options import check_device, check_range, check_size, in_bytes
 from asynctrt.spec import Shape
 
 
@@ -37,10 +37,6 @@ def _shapes_option(end: str, text: str) -> Any:
 def _size_option(text: str) -> Any:
     check = _usage(lambda size: check_size("it", in_bytes(size)))
     return typer.Option(help=f"{text}, such as 2GiB.", callback=check)
-
-
-def in_bytes(size: str | None) -> str | None:
-    return f"{size}B" if size and size.isdigit() else size
 
 
 Model = Annotated[Path, typer.Argument(help="An ONNX model or an engine.", show_default=False)]

@@ -20,6 +20,7 @@ from asynctrt.cli.measuring.target import Target, prepared
 from asynctrt.cli.reporting import FAILED, explaining_failure, show
 from asynctrt.cli.samples import read_inputs
 from asynctrt.errors import InputError
+from asynctrt.pool.options import in_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def command(
         precision=precision,
         plugins=plugins or [],
         allow_engine_code=allow_engine_code,
-        memory_limit=arguments.in_bytes(memory_limit),
+        memory_limit=in_bytes(memory_limit),
     )
 
     with explaining_failure(as_json, takes_cpu=True):

@@ -10,6 +10,7 @@ from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.building import build
 from asynctrt.cli import arguments
 from asynctrt.cli.reporting import explaining_failure, show
+from asynctrt.pool.options import in_bytes
 from asynctrt.spec import format_size
 
 
@@ -39,7 +40,7 @@ def command(
             profiles=profiles,
             precision=precision,
             refittable=refittable,
-            workspace=arguments.in_bytes(workspace),
+            workspace=in_bytes(workspace),
             plugins=plugins or (),
         )
         seconds, library = time.monotonic() - start, str(load_library())

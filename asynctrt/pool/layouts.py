@@ -44,7 +44,7 @@ class Layouts:
             shapes, cut = self._bucketing.round_up(shapes)
         whole = not self._batching or any(shape[:1] == (0,) for shape in shapes)
         for spec, shape in zip(self._specs, shapes, strict=True):
-            if len(shape) != len(spec.shape) or not _fits(spec, shape, 0 if whole else 1):
+            if len(shape) != len(spec.shape) or not fits(spec, shape, 0 if whole else 1):
                 raise InputError(
                     f"input {spec.name!r}: shape {shape} is outside "
                     f"{format_range(spec.min_shape, spec.max_shape)}; {self._advice(spec, shape)}"
@@ -81,7 +81,7 @@ class Layouts:
             return "for a single item, add the batch axis with array[None]"
         if len(shape) != rank:
             return f"the model takes {rank} axes"
-        if not _fits(spec, shape, 1):
+        if not fits(spec, shape, 1):
             wider = FREE in spec.shape[1:]
             return "resize it, or open with wider shapes=" if wider else "resize it"
         if shape[0] == 0:
@@ -100,6 +100,6 @@ def tied_axes(specs: Sequence[InputSpec]) -> list[list[tuple[int, int]]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _fits(spec: InputSpec, shape: Shape, first_axis: int) -> bool:
+def fits(spec: InputSpec, shape: Shape, first_axis: int) -> bool:
     axes = range(first_axis, len(shape))
     return all(spec.min_shape[axis] <= shape[axis] <= spec.max_shape[axis] for axis in axes)

@@ -59,8 +59,7 @@ def check_options(
         plugins=_check_plugins(plugins),
         allow_engine_code=check_flag("allow_engine_code", allow_engine_code),
         cache=check_cache(cache),
-        cache_limit=check_size(CACHE_LIMIT_VARIABLE, f"{limit}B" if limit.isdigit() else limit)
-        or 0,
+        cache_limit=check_size(CACHE_LIMIT_VARIABLE, in_bytes(limit)) or 0,
     )
 
 
@@ -103,6 +102,11 @@ def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def in_bytes(size: str | None) -> str | None:
+    """In a variable or a flag, bare digits are bytes."""
+    return f"{size}B" if size and size.isdigit() else size
 
 
 def check_size(name: str, value: Any) -> int | None:

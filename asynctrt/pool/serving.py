@@ -1,13 +1,13 @@
 """Loading a model until it is ready to serve, and freeing it. Both block."""
 
 import dataclasses
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from asynctrt.backends.choice import load_backend
 from asynctrt.backends.options import Options
 from asynctrt.backends.protocol import Backend
-from asynctrt.backends.replicas import Replicas
+from asynctrt.backends.replicas import Replicas, close_all
 from asynctrt.backends.source import Model
 from asynctrt.memory import reclaim
 from asynctrt.pool.bucketing import Bucketing
@@ -44,7 +44,7 @@ class Loader:
             batching = decide_batching(backend, self._batching)
         except BaseException as error:
             clear_frames(error)
-            _close(backends)
+            close_all(backends)
             reclaim.flush()
             raise
         self._backends.append(backend)
@@ -63,13 +63,7 @@ class Loader:
                 self._backends.remove(backend)
                 mine.append(backend)
         try:
-            _close(mine)
+            close_all(mine)
         finally:
             if any(backend.gpu is not None for backend in mine):
                 reclaim.flush()
-
-
-def _close(backends: list[Backend]) -> None:
-    with ExitStack() as stack:
-        for backend in backends:
-            stack.callback(backend.close)

@@ -8,6 +8,7 @@ import numpy as np
 
 from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import DType
+from asynctrt.pool.layouts import fits
 from asynctrt.spec import InputSpec, Shape, format_range
 from asynctrt.vision.arguments import Size, as_size, one_of, real_array
 
@@ -82,7 +83,7 @@ def choose_style(
                 raise InputError(f"size must be even for channels='yuv420', not {size}")
             size = size[0] // 2, size[1] // 2
     shape, (width, height), channels_last = _arrange(spec, planes * frames, layout, size)
-    if not _fits(spec, shape):
+    if not fits(spec, shape, 1):
         raise InputError(f"size= gives it shape {shape}, which is outside {_range(spec)}")
     return _shared_style(
         shape,
@@ -129,11 +130,6 @@ def _arrange(
     height, width = tuned[1:3] if last else tuned[2:]
     width, height = size = as_size("its size", size or (width, height))
     return (1, height, width, depth) if last else (1, depth, height, width), size, last
-
-
-def _fits(spec: InputSpec, shape: Shape) -> bool:
-    axes = zip(spec.min_shape[1:], shape[1:], spec.max_shape[1:], strict=True)
-    return all(low <= length <= high for low, length, high in axes)
 
 
 def _range(spec: InputSpec) -> str:
