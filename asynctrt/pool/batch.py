@@ -1,6 +1,6 @@
 """One batch in one slot, and which way its rows go in and out. The copies may run on any thread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from math import prod
 from time import monotonic
@@ -97,16 +97,16 @@ class Batch:
     def padded_size(self) -> int:
         return self.shapes[0][0] if self.shapes[0] else 1
 
-    def count_slices(self) -> int:
-        """In how many turns of the loop to stage it, or 0 if that is work for a thread."""
+    def count_stagers(self) -> int:
+        """Among how many threads to share its staging, or 0 if that is quick."""
         if self._by_part and any(job.produced and not job.in_place for job in self.jobs):
-            return 0
-        if sum(map(prod, self.shapes)) <= staging.SURELY_QUICK or type(self._route) is Uploads:
             return 1
-        cost = staging.copy_cost(chain.from_iterable(self._sources))
-        if cost > staging.LARGE_STAGING:
+        if sum(map(prod, self.shapes)) <= staging.SURELY_QUICK or type(self._route) is Uploads:
             return 0
-        return 1 if self._by_part else min(cost // staging.SLICE + 1, len(self.parts))
+        cost = staging.copy_cost(chain.from_iterable(self._sources))
+        if cost <= staging.LARGE_STAGING:
+            return 0
+        return 1 if self._by_part else min(cost // staging.SHARE + 1, staging.MOST_SHARES)
 
     def stage(self) -> None:
         sources, buffers = self._sources, self.slot.stage(self.shapes)
@@ -120,9 +120,9 @@ class Batch:
         else:
             staging.gather(buffers, sources, self.rows)
 
-    def stage_in_slices(self, count: int) -> Iterator[bool]:
+    def stage_in_shares(self, count: int) -> list[Callable[[], None]]:
         sources, self._sources = self._sources, []
-        yield from staging.gather_in_slices(self.slot.stage(self.shapes), sources, count)
+        return list(staging.in_shares(self.slot.stage(self.shapes), sources, self.rows, count))
 
     def launch_is_quick(self) -> bool:
         return self.slot.launch_is_quick(self._route)

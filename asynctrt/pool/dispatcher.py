@@ -29,6 +29,7 @@ from asynctrt.pool.recovery import for_caller
 from asynctrt.pool.relay import Relay, Then
 from asynctrt.pool.serving import Served
 from asynctrt.pool.slots import Slots
+from asynctrt.pool.staging import MOST_SHARES
 from asynctrt.pool.threads import Threads
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
@@ -52,7 +53,8 @@ class Dispatcher:
         self.thread = get_ident()
         self.ledger = Ledger()
         self.slots = Slots(served, watchdog)
-        self.workers = Threads(len(self.slots.free), "asynctrt-slot", patience=watchdog)
+        workers = max(len(self.slots.free), MOST_SHARES)
+        self.workers = Threads(workers, "asynctrt-slot", patience=watchdog)
         self.background = Threads(_BACKGROUND_THREADS, "asynctrt-convert", patience=watchdog)
         self._max_queue = max_queue
         self._queue = self.ledger.queue
@@ -183,7 +185,7 @@ class Dispatcher:
     def in_background(self, work: Callable[[], Any], then: Then) -> None:
         """Run `work` in a thread that closing waits for. An error from `then` breaks the pool."""
         if not self._stopped:
-            self._offload(self.background, work, then)
+            self._offload(self.background, [work], then)
 
     def pause(self, then: Callable[[], None], *, until_idle: bool) -> None:
         """Start no request until `resume`.
@@ -289,13 +291,8 @@ class Dispatcher:
         if ended is None and self._watchdog.next_deadline() <= monotonic():
             self._watchdog.look(monotonic())
         self.ledger.expire()
-        # One copy a step, so that other tasks run between them. If a stream stands idle for want
-        # of the loop's time, the relay gives the next batch to a thread.
-        if self.relay.staging:
-            if slots.is_starved(self._queue.rows):
-                self._start_next()
-            self.relay.stage_more()
-        elif self._queue.count and self._held_until() <= monotonic():
+        # One batch a step, so that other tasks run between the copies.
+        if self._queue.count and self._held_until() <= monotonic():
             self._start_next()
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
@@ -322,7 +319,7 @@ class Dispatcher:
         look = self._watcher.next_look(alone=len(slots.busy) == 1)
         start = math.inf if self._next_slot() is None else self._held_until()
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
-        if when <= now or self.relay.staging:
+        if when <= now:
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
@@ -360,16 +357,11 @@ class Dispatcher:
         has_graph = batch.shapes in self.slots.served.backend.graph_shapes
         self.relay.meter.started(batch.size, batch.padded_size, has_graph, batch.started)
 
-    def _offload(self, threads: Threads, work: Callable[[], Any], then: Then) -> None:
-        def run() -> None:
-            result, failure = None, None
-            try:
-                result = work()
-            except Exception as error:
-                failure = error
-            self.loop.call_from_thread(partial(self._guard, self._back, then, result, failure))
+    def _offload(self, threads: Threads, works: Sequence[Callable[[], Any]], then: Then) -> None:
+        def come_back(result: object, error: Exception | None) -> None:
+            self.loop.call_from_thread(partial(self._guard, self._back, then, result, error))
 
-        threads.start(run)
+        threads.start_all(works, come_back)
 
     def _back(self, then: Then, result: object, error: Exception | None) -> None:
         then(result, error)

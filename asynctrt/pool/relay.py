@@ -8,7 +8,7 @@ back as a callback.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 from time import monotonic
@@ -27,7 +27,7 @@ from asynctrt.pool.watching import Watcher
 logger = logging.getLogger(__name__)
 
 Then: TypeAlias = Callable[[Any, Exception | None], None]
-Offload: TypeAlias = Callable[[Callable[[], Any], Then], None]
+Offload: TypeAlias = Callable[[Sequence[Callable[[], Any]], Then], None]
 
 
 class Relay:
@@ -41,7 +41,6 @@ class Relay:
     ) -> None:
         self.meter = Meter()
         self.recovering: dict[Batch, str] = {}  # With what went wrong.
-        self.staging: tuple[Batch, Iterator[bool]] | None = None  # A slice at each step.
         self._ledger = ledger
         self._slots = slots
         self._watcher = watcher
@@ -52,9 +51,6 @@ class Relay:
     def stop(self) -> None:
         self._stopped = True
         self.recovering.clear()
-        if staging := self.staging:
-            self.staging = None
-            self._staged(staging[0], None, None)
         if self._tracer:
             self._tracer.end_all()
 
@@ -63,24 +59,14 @@ class Relay:
             self._tracer.begin(batch, "copy in", batch.size)
         for job in batch.jobs:
             job.readers += 1
-        slices = batch.count_slices()
-        if slices > 1 and not self.staging:
-            self.staging = (batch, batch.stage_in_slices(slices))
-            self.stage_more()
-        else:
-            self._perform(batch.stage, self._staged, batch, quick=slices == 1)
-
-    def stage_more(self) -> None:
-        if self.staging is None:
-            return
-        (batch, slices), error = self.staging, None
+        stagers = batch.count_stagers()
+        if stagers <= 1:
+            return self._perform(batch.stage, self._staged, batch, quick=not stagers)
         try:
-            if next(slices, False):
-                return
-        except Exception as failure:
-            error = failure
-        self.staging = None
-        self._staged(batch, None, error)
+            shares = batch.stage_in_shares(stagers)
+        except Exception as error:
+            return self._staged(batch, None, error)
+        return self._offload(shares, partial(self._staged, batch))
 
     def collect(self, batch: Batch) -> None:
         batch.ended = monotonic()
@@ -99,7 +85,7 @@ class Relay:
     ) -> None:
         """Do `work` here if it is quick, or else in a thread. Pass `then` its error, if any."""
         if not quick:
-            return self._offload(work, partial(then, batch))
+            return self._offload([work], partial(then, batch))
         try:
             work()
         except Exception as error:
@@ -145,7 +131,7 @@ class Relay:
         clear_frames(error)
         self.recovering[batch] = reason = f"a batch failed: {error}"
         logger.log(logging.INFO if isinstance(error, InputError) else logging.WARNING, "%s", reason)
-        self._offload(partial(recover, batch, error), partial(self._recovered, batch))
+        self._offload([partial(recover, batch, error)], partial(self._recovered, batch))
 
     def _recovered(
         self, batch: Batch, errors: list[Exception | None], lost: Exception | None

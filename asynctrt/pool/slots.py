@@ -12,8 +12,6 @@ from asynctrt.pool.watchdog import Watchdog
 from asynctrt.scheduling.portions import LONGEST_HOLD, portion, should_hold
 from asynctrt.scheduling.queue import BatchQueue, Part
 
-_LONG_BACKLOG = 1.5  # In full batches for each stream, running ones included.
-
 
 class Slots:
     def __init__(self, served: Served, watchdog: float) -> None:
@@ -59,16 +57,6 @@ class Slots:
 
     def has_idle_stream(self) -> bool:
         return any(map(self._is_idle, self.free))
-
-    def is_starved(self, waiting: int) -> bool:
-        """Whether a stream stands idle before a long backlog.
-
-        With a short one, batches that are staged side by side would also run and end side by side,
-        and leave the GPU nothing to do meanwhile.
-        """
-        backlog = _LONG_BACKLOG * len(self.served.backend.slots) * self.full
-        is_long = waiting >= self.full and waiting + self._running_rows >= backlog
-        return is_long and self.has_idle_stream()
 
     def held_until(self, waiting: int) -> float:
         """Until when these rows should wait for more, although a stream may be idle."""

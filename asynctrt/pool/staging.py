@@ -1,6 +1,7 @@
 """Copying a batch's inputs into a slot's buffers. `sources` has each part's rows of each input."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,14 +13,15 @@ from asynctrt.spec import Array
 
 Sources: TypeAlias = Sequence[Sequence[Any]]
 
-# Copies beyond these sizes, about a millisecond's work, go to a thread. Smaller ones are
-# faster on the loop. Fresh memory costs more to fill than a slot's, because it faults.
-LARGE_STAGING = 8 << 20
+# A copy up to this size, a quarter of a millisecond's work, is over before a thread would be back.
+LARGE_STAGING = 3 << 19
+# A millisecond's work, since fresh memory faults.
 LARGE_ALLOCATION = 2 << 20
-SLICE = 3 << 19  # The loop stages this much, a fifth of a millisecond's work, at a turn.
+SHARE = 1 << 20  # About the least that is worth waking a further thread for.
+MOST_SHARES = 4
 # Roughly how much slower numpy copies a strided array than a contiguous one.
 _STRIDED_COST = 8
-SURELY_QUICK = SLICE // _STRIDED_COST // 8  # In elements of the widest dtype.
+SURELY_QUICK = LARGE_STAGING // _STRIDED_COST // 8  # In elements of the widest dtype.
 _SHORT_ROW = 2048  # In bytes. For such rows, the calls cost more than a second copy.
 
 
@@ -41,16 +43,31 @@ def gather(buffers: Sequence[Array], sources: Sources, rows: int | None) -> None
             np.concatenate([arrays[index] for arrays in sources], out=filled, casting="no")
 
 
-def gather_in_slices(buffers: Sequence[Array], sources: Sources, count: int) -> Iterator[bool]:
-    """Yields True between slices."""
-    step, row = -(-len(sources) // count), 0
+def in_shares(
+    buffers: Sequence[Array], sources: Sources, rows: int | None, count: int
+) -> Iterator[Callable[[], None]]:
+    """The work of `gather`, in at most `count` pieces that may be done side by side."""
+    step, ways, row = -(-len(sources) // count), count // len(sources), 0
     for first in range(0, len(sources), step):
-        if first:
-            yield True
-        some = sources[first : first + step]
-        rows = sum([len(arrays[0]) for arrays in some])
-        gather([buffer[row:] for buffer in buffers], some, rows)
-        row += rows
+        some, targets = sources[first : first + step], buffers
+        if rows is not None:
+            span = slice(row, row := row + sum([len(arrays[0]) for arrays in some]))
+            targets = [buffer[span] for buffer in buffers]
+        if ways > 1:
+            yield from (partial(_copy_share, targets, some[0], way, ways) for way in range(ways))
+        else:
+            yield partial(gather, targets, some, None)
+
+
+def _copy_share(targets: Sequence[Array], arrays: Sequence[Array], way: int, ways: int) -> None:
+    for target, array in zip(targets, arrays, strict=True):
+        axis = next((axis for axis, length in enumerate(array.shape) if length >= ways), None)
+        if axis is not None:
+            start, stop = (array.shape[axis] * edge // ways for edge in (way, way + 1))
+            share = (*[slice(None)] * axis, slice(start, stop))
+            target[share] = array[share]
+        elif not way:
+            target[...] = array
 
 
 def gather_by_part(

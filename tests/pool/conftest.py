@@ -47,5 +47,16 @@ async def backend(monkeypatch):
 
 
 @pytest.fixture
+def held_copy(monkeypatch):
+    """Two events: a thread has begun to stage one large request, and it may go on."""
+    copying, proceed = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        "asynctrt.pool.staging._copy_share", lambda *_: (copying.set(), proceed.wait())
+    )
+    yield copying, proceed
+    proceed.set()
+
+
+@pytest.fixture
 def open_stepped(backend):
     return functools.partial(asynctrt.open_pool, b"", streams=1, max_batch=4, batching=True)

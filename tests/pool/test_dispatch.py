@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import threading
 import weakref
 from contextlib import suppress
 
@@ -207,9 +206,8 @@ async def test_consumed_comes_after_the_last_row_is_read_and_before_the_answer(
         assert_doubled(await request.result(), rows(1, 6))
 
 
-async def test_consumed_waits_for_a_copy_that_is_under_way(open_stepped, backend):
-    copying, proceed = threading.Event(), threading.Event()
-    backend.on_stage = lambda: (copying.set(), proceed.wait())
+async def test_consumed_waits_for_a_copy_that_is_under_way(open_stepped, backend, held_copy):
+    copying, proceed = held_copy
     async with open_stepped() as pool:
         request = pool.submit(np.zeros((1, 1 << 22), np.float32))
         await anyio.to_thread.run_sync(copying.wait)

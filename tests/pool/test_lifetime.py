@@ -154,9 +154,10 @@ async def test_cancelling_the_drain_fails_the_rest_and_still_closes(open_stepped
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_native_cancellation_cannot_free_a_slot_that_is_in_use(open_stepped, backend):
-    copying, proceed = threading.Event(), threading.Event()
-    backend.on_stage = lambda: (copying.set(), proceed.wait())
+async def test_native_cancellation_cannot_free_a_slot_that_is_in_use(
+    open_stepped, backend, held_copy
+):
+    copying, proceed = held_copy
 
     async def use():
         async with open_stepped() as pool:

@@ -1,7 +1,5 @@
 """A second batch queued on a stream, and how many rows a batch takes."""
 
-import threading
-
 import anyio
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ import pytest
 import asynctrt
 from asynctrt import DeviceError, OverloadedError
 from asynctrt.memory import reclaim
-from asynctrt.pool import staging
 from tests import models
 from tests.foreign import latch, on_gpu
 from tests.models import rows
@@ -87,37 +84,6 @@ async def test_a_small_batch_waits_a_moment_to_match_those_running(
         await backend.launched(3)
         backend.finish_everything()
     assert [len(batch) for batch in backend.batches] == [8, 8, 8 if more_come else 1]
-
-
-@pytest.mark.parametrize("requests", [8, 12])
-async def test_a_large_batch_is_staged_in_slices_and_under_a_backlog_the_next_in_a_thread(
-    open_stepped, backend, requests, monkeypatch
-):
-    given, stagers, slices = [rows(value, 1, 1 << 18) for value in range(requests)], [], []
-    gather = staging.gather
-    monkeypatch.setattr(staging, "gather", lambda *a: (slices.append(a[2]), gather(*a)))
-    backend.on_stage = lambda: stagers.append(threading.current_thread())
-    backend.finish_everything()
-    async with open_stepped(streams=2) as pool:
-        await assert_all_doubled(pool, given)
-    assert slices.count(2) >= 2  # In rows. A thread takes all four at once.
-    on_the_loop = [stager is threading.current_thread() for stager in stagers[:2]]
-    assert on_the_loop == [True, len(given) == 8]
-
-
-async def test_closing_between_slices_lets_go_of_the_inputs(open_stepped, backend):
-    async def leave():
-        async with open_stepped() as pool:
-            backend.on_stage = scope.cancel
-            requests.extend(pool.submit(rows(value, 1, 1 << 19)) for value in range(4))
-            await anyio.sleep_forever()
-
-    requests = []
-    with anyio.CancelScope() as scope:
-        await leave()
-    for request in requests:
-        await request.consumed()
-        assert repr(request) == "<Request PoolClosedError>"
 
 
 @ON_A_GPU
