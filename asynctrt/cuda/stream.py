@@ -56,7 +56,8 @@ class Event:
         (status,) = api().cuEventQuery(self.handle)
         if status == _NOT_READY:
             return False
-        check("cuEventQuery", status)
+        if status:
+            check("cuEventQuery", status)
         return True
 
     def synchronize(self) -> None:

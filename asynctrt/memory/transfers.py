@@ -41,8 +41,7 @@ class LockingStream:
         return bool(self._locked or self._fences)
 
     def lock(self, *buffers: Buffer) -> None:
-        for buffer in buffers:
-            self._locked.append(buffer.block)
+        self._locked += [buffer.block for buffer in buffers]
 
     def use(self, buffer: Buffer) -> None:
         """Lock a buffer, and order what comes next after other streams' work on it."""
@@ -58,18 +57,20 @@ class LockingStream:
         """Stream-ordered device memory, which is cheap to get and to free."""
         return Buffer.allocated(self._allocate, size)
 
-    def copy(self, target: Buffer, source: Buffer) -> None:
-        """A copy to or from pageable memory has ended when this returns."""
-        if target.size != source.size:
-            raise InputError(f"cannot copy {source.size} bytes into {target.size}")
-        if not source.size:
+    def copy(self, target: Buffer, source: Buffer, size: int | None = None) -> None:
+        """All, or the first `size` bytes. A copy of pageable memory has ended when this returns."""
+        if size is None and target.size == source.size:
+            size = source.size
+        elif size is None or size > target.size or size > source.size:
+            raise InputError(f"cannot copy {size or source.size} bytes into {target.size}")
+        if not size:
             return
         to, origin = target.block, source.block
         on_host = (to.device is None, origin.device is None)
         if on_host not in _COPIES:
             raise InputError("a copy between host buffers needs no stream")
         self._locked += (to, origin)
-        call(_COPIES[on_host], target.address, source.address, source.size, self.stream.handle)
+        call(_COPIES[on_host], target.address, source.address, size, self.stream.handle)
         if on_host != (to.pinned, origin.pinned):
             self.synchronize()
 

@@ -17,12 +17,14 @@ from asynctrt.pool.loop import Loop
 
 # Condition.wait is only as exact as the system's tick, which is 16 ms on Windows.
 _TICK = 0.02
-_NAP = 200e-6
+# A core that idles for longer than a nap sleeps deeply, and wakes late with cold caches.
+_NAP = 175e-6
 _LONGEST = 3600.0
 
 
 class Alarm(Protocol):
-    def set(self, delay: float) -> None: ...
+    def set(self, delay: float, napping: bool = False) -> None:
+        """With `napping`, the loop's core is kept out of deep sleep meanwhile, where it can be."""
 
     def close(self) -> None: ...
 
@@ -43,23 +45,33 @@ class TimerfdAlarm:
         self._libc = ctypes.PyDLL(None, use_errno=True)
         self._ring = ring
         self._setting = (ctypes.c_long * 4)()  # An itimerspec: the interval, then the delay.
+        self._naps = 0  # How many more times it is to expire before it rings.
         flags = os.O_NONBLOCK | os.O_CLOEXEC
         self._fd = _check(self._libc.timerfd_create(time.CLOCK_MONOTONIC, flags))
         self._unwatch = loop.watch_readable(self._fd, self._expired)
 
-    def set(self, delay: float) -> None:
+    def set(self, delay: float, napping: bool = False) -> None:
         nanoseconds = max(int(min(delay, _LONGEST) * 1e9), 1)  # Zero would disarm it.
-        self._setting[2], self._setting[3] = divmod(nanoseconds, 10**9)
-        _check(self._libc.timerfd_settime(self._fd, 0, self._setting, None))
+        self._naps = int(delay / _NAP) + 1 if napping and delay < 1 else 1
+        setting = self._setting
+        setting[2], setting[3] = divmod(nanoseconds // self._naps, 10**9)
+        setting[1] = setting[3] if self._naps > 1 else 0
+        _check(self._libc.timerfd_settime(self._fd, 0, setting, None))
 
     def close(self) -> None:
         self._unwatch()
         os.close(self._fd)
 
     def _expired(self) -> None:
-        with suppress(BlockingIOError):  # It was set again since it expired.
-            os.read(self._fd, 8)
-        self._ring()
+        try:
+            self._naps -= int.from_bytes(os.read(self._fd, 8), sys.byteorder)
+        except BlockingIOError:  # It was set again since it expired.
+            return
+        if self._naps <= 0:
+            if self._setting[1]:
+                self._setting[1] = self._setting[3] = 0
+                _check(self._libc.timerfd_settime(self._fd, 0, self._setting, None))
+            self._ring()
 
 
 class ThreadAlarm:
@@ -70,7 +82,7 @@ class ThreadAlarm:
         self._setting: list[float] | None = []  # A new list for each setting; None once closed.
         threading.Thread(target=self._run, name="asynctrt-alarm", daemon=True).start()
 
-    def set(self, delay: float) -> None:
+    def set(self, delay: float, napping: bool = False) -> None:
         self._setting = [time.monotonic() + min(delay, _LONGEST)]
         self._changed.set()
 

@@ -105,7 +105,7 @@ class Uploads:
             size = port.device.size
             if self._rows is not None and port.shape[:1] == (self._launched,):
                 size = size // self._launched * self._rows
-            work.copy(port.host.view(0, size), port.device.view(0, size))
+            work.copy(port.host, port.device, size)
 
 
 def _merged(spots: Sequence[Spot]) -> list[Spot]:

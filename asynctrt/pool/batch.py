@@ -12,7 +12,7 @@ from asynctrt.backends import protocol
 from asynctrt.backends.protocol import Slot
 from asynctrt.pool import splitting, staging
 from asynctrt.pool.arena import Uploads
-from asynctrt.pool.job import Job
+from asynctrt.pool.job import Job, finish_reading
 from asynctrt.pool.produced import Source
 from asynctrt.pool.routing import Route, check_rows
 from asynctrt.scheduling.padding import Padding
@@ -22,12 +22,12 @@ from asynctrt.spec import Array
 
 class Batch:
     __slots__ = (
-        "_by_part",
         "_names",
         "_padding",
         "_route",
         "_selective",
         "_sources",
+        "by_part",
         "ended",
         "entire",
         "in_place",
@@ -59,7 +59,7 @@ class Batch:
         self._padding = padding
         self._names = output_names
         self._sources: list[Sequence[Any]] = []  # Each part's rows of each input.
-        self._by_part = self._selective = routed = False
+        self.by_part = self._selective = routed = False
         rows = 0
         for job, start, stop in parts:
             self.jobs.append(job)
@@ -69,10 +69,10 @@ class Batch:
             else:
                 self._sources.append(self._cut(job, start, stop))
             if job.in_place:
-                self._by_part = routed = True
+                self.by_part = routed = True
                 self.in_place.append(job)
             elif job.cut is not None or job.produced:
-                self._by_part = True
+                self.by_part = True
             if job.selection is not None:
                 self._selective = True
                 routed = routed or job.selection.routed
@@ -83,7 +83,7 @@ class Batch:
         if routed:
             launched = None if self._is_one_request() else self.shapes[0][0]
             self._route = Route(parts, self._sources, launched, output_names)
-        elif job.spots and self.entire and not (self._by_part or sources):
+        elif job.spots and self.entire and not (self.by_part or sources):
             spots = [job.spots for job in self.jobs]
             if all(spots):
                 self._route = Uploads(spots, self.rows, self.padded_size)
@@ -99,14 +99,14 @@ class Batch:
 
     def count_stagers(self) -> int:
         """Among how many threads to share its staging, or 0 if that is quick."""
-        if self._by_part and any(job.produced and not job.in_place for job in self.jobs):
+        if self.by_part and any(job.produced and not job.in_place for job in self.jobs):
             return 1
         if sum(map(prod, self.shapes)) <= staging.SURELY_QUICK or type(self._route) is Uploads:
             return 0
         cost = staging.copy_cost(chain.from_iterable(self._sources))
         if cost <= staging.LARGE_STAGING:
             return 0
-        return 1 if self._by_part else min(cost // staging.SHARE + 1, staging.MOST_SHARES)
+        return 1 if self.by_part else min(cost // staging.SHARE + 1, staging.MOST_SHARES)
 
     def stage(self) -> None:
         sources, buffers = self._sources, self.slot.stage(self.shapes)
@@ -114,7 +114,7 @@ class Batch:
             return
         if not self.in_place:
             self._sources = []
-        if self._by_part:
+        if self.by_part:
             spans = None if self.rows is None else self._spans()
             staging.gather_by_part(buffers, sources, self.jobs, spans)
         else:
@@ -135,8 +135,7 @@ class Batch:
         jobs, self.in_place = self.in_place, []
         self._sources = []
         self._route = None
-        for job in jobs:
-            job.finish_reading()
+        finish_reading(jobs)
 
     def split(self, outputs: Sequence[Array]) -> None:
         """Give each job a copy of its rows. A ModelError means that there are no such rows."""
@@ -145,6 +144,8 @@ class Batch:
             return splitting.give_all(self.jobs[0], named)
         check_rows(self._names, [output.shape for output in outputs], self.shapes[0][0])
         if self.entire and self.rows == len(self.jobs) and not self._selective:
+            if self.by_part:
+                return splitting.give_one_trimmed_row_each(self.jobs, named)
             return splitting.give_one_row_each(self.jobs, named)
         return splitting.give_by_part(self.parts, self._spans(), named)
 

@@ -21,7 +21,7 @@ from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClo
 from asynctrt.pool.alarm import make_alarm
 from asynctrt.pool.batch import Batch
 from asynctrt.pool.health import Health
-from asynctrt.pool.job import Job
+from asynctrt.pool.job import Job, finish_reading
 from asynctrt.pool.ledger import Ledger
 from asynctrt.pool.loop import Loop, wait_until, wake_all
 from asynctrt.pool.produced import Source
@@ -178,7 +178,7 @@ class Dispatcher:
             job.sources = sources
             self.ledger.converting.remove(job)
             self._queue.add(job)
-        job.finish_reading()
+        finish_reading([job])
 
     # Changing the model
 
@@ -316,14 +316,17 @@ class Dispatcher:
         slots, now = self.slots, monotonic()
         if self._watchdog.stuck:
             wake_all(self.ledger.emptied)
-        look = self._watcher.next_look(alone=len(slots.busy) == 1)
+        if self._step_is_due:
+            return
+        alone = len(slots.busy) == 1
+        look = self._watcher.next_look(alone=alone)
         start = math.inf if self._next_slot() is None else self._held_until()
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
         if when <= now:
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
-            self._alarm.set(when - now)
+            self._alarm.set(when - now, napping=alone and self._watcher.is_short())
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()

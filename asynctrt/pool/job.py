@@ -1,6 +1,6 @@
 """The pool's record of one checked request. It is touched only on the event loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from asynctrt.memory.pins import Lease, Pin
@@ -71,38 +71,48 @@ class Job(Ticket):
     def consumed(self) -> bool:
         return not self.readers and (self.ended or self.taken == self.rows)
 
-    def end(self, error: BaseException | None) -> None:
-        self.ended = True
-        if error is not None:
-            self.error = error
-            self.outputs = {}
-            self.readers += 1
-            self.finish_reading()
-        else:
-            if self.cut is not None:
-                self.outputs = self.cut.trim(self.outputs)
-            if self.selection is not None:
-                self.outputs = self.selection.present(self.outputs)
-        if self.caller is not None and not self.caller.done():
-            self.caller.set_result(None)
-        if self.waiters:
-            wake_all(self.waiters)
-        if self.on_end is not None:
-            on_end, self.on_end = self.on_end, None
-            on_end()
-
-    def finish_reading(self) -> None:
-        self.readers -= 1
-        if not self.readers and (self.taken == self.rows or self.ended):
-            self.sources = self.spots = ()
-            if self.leases:
-                for lease in self.leases:
-                    lease.end()
-                self.leases = self.pins = ()
-            if self.waiters:
-                wake_all(self.waiters)
+    def fail(self, error: BaseException) -> None:
+        self.error, self.outputs, self.ended = error, {}, True
+        self.readers += 1
+        finish_reading([self])
+        announce([self])
 
     def answer(self) -> dict[str, Any]:
         if self.error is not None:
             raise self.error.with_traceback(None)
         return self.outputs
+
+
+# These take a batch's jobs at once, because a call for each would cost as much as the work.
+
+
+def finish_reading(jobs: Iterable[Job]) -> None:
+    """One copy of each job's inputs has ended."""
+    for job in jobs:
+        job.readers -= 1
+        if not job.readers and (job.taken == job.rows or job.ended):
+            job.sources = job.spots = ()
+            if job.leases:
+                for lease in job.leases:
+                    lease.end()
+                job.leases = job.pins = ()
+            if job.waiters:
+                wake_all(job.waiters)
+
+
+def announce(jobs: Iterable[Job]) -> None:
+    """End with their outputs those that have not failed, and tell whoever waits."""
+    for job in jobs:
+        if not job.ended:
+            if job.cut is not None:
+                job.outputs = job.cut.trim(job.outputs)
+            if job.selection is not None:
+                job.outputs = job.selection.present(job.outputs)
+            job.ended = True
+        if (caller := job.caller) is not None and not caller.done():
+            caller.set_result(None)
+        if job.waiters:
+            wake_all(job.waiters)
+        if job.on_end is not None:
+            on_end, job.on_end = job.on_end, None
+            on_end()

@@ -5,7 +5,7 @@ from time import monotonic
 
 from asynctrt.errors import AsyncTRTError, RequestCancelledError
 from asynctrt.memory.pins import Lease
-from asynctrt.pool.job import Job
+from asynctrt.pool.job import Job, announce
 from asynctrt.pool.loop import Waiter, wake_all
 from asynctrt.pool.recovery import for_caller
 from asynctrt.scheduling.heap import Heap
@@ -54,7 +54,7 @@ class Ledger:
         self.limited.discard(job)
         self.converting.discard(job)
         self._deadlines.withdraw(job.serial)
-        job.end(error)
+        job.fail(error)
         if self.emptied and not self.jobs:
             wake_all(self.emptied)
         return True
@@ -64,20 +64,19 @@ class Ledger:
         if self._deadlines.items:
             for job in jobs:
                 self._deadlines.withdraw(job.serial)
-        arrivals = []
-        for job in jobs:
-            if not job.ended:
-                self.jobs.remove(job)
-                job.end(None)
-                arrivals.append(job.arrived)
-        self.answered += len(arrivals)
+        jobs = [job for job in jobs if not job.ended]
+        self.answered += len(jobs)
+        announce(jobs)
+        self.jobs.difference_update(jobs)
         if self.emptied and not self.jobs:
             wake_all(self.emptied)
-        return arrivals
+        return [job.arrived for job in jobs]
 
     def end_all(self, reason: AsyncTRTError) -> None:
         for job in list(self.jobs):
             self.end(job, for_caller(reason))
+        self.jobs.clear()  # Some have their answers, if `answer` was interrupted.
+        wake_all(self.emptied)
 
     def next_deadline(self) -> float:
         return self._deadlines.first()[0] if self._deadlines.items else math.inf

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from asynctrt.errors import InputError
 from asynctrt.pool.batch import Batch
+from asynctrt.pool.job import finish_reading
 from asynctrt.pool.ledger import Ledger
 from asynctrt.pool.meter import Meter
 from asynctrt.pool.recovery import clear_frames, for_caller, recover
@@ -106,9 +107,8 @@ class Relay:
                     self._tracer.begin(batch, "compute", batch.size)
                 self._perform(batch.launch, self._launched, batch, batch.launch_is_quick())
         finally:
-            for job in batch.jobs:
-                if not job.in_place:
-                    job.finish_reading()
+            jobs = batch.jobs
+            finish_reading([job for job in jobs if not job.in_place] if batch.by_part else jobs)
 
     def _launched(self, batch: Batch, _: None, error: Exception | None) -> None:
         if self._stopped:

@@ -4,7 +4,7 @@ import math
 from time import monotonic
 
 from asynctrt.pool.batch import Batch
-from asynctrt.scheduling.pacing import Pacer, Watch
+from asynctrt.scheduling.pacing import NAP_BELOW, Pacer, Watch
 
 # How long a step may keep looking at a batch that is about to end, before other tasks get a turn.
 _SPIN_SLICE = 100e-6
@@ -25,13 +25,8 @@ class Watcher:
 
     def ended(self, *, alone: bool, may_spin: bool) -> Batch | None:
         """The oldest batch that has ended. Those that are past their inputs release them."""
-        for batch, watch in list(self._reading.items()):
-            now = monotonic()
-            if batch.slot.has_read_inputs():
-                self._pacer.finish(self._reading.pop(batch))
-                batch.finish_reading()
-            else:
-                watch.running_at = now
+        if self._reading:
+            self._release_inputs()
         for batch, watch in self.running.items():
             if _look(batch, watch, alone, may_spin and not self._reading):
                 del self.running[batch]
@@ -48,9 +43,22 @@ class Watcher:
             when = min(when, watch.next_look(False))
         return when
 
+    def is_short(self) -> bool:
+        """Whether some batch is best waited for in naps."""
+        return any(watch.expected < NAP_BELOW for watch in self.running.values())
+
     def clear(self) -> None:
         self.running.clear()
         self._reading.clear()
+
+    def _release_inputs(self) -> None:
+        for batch, watch in list(self._reading.items()):
+            now = monotonic()
+            if batch.slot.has_read_inputs():
+                self._pacer.finish(self._reading.pop(batch))
+                batch.finish_reading()
+            else:
+                watch.running_at = now
 
 
 def _look(batch: Batch, watch: Watch, alone: bool, may_spin: bool) -> bool:

@@ -13,9 +13,7 @@ from dataclasses import dataclass
 
 WAKE_EARLY = 120e-6
 SPIN_PAST = 100e-6
-# A core that idles for longer than a nap sleeps deeply, and wakes late with cold caches. That
-# costs about 100 us, which is worth a few more wake-ups only to a short run.
-NAP = 140e-6
+# Waking from deep sleep costs about 100 us, which is worth a few naps only to a short run.
 NAP_BELOW = 3e-3
 WAKE_EARLY_FROM_NAP = 50e-6
 SHORTEST_SLEEP = 50e-6
@@ -40,7 +38,7 @@ class Watch:
         napping = alone and self.expected < NAP_BELOW
         wake_at = end - (WAKE_EARLY_FROM_NAP if napping else WAKE_EARLY)
         if now < wake_at:
-            return min(wake_at, now + (NAP if napping else LONGEST_SLEEP))
+            return min(wake_at, now + LONGEST_SLEEP)
         if alone and now < end + max(SPIN_PAST, min(self.expected * SLEEP_FRACTION, LONGEST_SLEEP)):
             return now
         sleep = (now - self.started) * SLEEP_FRACTION

@@ -6,13 +6,14 @@
 - Others of the leader's key fill the rest of the batch in the same order. The last ticket is cut
   to fit, and keeps its turn for its remaining rows.
 
-Tickets that differ only in age wait in one line, and it is the lines that are ranked. So the
-usual request costs an append and a pop, and the worst costs O(log n).
+Tickets that differ only in age wait in one line, and it is the lines that are ranked, once there
+are two. So the usual request costs an append and a pop, and the worst costs O(log n).
 """
 
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
+from itertools import islice
 from typing import Generic, TypeAlias, TypeVar
 
 from asynctrt.scheduling.heap import Heap
@@ -48,11 +49,11 @@ Part: TypeAlias = tuple[T, int, int]
 class _Line(Generic[T]):
     """It is ranked under the turn that its first ticket once had, which may be out of date."""
 
-    __slots__ = ("key", "place", "priority", "tickets", "turn")
+    __slots__ = ("key", "place", "priority", "room", "tickets", "turn")
 
     def __init__(self, first: T) -> None:
         self.key, self.priority, self.place = first.key, first.priority, first.place
-        self.turn = first.turn
+        self.room, self.turn = first.room, first.turn
         self.tickets: OrderedDict[T, None] = OrderedDict()
 
     def first(self) -> T:
@@ -68,6 +69,7 @@ class BatchQueue(Generic[T]):
         self._batches: Counter[Place] = Counter()
         self._lines: dict[tuple[Hashable, float, Place], _Line[T]] = {}
         self._latest: _Line[T] | None = None
+        self._sole: _Line[T] | None = None  # It has never had a rival, and is in no heap.
         self._by_priority: dict[Place, Heap[_Line[T]]] = {}
         self._by_age: dict[Place, Heap[_Line[T]]] = {}
         self._by_key: dict[Hashable, dict[Place, Heap[_Line[T]]]] = {}
@@ -88,7 +90,7 @@ class BatchQueue(Generic[T]):
             line = self._lines.get(name)
             if line is None:
                 line = self._lines[name] = _Line(ticket)
-                self._rank(line)
+                self._enter(line)
             self._latest = line
         line.tickets[ticket] = None
 
@@ -105,6 +107,8 @@ class BatchQueue(Generic[T]):
     def offers(self, place: Place, *, only_cut: bool = False) -> bool:
         if only_cut:
             return any(ticket.place in (None, place) for ticket in self.cut)
+        if self._sole is not None:
+            return self._sole.place in (None, place)
         return None in self._by_age or place in self._by_age
 
     def take(
@@ -116,12 +120,12 @@ class BatchQueue(Generic[T]):
         """
         self._batches[place] += 1
         by_age = not self._batches[place] % OLDEST_EVERY
-        line = self._best(self._by_age if by_age else self._by_priority, place)[0]
-        key, room = line.key, line.first().room
+        line = self._sole or self._best(self._by_age if by_age else self._by_priority, place)[0]
+        key, room = line.key, line.room
         parts: list[Part[T]] = []
         spare = max(room - enough(key), 0) if enough else 0
-        # The leader goes alone at first, since its line may not be the best of its key.
-        last_turn = line.turn if len(self._lines) > 1 else math.inf
+        # The leader goes alone at first if its line may not be the best of its key.
+        last_turn = math.inf if self._is_only_line_of_its_key(line) else line.turn
         while True:
             room = self._take_from(line, parts, room, spare, last_turn)
             heaps = self._by_key.get(key, ())
@@ -137,25 +141,38 @@ class BatchQueue(Generic[T]):
         self._take_from(line, parts, ticket.room, 0, ticket.turn)
         return parts
 
+    def _is_only_line_of_its_key(self, line: _Line[T]) -> bool:
+        if line is self._sole:
+            return True
+        heaps = self._by_key[line.key]
+        return len(heaps) == len(heaps[line.place].items) == 1
+
     def _take_from(
         self, line: _Line[T], parts: list[Part[T]], room: int, spare: float, last_turn: float
     ) -> int:
         """Returns the room that is left."""
         tickets, before, emptied = line.tickets, room, 0
-        for ticket in tickets:
-            if room <= spare or ticket.turn > last_turn:
-                break
-            start, stop = ticket.taken, ticket.rows
-            if stop - start > room:
-                stop = start + room
-                self.cut[ticket] = None
-            else:
-                emptied += 1
-                if start:
-                    del self.cut[ticket]
-            ticket.taken = stop
-            room -= stop - start
-            parts.append((ticket, start, stop))
+        if self.rows == self.count and last_turn == math.inf and not self.cut:  # One row each.
+            emptied = min(math.ceil(room - spare), len(tickets))
+            room -= emptied
+            for ticket in islice(tickets, emptied):
+                ticket.taken = 1
+                parts.append((ticket, 0, 1))
+        else:
+            for ticket in tickets:
+                if room <= spare or ticket.turn > last_turn:
+                    break
+                start, stop = ticket.taken, ticket.rows
+                if stop - start > room:
+                    stop = start + room
+                    self.cut[ticket] = None
+                else:
+                    emptied += 1
+                    if start:
+                        del self.cut[ticket]
+                ticket.taken = stop
+                room -= stop - start
+                parts.append((ticket, start, stop))
         self.count -= emptied
         self.rows -= before - room
         if emptied == len(tickets):
@@ -188,6 +205,15 @@ class BatchQueue(Generic[T]):
     def _heaps(self, line: _Line[T]) -> tuple[dict[Place, Heap[_Line[T]]], ...]:
         return self._by_age, self._by_priority, self._by_key.setdefault(line.key, {})
 
+    def _enter(self, line: _Line[T]) -> None:
+        if len(self._lines) == 1:
+            self._sole = line
+            return
+        if self._sole is not None:
+            self._rank(self._sole)
+            self._sole = None
+        self._rank(line)
+
     def _rank(self, line: _Line[T]) -> None:
         for heaps in self._heaps(line):
             heap = heaps.get(line.place)
@@ -198,6 +224,9 @@ class BatchQueue(Generic[T]):
     def _drop(self, line: _Line[T]) -> None:
         del self._lines[line.key, line.priority, line.place]
         self._latest = None
+        if line is self._sole:
+            self._sole = None
+            return
         for heaps in self._heaps(line):
             heap = heaps[line.place]
             heap.withdraw(line.turn)

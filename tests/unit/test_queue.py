@@ -16,8 +16,9 @@ PLACES = st.sampled_from([0, 1])
 
 
 class Scheduling(RuleBasedStateMachine):
-    @initialize(max_rows=st.integers(1, 6))
-    def start(self, max_rows):
+    @initialize(max_rows=st.integers(1, 6), one_row_each=st.booleans())
+    def start(self, max_rows, one_row_each):
+        self.one_row_each = one_row_each
         self.room = {"a": max_rows, "b": max_rows, "c": 2}
         self.queue = BatchQueue()
         self.tickets = []
@@ -32,6 +33,7 @@ class Scheduling(RuleBasedStateMachine):
         copies=st.integers(1, 3),
     )
     def add(self, key, rows, priority, place, copies):
+        rows = 1 if self.one_row_each else rows
         for _ in range(copies):
             ticket = Ticket(key, rows, self.room[key], priority, place)
             self.tickets.append(ticket)
@@ -79,7 +81,8 @@ class Scheduling(RuleBasedStateMachine):
     def holds_exactly_what_waits(self):
         assert self.queue.count == len(self.left)
         assert self.queue.rows == sum(map(len, self.left.values()))
-        assert set(self.queue._by_key) == {ticket.key for ticket in self.left}
+        ranked = () if self.queue._sole else self.left
+        assert set(self.queue._by_key) == {ticket.key for ticket in ranked}
         cut = {ticket for ticket, left in self.left.items() if len(left) < ticket.rows}
         assert set(self.queue.cut) == cut
 

@@ -233,12 +233,10 @@ class GpuSlot:
 
     def _enqueue(self, run: Run, rows: int | None) -> None:
         for pair, shape in zip(self._inputs, self._shapes, strict=False):
-            port = pair.port(self._unpadded(shape, rows))
-            self._work.copy(port.device, port.host)
+            self._work.copy(pair.device, pair.host, pair.size(self._unpadded(shape, rows)))
         run(self._stream)
         for pair, shape in zip(self._outputs, self._output_shapes, strict=True):
-            port = pair.port(self._unpadded(shape, rows))
-            self._work.copy(port.host, port.device)
+            self._work.copy(pair.host, pair.device, pair.size(self._unpadded(shape, rows)))
 
     def _enqueue_routed(self, run: Run, route: Route) -> None:
         route.check(self._output_shapes)
