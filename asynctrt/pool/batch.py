@@ -1,10 +1,10 @@
 """One batch in one slot, and which way its rows go in and out. The copies may run on any thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from math import prod
 from time import monotonic
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -97,16 +97,15 @@ class Batch:
     def padded_size(self) -> int:
         return self.shapes[0][0] if self.shapes[0] else 1
 
-    def count_stagers(self) -> int:
-        """Among how many threads to share its staging, or 0 if that is quick."""
+    def staging_way(self) -> Literal["at once", "in shares", "in a thread"]:
         if self.by_part and any(job.produced and not job.in_place for job in self.jobs):
-            return 1
+            return "in a thread"
         if sum(map(prod, self.shapes)) <= staging.SURELY_QUICK or type(self._route) is Uploads:
-            return 0
+            return "at once"
         cost = staging.copy_cost(chain.from_iterable(self._sources))
-        if cost <= staging.LARGE_STAGING:
-            return 0
-        return 1 if self.by_part else min(cost // staging.SHARE + 1, staging.MOST_SHARES)
+        if self.by_part:
+            return "in a thread" if cost > staging.LARGE_STAGING else "at once"
+        return "in shares" if cost > staging.SHARE else "at once"
 
     def stage(self) -> None:
         sources, buffers = self._sources, self.slot.stage(self.shapes)
@@ -120,9 +119,9 @@ class Batch:
         else:
             staging.gather(buffers, sources, self.rows)
 
-    def stage_in_shares(self, count: int) -> list[Callable[[], None]]:
+    def stage_in_shares(self) -> list[staging.Share]:
         sources, self._sources = self._sources, []
-        return list(staging.in_shares(self.slot.stage(self.shapes), sources, self.rows, count))
+        return staging.in_shares(self.slot.stage(self.shapes), sources, self.rows)
 
     def launch_is_quick(self) -> bool:
         return self.slot.launch_is_quick(self._route)

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -36,9 +35,6 @@ class _HasCudaInterface(Protocol):
 Input: TypeAlias = ArrayLike | Produced | _HasDLPack | _HasCudaInterface
 Inputs: TypeAlias = Mapping[str, Input] | Input
 
-_ARRAYS = {np.ndarray}
-_dtype, _shape = attrgetter("dtype"), attrgetter("shape")
-
 
 class Checker:
     def __init__(self, profiles: Profiles, layouts: Layouts, gpus: Sequence[Device]) -> None:
@@ -49,16 +45,22 @@ class Checker:
         self.specs = profiles.data
         self._names = [spec.name for spec in inputs]
         self._only_dtype = inputs[0].dtype if len(inputs) == 1 and profiles.data else None
-        self._dtypes = [spec.dtype for spec in self.specs]
+        self._dtypes = [] if profiles.valued else [(spec.name, spec.dtype) for spec in inputs]
         self._layout = layouts.of
 
     def check(self, inputs: Inputs) -> Job:
         if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
             return Job([inputs], self._layout((inputs.shape,)))  # The usual request.
-        if type(inputs) is dict and len(inputs) == len(self._names) and not pins:
-            arrays: list[Any] = list(map(inputs.get, self._names))
-            if set(map(type, arrays)) == _ARRAYS and list(map(_dtype, arrays)) == self._dtypes:
-                return Job(arrays, self._layout(tuple(map(_shape, arrays))))
+        if type(inputs) is dict and 0 < len(inputs) == len(self._dtypes) and not pins:
+            arrays, shapes = [], []
+            for name, dtype in self._dtypes:
+                array = inputs.get(name)
+                if type(array) is not np.ndarray or array.dtype != dtype:
+                    break
+                arrays.append(array)
+                shapes.append(array.shape)
+            else:
+                return Job(arrays, self._layout(tuple(shapes)))
         return self._check_each(inputs)
 
     def _check_each(self, inputs: Inputs) -> Job:

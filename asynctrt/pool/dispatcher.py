@@ -29,7 +29,7 @@ from asynctrt.pool.recovery import for_caller
 from asynctrt.pool.relay import Relay, Then
 from asynctrt.pool.serving import Served
 from asynctrt.pool.slots import Slots
-from asynctrt.pool.staging import MOST_SHARES
+from asynctrt.pool.stagers import MOST_HELPERS, Stagers
 from asynctrt.pool.threads import Threads
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
@@ -37,6 +37,9 @@ from asynctrt.scheduling.queue import Part
 
 logger = logging.getLogger(__name__)
 
+# An idle GPU waits for a map to fill a batch until this long after the last launch. Small batches
+# would take more of the loop's time, of which the map is already short.
+_FEEDING_HOLD = 4e-3
 _BACKGROUND_THREADS = 3  # Two for converting inputs, even while a swap holds one.
 
 
@@ -53,7 +56,7 @@ class Dispatcher:
         self.thread = get_ident()
         self.ledger = Ledger()
         self.slots = Slots(served, watchdog)
-        workers = max(len(self.slots.free), MOST_SHARES)
+        workers = max(len(self.slots.free), MOST_HELPERS)
         self.workers = Threads(workers, "asynctrt-slot", patience=watchdog)
         self.background = Threads(_BACKGROUND_THREADS, "asynctrt-convert", patience=watchdog)
         self._max_queue = max_queue
@@ -62,7 +65,8 @@ class Dispatcher:
         self._watchdog = self.slots.watchdog
         self._sparing = sparing_captures() if served.backend.gpu else nullcontext()
         offload = partial(self._offload, self.workers)
-        self.relay = Relay(self.ledger, self.slots, self._watcher, offload, tracer)
+        self._stagers = Stagers(self.workers.start, self._come_back)
+        self.relay = Relay(self.ledger, self.slots, self._watcher, offload, self._stagers, tracer)
         self._last_batch_was_single = False
 
         self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
@@ -185,7 +189,7 @@ class Dispatcher:
     def in_background(self, work: Callable[[], Any], then: Then) -> None:
         """Run `work` in a thread that closing waits for. An error from `then` breaks the pool."""
         if not self._stopped:
-            self._offload(self.background, [work], then)
+            self._offload(self.background, work, then)
 
     def pause(self, then: Callable[[], None], *, until_idle: bool) -> None:
         """Start no request until `resume`.
@@ -291,9 +295,11 @@ class Dispatcher:
         if ended is None and self._watchdog.next_deadline() <= monotonic():
             self._watchdog.look(monotonic())
         self.ledger.expire()
-        # One batch a step, so that other tasks run between the copies.
+        # One batch and one share a step, so that other tasks run between the copies.
         if self._queue.count and self._held_until() <= monotonic():
             self._start_next()
+        if self._stagers.waiting:
+            self._stagers.take_turn(urgent=len(self._watcher.running) < slots.streams)
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
             if not (until_idle and slots.busy) or self._watchdog.stuck:
@@ -308,9 +314,11 @@ class Dispatcher:
     def _held_until(self) -> float:
         """Until when the waiting rows should wait for more."""
         rows = self._queue.rows
-        if rows >= self.slots.full or not self.slots.busy:
+        if rows >= self.slots.full:
             return 0
-        return math.inf if self.feeding else self.slots.held_until(rows)
+        if not self.slots.busy:
+            return self.slots.last_start + _FEEDING_HOLD if self.feeding else 0
+        return math.inf if self.feeding or self._stagers.batches else self.slots.held_until(rows)
 
     def _plan_next_step(self) -> None:
         slots, now = self.slots, monotonic()
@@ -322,7 +330,7 @@ class Dispatcher:
         look = self._watcher.next_look(alone=alone)
         start = math.inf if self._next_slot() is None else self._held_until()
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
-        if when <= now:
+        if when <= now or self._stagers.waiting:
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
@@ -360,11 +368,19 @@ class Dispatcher:
         has_graph = batch.shapes in self.slots.served.backend.graph_shapes
         self.relay.meter.started(batch.size, batch.padded_size, has_graph, batch.started)
 
-    def _offload(self, threads: Threads, works: Sequence[Callable[[], Any]], then: Then) -> None:
-        def come_back(result: object, error: Exception | None) -> None:
-            self.loop.call_from_thread(partial(self._guard, self._back, then, result, error))
+    def _offload(self, threads: Threads, work: Callable[[], Any], then: Then) -> None:
+        def run() -> None:
+            result, failure = None, None
+            try:
+                result = work()
+            except Exception as error:
+                failure = error
+            self._come_back(then, result, failure)
 
-        threads.start_all(works, come_back)
+        threads.start(run)
+
+    def _come_back(self, then: Then, result: object, error: Exception | None) -> None:
+        self.loop.call_from_thread(partial(self._guard, self._back, then, result, error))
 
     def _back(self, then: Then, result: object, error: Exception | None) -> None:
         then(result, error)

@@ -22,13 +22,14 @@ from asynctrt.pool.meter import Meter
 from asynctrt.pool.recovery import clear_frames, for_caller, recover
 from asynctrt.pool.slots import Slots
 from asynctrt.pool.splitting import splits_quickly
+from asynctrt.pool.stagers import Stagers
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
 
 logger = logging.getLogger(__name__)
 
 Then: TypeAlias = Callable[[Any, Exception | None], None]
-Offload: TypeAlias = Callable[[Sequence[Callable[[], Any]], Then], None]
+Offload: TypeAlias = Callable[[Callable[[], Any], Then], None]
 
 
 class Relay:
@@ -38,6 +39,7 @@ class Relay:
         slots: Slots,
         watcher: Watcher,
         offload: Offload,
+        stagers: Stagers,
         tracer: Tracer | None,
     ) -> None:
         self.meter = Meter()
@@ -46,12 +48,14 @@ class Relay:
         self._slots = slots
         self._watcher = watcher
         self._offload = offload
+        self._stagers = stagers
         self._tracer = tracer
         self._stopped = False
 
     def stop(self) -> None:
         self._stopped = True
         self.recovering.clear()
+        self._stagers.abandon()
         if self._tracer:
             self._tracer.end_all()
 
@@ -60,14 +64,14 @@ class Relay:
             self._tracer.begin(batch, "copy in", batch.size)
         for job in batch.jobs:
             job.readers += 1
-        stagers = batch.count_stagers()
-        if stagers <= 1:
-            return self._perform(batch.stage, self._staged, batch, quick=not stagers)
+        way = batch.staging_way()
+        if way != "in shares":
+            return self._perform(batch.stage, self._staged, batch, quick=way == "at once")
         try:
-            shares = batch.stage_in_shares(stagers)
+            shares = batch.stage_in_shares()
         except Exception as error:
             return self._staged(batch, None, error)
-        return self._offload(shares, partial(self._staged, batch))
+        return self._stagers.add(shares, partial(self._staged, batch))
 
     def collect(self, batch: Batch) -> None:
         batch.ended = monotonic()
@@ -86,7 +90,7 @@ class Relay:
     ) -> None:
         """Do `work` here if it is quick, or else in a thread. Pass `then` its error, if any."""
         if not quick:
-            return self._offload([work], partial(then, batch))
+            return self._offload(work, partial(then, batch))
         try:
             work()
         except Exception as error:
@@ -131,7 +135,7 @@ class Relay:
         clear_frames(error)
         self.recovering[batch] = reason = f"a batch failed: {error}"
         logger.log(logging.INFO if isinstance(error, InputError) else logging.WARNING, "%s", reason)
-        self._offload([partial(recover, batch, error)], partial(self._recovered, batch))
+        self._offload(partial(recover, batch, error), partial(self._recovered, batch))
 
     def _recovered(
         self, batch: Batch, errors: list[Exception | None], lost: Exception | None

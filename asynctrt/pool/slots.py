@@ -1,5 +1,6 @@
 """Which slots are free and which are busy, and which of them the next batch gets."""
 
+import math
 from bisect import insort
 from collections.abc import Callable, Hashable
 from time import monotonic
@@ -17,6 +18,7 @@ class Slots:
     def __init__(self, served: Served, watchdog: float) -> None:
         self.watchdog = Watchdog(watchdog)
         self.busy: dict[Batch, None] = {}  # The oldest first.
+        self.last_start = -math.inf
         self._running_rows = 0
         self._on_drained: Callable[[], None] | None = None
         self.switch(served)
@@ -30,6 +32,7 @@ class Slots:
         self.free = [*served.backend.slots, *twins.values()][::-1]
         self._rank = {slot: rank for rank, slot in enumerate(self.free)}
         self._twins = {**twins, **{twin: slot for slot, twin in twins.items()}}
+        self.streams = len(served.backend.slots)  # On all the devices.
         self.full = served.backend.profiles.max_rows
         self._names = [spec.name for spec in served.backend.outputs]
         self._on_drained = on_drained
@@ -63,7 +66,7 @@ class Slots:
         if self.served.backend.ways > 1 and should_hold(
             waiting, self._running_rows, len(self.busy)
         ):
-            return next(reversed(self.busy)).started + LONGEST_HOLD
+            return self.last_start + LONGEST_HOLD
         return 0
 
     def portion(self, waiting: int, key: Hashable) -> float:
@@ -76,6 +79,7 @@ class Slots:
         batch = Batch(parts, slot, self.served.padding, self._names)
         self.free.remove(slot)
         self.busy[batch] = None
+        self.last_start = batch.started
         self.watchdog.watch(batch, batch.started)
         self._running_rows += batch.size
         return batch

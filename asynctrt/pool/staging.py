@@ -12,16 +12,16 @@ from asynctrt.pool.produced import Produced, Source
 from asynctrt.spec import Array
 
 Sources: TypeAlias = Sequence[Sequence[Any]]
+Share: TypeAlias = Callable[[], None]
 
-# A copy up to this size, a quarter of a millisecond's work, is over before a thread would be back.
-LARGE_STAGING = 3 << 19
-# A millisecond's work, since fresh memory faults.
+# Copies beyond these sizes, about a millisecond's work, are never made on the loop in one go.
+# Fresh memory costs more to fill than a slot's, because it faults.
+LARGE_STAGING = 8 << 20
 LARGE_ALLOCATION = 2 << 20
-SHARE = 1 << 20  # About the least that is worth waking a further thread for.
-MOST_SHARES = 4
+SHARE = 3 << 19  # What is staged at a time: a quarter of a millisecond's work.
 # Roughly how much slower numpy copies a strided array than a contiguous one.
 _STRIDED_COST = 8
-SURELY_QUICK = LARGE_STAGING // _STRIDED_COST // 8  # In elements of the widest dtype.
+SURELY_QUICK = SHARE // _STRIDED_COST // 8  # In elements of the widest dtype.
 _SHORT_ROW = 2048  # In bytes. For such rows, the calls cost more than a second copy.
 
 
@@ -43,31 +43,44 @@ def gather(buffers: Sequence[Array], sources: Sources, rows: int | None) -> None
             np.concatenate([arrays[index] for arrays in sources], out=filled, casting="no")
 
 
-def in_shares(
-    buffers: Sequence[Array], sources: Sources, rows: int | None, count: int
-) -> Iterator[Callable[[], None]]:
-    """The work of `gather`, in at most `count` pieces that may be done side by side."""
-    step, ways, row = -(-len(sources) // count), count // len(sources), 0
-    for first in range(0, len(sources), step):
-        some, targets = sources[first : first + step], buffers
+def in_shares(buffers: Sequence[Array], sources: Sources, rows: int | None) -> list[Share]:
+    """The work of `gather`, in pieces of at most `SHARE` that may be done side by side."""
+    shares: list[Share] = []
+    row = 0
+    for some, cost in _groups(sources):
+        targets = buffers
         if rows is not None:
             span = slice(row, row := row + sum([len(arrays[0]) for arrays in some]))
             targets = [buffer[span] for buffer in buffers]
-        if ways > 1:
-            yield from (partial(_copy_share, targets, some[0], way, ways) for way in range(ways))
+        if cost <= SHARE:
+            shares.append(partial(gather, targets, some, None))
         else:
-            yield partial(gather, targets, some, None)
+            for target, array in zip(targets, some[0], strict=True):
+                shares += _pieces(target, array)
+    return shares
 
 
-def _copy_share(targets: Sequence[Array], arrays: Sequence[Array], way: int, ways: int) -> None:
-    for target, array in zip(targets, arrays, strict=True):
-        axis = next((axis for axis, length in enumerate(array.shape) if length >= ways), None)
-        if axis is not None:
-            start, stop = (array.shape[axis] * edge // ways for edge in (way, way + 1))
-            share = (*[slice(None)] * axis, slice(start, stop))
-            target[share] = array[share]
-        elif not way:
-            target[...] = array
+def _groups(sources: Sources) -> Iterator[tuple[Sources, int]]:
+    """Neighbours that fit one share together, with their cost. A larger part stands alone."""
+    first = total = 0
+    for index, cost in enumerate(map(copy_cost, sources)):
+        if total + cost > SHARE and index > first:
+            yield sources[first:index], total
+            first, total = index, 0
+        total += cost
+    yield sources[first:], total
+
+
+def _pieces(target: Array, array: Array) -> Iterator[Share]:
+    cost = copy_cost([array])
+    if cost <= SHARE:
+        yield partial(gather, [target], [[array]], None)
+    elif len(array) == 1:
+        yield from _pieces(target[0], array[0])
+    else:
+        step = max(len(array) * SHARE // cost, 1)
+        for start in range(0, len(array), step):
+            yield from _pieces(target[start : start + step], array[start : start + step])
 
 
 def gather_by_part(
@@ -78,8 +91,8 @@ def gather_by_part(
     `spans` has each part's rows, or is None for one request that runs whole.
     """
     cut = next((job.cut for job in jobs if job.cut is not None), None)
-    for index, buffer in enumerate(buffers):
-        column = [own[index] for own in sources]
+    own_places: Array | None = None  # Of the padded inputs, which all have the same lengths.
+    for index, (buffer, column) in enumerate(zip(buffers, zip(*sources, strict=True), strict=True)):
         kinds = set(map(type, column))
         if kinds == {Region}:
             continue
@@ -88,8 +101,10 @@ def gather_by_part(
             filled[...] = cut.pads[index]
             one_row_each = len(filled) == len(jobs) > 1 and kinds == {np.ndarray}
             if one_row_each and len(cut.filled) == 2 and filled[0].nbytes <= _SHORT_ROW:
-                lengths = np.array([source.shape[1] for source in column])
-                filled[np.arange(filled.shape[1]) < lengths[:, None]] = np.concatenate(column, 1)[0]
+                if own_places is None:
+                    lengths = np.array([source.shape[1] for source in column])
+                    own_places = np.arange(filled.shape[1]) < lengths[:, None]
+                filled[own_places] = np.concatenate(column, 1)[0]
                 continue
         for number, (job, source) in enumerate(zip(jobs, column, strict=True)):
             if job.in_place and not isinstance(source, np.ndarray):

@@ -5,14 +5,12 @@ inside a launch that never ends. So they are daemons, which are waited for withi
 """
 
 import atexit
-import itertools
 import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
@@ -43,25 +41,6 @@ class Threads:
             self._threads.append(thread)
         self._unfinished.append(None)
         self._work.put(work)
-
-    def start_all(
-        self, works: Sequence[Callable[[], Any]], then: Callable[[Any, Exception | None], None]
-    ) -> None:
-        """The thread that ends last calls `then`, with its result and any one's error."""
-        ended, last = itertools.count(1), len(works)
-        errors: list[Exception] = []
-
-        def run(work: Callable[[], Any]) -> None:
-            result = None
-            try:
-                result = work()
-            except Exception as error:
-                errors.append(error)
-            if next(ended) == last:
-                then(result, errors[0] if errors else None)
-
-        for work in works:
-            self.start(partial(run, work))
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()

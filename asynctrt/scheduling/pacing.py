@@ -16,6 +16,7 @@ SPIN_PAST = 100e-6
 # Waking from deep sleep costs about 100 us, which is worth a few naps only to a short run.
 NAP_BELOW = 3e-3
 WAKE_EARLY_FROM_NAP = 50e-6
+GLANCE = 25e-6
 SHORTEST_SLEEP = 50e-6
 LONGEST_SLEEP = 2e-3
 SLEEP_FRACTION = 1 / 16
@@ -41,6 +42,8 @@ class Watch:
             return min(wake_at, now + LONGEST_SLEEP)
         if alone and now < end + max(SPIN_PAST, min(self.expected * SLEEP_FRACTION, LONGEST_SLEEP)):
             return now
+        if self.expected < NAP_BELOW and now < end + SPIN_PAST:
+            return now + GLANCE
         sleep = (now - self.started) * SLEEP_FRACTION
         return now + min(max(sleep, SHORTEST_SLEEP), LONGEST_SLEEP)
 

@@ -5,6 +5,7 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 import asynctrt
+from asynctrt.pool import staging
 from tests.simulation.install import simulate
 from tests.stepped import SteppedBackend
 
@@ -48,11 +49,19 @@ async def backend(monkeypatch):
 
 @pytest.fixture
 def held_copy(monkeypatch):
-    """Two events: a thread has begun to stage one large request, and it may go on."""
+    """Two events: a thread has begun its share of a large copy, and it may go on."""
     copying, proceed = threading.Event(), threading.Event()
-    monkeypatch.setattr(
-        "asynctrt.pool.staging._copy_share", lambda *_: (copying.set(), proceed.wait())
-    )
+    gather, loop = staging.gather, threading.current_thread()
+
+    def held(*arguments):
+        if threading.current_thread() is not loop:
+            copying.set()
+            proceed.wait()
+        while not copying.is_set():  # Or the loop might do every share itself.
+            pass
+        gather(*arguments)
+
+    monkeypatch.setattr(staging, "gather", held)
     yield copying, proceed
     proceed.set()
 

@@ -1,6 +1,4 @@
-"""Large inputs, which several threads copy into the slot."""
-
-import threading
+"""Large inputs, which the loop and helping threads copy into the slot in shares."""
 
 import anyio
 import numpy as np
@@ -25,76 +23,93 @@ async def test_shared_copies_give_each_request_its_own_rows(open_pool, counts):
         await assert_all_doubled(pool, [x[:, ::-1] for x in given])
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
-@pytest.mark.parametrize("shapes", [[(1, 3, 5)], [(9,), ()], [(1, 1), (2, 0, 7), (7, 2)]])
-def test_the_shares_of_one_whole_request_cover_every_input(shapes, count):
-    arrays = [np.random.default_rng(0).random(shape) for shape in shapes]
-    buffers = [np.full(shape, np.nan) for shape in shapes]
-    shares = list(staging.in_shares(buffers, [arrays], None, count))
-    for share in shares:
-        share()
-    assert len(shares) == count
-    assert all(map(np.array_equal, buffers, arrays))
+@pytest.mark.parametrize("share", [64, 200, 4000])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [[(1, 3, 5, 7)]],
+        [[(90,), ()]],
+        [[(1, 1), (2, 0, 7), (2, 2, 2, 2, 2, 2)]],
+        [[(1, 3), (1,)], [(40, 3), (40,)], [(1, 3), (1,)], [(2, 3), (2,)]],
+    ],
+)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_shares_are_small_and_cover_every_input(parts, share, order, monkeypatch):
+    monkeypatch.setattr(staging, "SHARE", share)
+    chance = np.random.default_rng(0)
+    sources = [[np.asarray(chance.random(s), order=order) for s in shapes] for shapes in parts]
+    whole = len(parts) == 1
+    expected = sources[0] if whole else list(map(np.concatenate, zip(*sources, strict=True)))
+    buffers = [np.full(array.shape, np.nan) for array in expected]
+
+    def unfilled():
+        return sum(np.isnan(buffer).sum() for buffer in buffers) * 8
+
+    for copy in staging.in_shares(buffers, sources, None if whole else len(expected[0])):
+        before = unfilled()
+        copy()
+        assert before - unfilled() <= share
+    assert all(map(np.array_equal, buffers, expected))
 
 
-@pytest.mark.parametrize(("requests", "on_the_loop"), [(1, [True]), (4, [False] * 4)])
-async def test_only_a_small_batch_is_copied_on_the_loop(
-    open_stepped, backend, monkeypatch, requests, on_the_loop
+async def test_the_loop_takes_a_turn_between_shares_and_needs_no_thread(
+    open_stepped, backend, monkeypatch
 ):
-    loop, gather, found = threading.current_thread(), staging.gather, []
+    gather, turns, found = staging.gather, [0], []
 
-    def spy(*arguments):
-        found.append(threading.current_thread() is loop)
-        gather(*arguments)
+    async def count_turns():
+        while True:
+            turns[0] += 1
+            await anyio.lowlevel.checkpoint()
 
-    monkeypatch.setattr(staging, "gather", spy)
+    monkeypatch.setattr(staging, "gather", lambda *a: (found.append(turns[0]), gather(*a)))
     backend.finish_everything()
-    async with open_stepped() as pool:
-        await assert_all_doubled(pool, [rows(value, 1, WIDTH) for value in range(requests)])
-    assert found == on_the_loop
+    async with open_stepped() as pool, anyio.create_task_group() as tasks:
+        monkeypatch.setattr(pool._dispatcher._stagers, "_start_thread", lambda _: None)
+        tasks.start_soon(count_turns)
+        await assert_all_doubled(pool, [rows(value, 1, 2 * WIDTH) for value in range(4)])
+        tasks.cancel_scope.cancel()
+    assert len(found) == 8
+    assert len(set(found)) >= 4  # trio runs the two in either order.
 
 
-@pytest.fixture
-def slow_first_share(monkeypatch):
-    """The share with request 0 waits for `go`. The others count themselves, and raise `error`."""
-
-    class Shares:
-        go, others, error = threading.Event(), [], None
-
-    def held(buffers, sources, count):
-        if sources[0][0][0, 0] == 0:
-            Shares.go.wait()
-        else:
-            Shares.others.append(None)
-            if Shares.error:
-                raise Shares.error
-        gather(buffers, sources, count)
-
-    gather = staging.gather
-    monkeypatch.setattr(staging, "gather", held)
-    yield Shares
-    Shares.go.set()
+async def test_a_partial_batch_fills_up_while_another_is_staged(open_stepped, backend, held_copy):
+    copying, proceed = held_copy
+    async with open_stepped(streams=2) as pool:
+        pool.submit(rows(0, 4, 4 * WIDTH))
+        await until(copying.is_set)
+        for value in (1, 2):
+            pool.submit(rows(value))
+            await until(lambda: not pool._dispatcher._step_is_due)
+        proceed.set()
+        await backend.launched(2)
+        backend.finish_everything()
+    assert backend.batches[1] == [1, 2]
 
 
 @pytest.mark.parametrize("fails", [False, True])
 async def test_a_batch_keeps_its_slot_until_its_last_share_has_ended(
-    open_stepped, backend, slow_first_share, fails
+    open_stepped, backend, held_copy, monkeypatch, fails
 ):
-    slow_first_share.error = MemoryError() if fails else None
+    (_, proceed), gather, x = held_copy, staging.gather, rows(1, 1, 16 * WIDTH)
+
+    def fail(*arguments):
+        gather(*arguments)
+        raise MemoryError
+
     backend.finish_everything()
     async with open_stepped() as pool:
-        given = [rows(value, 1, WIDTH) for value in range(4)]
-        requests = [pool.submit(x) for x in given]
-        await until(lambda: len(slow_first_share.others) == 3)
-        await anyio.wait_all_tasks_blocked()
-        assert (pool.statistics().in_flight, backend.launches) == (4, [])
-        slow_first_share.go.set()
-        for request, x in zip(requests, given, strict=True):
-            if fails:
-                with pytest.raises(AsyncTRTError, match="MemoryError"):
-                    await request.result()
-            else:
-                assert_doubled(await request.result(), x)
+        monkeypatch.setattr(staging, "gather", fail if fails else gather)
+        request = pool.submit(x)
+        await until(lambda: not pool._dispatcher._step_is_due)
+        assert (pool.statistics().in_flight, backend.launches) == (1, [])
+        proceed.set()
+        if fails:
+            with pytest.raises(AsyncTRTError, match="MemoryError"):
+                await request.result()
+        else:
+            assert_doubled(await request.result(), x)
+        monkeypatch.setattr(staging, "gather", gather)
         assert_doubled(await pool.infer(rows(0)), rows(0))
 
 
