@@ -12,6 +12,7 @@ from asynctrt.backends import protocol
 from asynctrt.backends.protocol import Slot
 from asynctrt.pool import splitting, staging
 from asynctrt.pool.arena import Uploads
+from asynctrt.pool.bucketing import Cut
 from asynctrt.pool.job import Job, finish_reading
 from asynctrt.pool.produced import Source
 from asynctrt.pool.routing import Route, check_rows
@@ -22,12 +23,13 @@ from asynctrt.spec import Array
 
 class Batch:
     __slots__ = (
+        "_cut",
         "_names",
         "_padding",
+        "_produced",
         "_route",
         "_selective",
         "_sources",
-        "by_part",
         "ended",
         "entire",
         "in_place",
@@ -59,7 +61,8 @@ class Batch:
         self._padding = padding
         self._names = output_names
         self._sources: list[Sequence[Any]] = []  # Each part's rows of each input.
-        self.by_part = self._selective = routed = False
+        self._cut: Cut | None = None  # That of any request that is shorter than its bucket.
+        self._produced = self._selective = routed = False
         rows = 0
         for job, start, stop in parts:
             self.jobs.append(job)
@@ -67,12 +70,14 @@ class Batch:
             if stop - start == job.rows:
                 self._sources.append(job.sources)
             else:
-                self._sources.append(self._cut(job, start, stop))
+                self._sources.append(self._rows_of(job, start, stop))
             if job.in_place:
-                self.by_part = routed = True
+                routed = True
                 self.in_place.append(job)
-            elif job.cut is not None or job.produced:
-                self.by_part = True
+            elif job.produced:
+                self._produced = True
+            if job.cut is not None:
+                self._cut = job.cut
             if job.selection is not None:
                 self._selective = True
                 routed = routed or job.selection.routed
@@ -83,7 +88,7 @@ class Batch:
         if routed:
             launched = None if self._is_one_request() else self.shapes[0][0]
             self._route = Route(parts, self._sources, launched, output_names)
-        elif job.spots and self.entire and not (self.by_part or sources):
+        elif job.spots and self.entire and not (self._cut or self._produced or sources):
             spots = [job.spots for job in self.jobs]
             if all(spots):
                 self._route = Uploads(spots, self.rows, self.padded_size)
@@ -98,12 +103,12 @@ class Batch:
         return self.shapes[0][0] if self.shapes[0] else 1
 
     def staging_way(self) -> Literal["at once", "in shares", "in a thread"]:
-        if self.by_part and any(job.produced and not job.in_place for job in self.jobs):
+        if self._produced:
             return "in a thread"
         if sum(map(prod, self.shapes)) <= staging.SURELY_QUICK or type(self._route) is Uploads:
             return "at once"
         cost = staging.copy_cost(chain.from_iterable(self._sources))
-        if self.by_part:
+        if self.in_place or self._cut:
             return "in a thread" if cost > staging.LARGE_STAGING else "at once"
         return "in shares" if cost > staging.SHARE else "at once"
 
@@ -113,11 +118,14 @@ class Batch:
             return
         if not self.in_place:
             self._sources = []
-        if self.by_part:
-            spans = None if self.rows is None else self._spans()
-            staging.gather_by_part(buffers, sources, self.jobs, spans)
-        else:
+        cut, all_arrays = self._cut, not (self.in_place or self._produced)
+        if all_arrays and cut is None:
             staging.gather(buffers, sources, self.rows)
+        elif all_arrays and cut and len(cut.filled) == 2 and self.rows == len(sources) > 1:
+            staging.gather_padded_rows(buffers, sources, cut)
+        else:
+            spans = None if self.rows is None else self._spans()
+            staging.gather_by_part(buffers, sources, self.jobs, spans, cut)
 
     def stage_in_shares(self) -> list[staging.Share]:
         sources, self._sources = self._sources, []
@@ -143,7 +151,7 @@ class Batch:
             return splitting.give_all(self.jobs[0], named)
         check_rows(self._names, [output.shape for output in outputs], self.shapes[0][0])
         if self.entire and self.rows == len(self.jobs) and not self._selective:
-            if self.by_part:
+            if self._cut:
                 return splitting.give_one_trimmed_row_each(self.jobs, named)
             return splitting.give_one_row_each(self.jobs, named)
         return splitting.give_by_part(self.parts, self._spans(), named)
@@ -168,7 +176,7 @@ class Batch:
             batches.append(Batch([part], self.slot, unpadded, self._names, [sources]))
         return batches
 
-    def _cut(self, job: Job, start: int, stop: int) -> list[Any]:
+    def _rows_of(self, job: Job, start: int, stop: int) -> list[Any]:
         self.entire = False
         if not job.started:
             job.started = self.started

@@ -111,8 +111,7 @@ class Relay:
                     self._tracer.begin(batch, "compute", batch.size)
                 self._perform(batch.launch, self._launched, batch, batch.launch_is_quick())
         finally:
-            jobs = batch.jobs
-            finish_reading([job for job in jobs if not job.in_place] if batch.by_part else jobs)
+            finish_reading([job for job in batch.jobs if not job.in_place])
 
     def _launched(self, batch: Batch, _: None, error: Exception | None) -> None:
         if self._stopped:

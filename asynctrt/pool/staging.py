@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asynctrt.memory.region import Region
+from asynctrt.pool.bucketing import Cut
 from asynctrt.pool.job import Job
 from asynctrt.pool.produced import Produced, Source
 from asynctrt.spec import Array
@@ -83,29 +84,42 @@ def _pieces(target: Array, array: Array) -> Iterator[Share]:
             yield from _pieces(target[start : start + step], array[start : start + step])
 
 
+def gather_padded_rows(buffers: Sequence[Array], sources: Sources, cut: Cut) -> None:
+    """For host arrays of one row each, which are padded on their second axis."""
+    own_places = None  # The same for all the padded inputs.
+    for buffer, pad, column in zip(buffers, cut.pads, zip(*sources, strict=True), strict=True):
+        filled = buffer[: len(column)]
+        if pad is None:
+            np.concatenate(column, out=filled, casting="no")
+            continue
+        filled[...] = pad
+        if filled[0].nbytes > _SHORT_ROW:
+            for row, array in zip(filled, column, strict=True):
+                row[: array.shape[1]] = array[0]
+            continue
+        if own_places is None:
+            lengths = np.array([array.shape[1] for array in column])
+            own_places = np.arange(filled.shape[1]) < lengths[:, None]
+        filled[own_places] = np.concatenate(column, 1)[0]
+
+
 def gather_by_part(
-    buffers: Sequence[Array], sources: Sources, jobs: Sequence[Job], spans: Sequence[slice] | None
+    buffers: Sequence[Array],
+    sources: Sources,
+    jobs: Sequence[Job],
+    spans: Sequence[slice] | None,
+    cut: Cut | None,
 ) -> None:
     """Leave out what the GPU reads in place, and pad what is shorter than its bucket.
 
     `spans` has each part's rows, or is None for one request that runs whole.
     """
-    cut = next((job.cut for job in jobs if job.cut is not None), None)
-    own_places: Array | None = None  # Of the padded inputs, which all have the same lengths.
     for index, (buffer, column) in enumerate(zip(buffers, zip(*sources, strict=True), strict=True)):
-        kinds = set(map(type, column))
-        if kinds == {Region}:
+        if set(map(type, column)) == {Region}:
             continue
         if cut is not None and cut.pads[index] is not None:
             filled = buffer[: spans[-1].stop] if spans else buffer
             filled[...] = cut.pads[index]
-            one_row_each = len(filled) == len(jobs) > 1 and kinds == {np.ndarray}
-            if one_row_each and len(cut.filled) == 2 and filled[0].nbytes <= _SHORT_ROW:
-                if own_places is None:
-                    lengths = np.array([source.shape[1] for source in column])
-                    own_places = np.arange(filled.shape[1]) < lengths[:, None]
-                filled[own_places] = np.concatenate(column, 1)[0]
-                continue
         for number, (job, source) in enumerate(zip(jobs, column, strict=True)):
             if job.in_place and not isinstance(source, np.ndarray):
                 continue
