@@ -54,6 +54,7 @@ class SteppedBackend:
     gpus = graph_shapes = growing_outputs = ()
     survives_bad_values = True
     ways = 1
+    heavy = None
     has_twins = False
 
     def __init__(self):

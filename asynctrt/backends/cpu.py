@@ -57,6 +57,7 @@ class CpuBackend:
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
         self.ways = 1
+        self.heavy: Shapes | None = None
         self.twins: Mapping[Slot, Slot] = {}
         self.survives_bad_values = True
         declared = [_describe(tensor) for tensor in self._session.get_inputs()]

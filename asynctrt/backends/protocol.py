@@ -85,6 +85,8 @@ class Backend(Protocol):
     """For some slots, a second one that may be launched meanwhile, and then runs after it."""
     ways: int
     """Among how many slots a small wave of requests is best shared."""
+    heavy: Shapes | None
+    """The shapes of a full batch, if there are twins and two such batches all but fill the GPU."""
     survives_bad_values: bool
     """Whether a wild input value can at worst raise an error, and not take the device down."""
 

@@ -22,6 +22,7 @@ class Replicas:
         self.growing_outputs = first.growing_outputs
         self.survives_bad_values = first.survives_bad_values
         self.ways = sum(backend.ways for backend in backends)
+        self.heavy: Shapes | None = None  # Keeping a batch back might leave another GPU idle.
         self.twins: Mapping[Slot, Slot] = {s: t for b in backends for s, t in b.twins.items()}
         fewest = min(backends, key=lambda backend: len(backend.graph_shapes))
         self.graphs = fewest.graphs

@@ -44,7 +44,8 @@ async def close(dispatcher: Dispatcher, loader: Loader, thread: Threads) -> Devi
             await result_of(dispatcher.loop, future)
         if not future.done():
             # The thread waits on, and frees the memory if that ever ends.
-            thread.patience = dispatcher.workers.patience = dispatcher.background.patience = 0
+            thread.patience = 0
+            dispatcher.stop_waiting_at_exit()
             dispatcher.refusal = error = DeviceError(
                 f"{problem}, so the pool's memory was abandoned, with any inputs that it reads in "
                 "place; restart the process"

@@ -29,7 +29,7 @@ from asynctrt.pool.recovery import for_caller
 from asynctrt.pool.relay import Relay, Then
 from asynctrt.pool.serving import Served
 from asynctrt.pool.slots import Slots
-from asynctrt.pool.stagers import MOST_HELPERS, Stagers
+from asynctrt.pool.stagers import Stagers
 from asynctrt.pool.threads import Threads
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
@@ -37,9 +37,7 @@ from asynctrt.scheduling.queue import Part
 
 logger = logging.getLogger(__name__)
 
-# An idle GPU waits for a map to fill a batch until this long after the last launch. Small batches
-# would take more of the loop's time, of which the map is already short.
-_FEEDING_HOLD = 4e-3
+_LONG_STEP = 120e-6  # In seconds.
 _BACKGROUND_THREADS = 3  # Two for converting inputs, even while a swap holds one.
 
 
@@ -56,8 +54,7 @@ class Dispatcher:
         self.thread = get_ident()
         self.ledger = Ledger()
         self.slots = Slots(served, watchdog)
-        workers = max(len(self.slots.free), MOST_HELPERS)
-        self.workers = Threads(workers, "asynctrt-slot", patience=watchdog)
+        self.workers = Threads(len(self.slots.free), "asynctrt-slot", patience=watchdog)
         self.background = Threads(_BACKGROUND_THREADS, "asynctrt-convert", patience=watchdog)
         self._max_queue = max_queue
         self._queue = self.ledger.queue
@@ -65,8 +62,8 @@ class Dispatcher:
         self._watchdog = self.slots.watchdog
         self._sparing = sparing_captures() if served.backend.gpu else nullcontext()
         offload = partial(self._offload, self.workers)
-        self._stagers = Stagers(self.workers.start, self._come_back)
-        self.relay = Relay(self.ledger, self.slots, self._watcher, offload, self._stagers, tracer)
+        self.stagers = Stagers(served.backend.gpu, self._come_back, watchdog)
+        self.relay = Relay(self.ledger, self.slots, self._watcher, offload, self.stagers, tracer)
         self._last_batch_was_single = False
 
         self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
@@ -80,6 +77,9 @@ class Dispatcher:
         self._paused = False
         self._when_paused: tuple[Callable[[], None], bool] | None = None
         self._step_is_due = False
+        self._legs = (self._collect, self._start_if_due, self._stage)
+        self._next_leg = 0
+        self._more_may_have_ended = False
         self._guarded_step = partial(self._guard, self._step)
         self._alarm_time = math.inf
         self._alarm = make_alarm(loop, self._ring)
@@ -235,11 +235,16 @@ class Dispatcher:
         """After `stop`, in another thread. The GPU may still be reading failed requests' inputs."""
         with self._waiting_for_slots:
             self.workers.join()
+            self.stagers.close()
             for batch in self.left_running:
                 with suppress(DeviceError):
                     batch.slot.wait()
                 if batch.in_place:
                     self.loop.call_from_thread(batch.finish_reading)
+
+    def stop_waiting_at_exit(self) -> None:
+        for threads in (self.workers, self.background, self.stagers.helpers):
+            threads.patience = 0
 
     def disown(self, reason: AsyncTRTError) -> None:
         """Stop without touching the loop, a thread or the GPU, none of which may be there."""
@@ -278,28 +283,20 @@ class Dispatcher:
             self._guarded_step()
 
     def _step(self) -> None:
+        """Collect one batch, start one, and stage one share. A long step stops for other tasks."""
         self._step_is_due = False
         if self._stopped:
             return
-        slots, ended = self.slots, None
-        if self._watcher.running:
-            alone, may_spin = len(slots.busy) == 1, not self._queue.count
-            with self._sparing:
-                ended = self._watcher.ended(alone=alone, may_spin=may_spin)
-            if ended is not None:
-                self.relay.collect(ended)
-                if self._watcher.running:  # One a step, and more may have ended.
-                    self._step_soon()
-        if not (self.ledger.jobs or slots.busy or self._paused):
-            return
-        if ended is None and self._watchdog.next_deadline() <= monotonic():
-            self._watchdog.look(monotonic())
-        self.ledger.expire()
-        # One batch and one share a step, so that other tasks run between the copies.
-        if self._queue.count and self._held_until() <= monotonic():
-            self._start_next()
-        if self._stagers.waiting:
-            self._stagers.take_turn(urgent=len(self._watcher.running) < slots.streams)
+        slots, give_way_at = self.slots, monotonic() + _LONG_STEP
+        first, self._next_leg = self._next_leg, 0
+        for leg in range(first, len(self._legs)):
+            if leg > first and monotonic() > give_way_at:
+                self._next_leg = leg
+                self._step_soon()
+                return
+            self._legs[leg]()
+            if not (self.ledger.jobs or slots.busy or self._paused):
+                return
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
             if not (until_idle and slots.busy) or self._watchdog.stuck:
@@ -307,30 +304,47 @@ class Dispatcher:
                 then()
         self._plan_next_step()
 
-    def _next_slot(self) -> Slot | None:
+    def _collect(self) -> None:
+        ended = None
+        if self._watcher.running:
+            alone, may_spin = len(self.slots.busy) == 1, not self._queue.count
+            with self._sparing:
+                ended = self._watcher.ended(alone=alone, may_spin=may_spin)
+        self._more_may_have_ended = ended is not None and bool(self._watcher.running)
+        if ended is not None:
+            self.relay.collect(ended)
+        elif self._watchdog.next_deadline() <= monotonic():
+            self._watchdog.look(monotonic())
+
+    def _start_if_due(self) -> None:
+        self.ledger.expire()
+        if self._queue.count and self._held_until() <= monotonic():
+            self._start_next()
+
+    def _stage(self) -> None:
+        if self.stagers.batches:
+            self.stagers.take_turn(urgent=len(self._watcher.running) < self.slots.streams)
+
+    def _next_slot(self, *, eager: bool = False) -> Slot | None:
         """In a pause, a request that was cut across batches is still run to its end."""
-        return self.slots.next_for(self._queue, only_cut=self._paused)
+        return self.slots.next_for(self._queue, only_cut=self._paused, eager=eager)
 
     def _held_until(self) -> float:
-        """Until when the waiting rows should wait for more."""
-        rows = self._queue.rows
-        if rows >= self.slots.full:
-            return 0
-        if not self.slots.busy:
-            return self.slots.last_start + _FEEDING_HOLD if self.feeding else 0
-        return math.inf if self.feeding or self._stagers.batches else self.slots.held_until(rows)
+        staging = bool(self.stagers.batches)
+        return self.slots.held_until(self._queue.rows, feeding=self.feeding > 0, staging=staging)
 
     def _plan_next_step(self) -> None:
-        slots, now = self.slots, monotonic()
         if self._watchdog.stuck:
             wake_all(self.ledger.emptied)
-        if self._step_is_due:
+        has_shares = self.stagers.batches and self.stagers.waiting()
+        if self._step_is_due or self._more_may_have_ended or has_shares:
+            self._step_soon()
             return
-        alone = len(slots.busy) == 1
+        alone, now = len(self.slots.busy) == 1, monotonic()
         look = self._watcher.next_look(alone=alone)
         start = math.inf if self._next_slot() is None else self._held_until()
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
-        if when <= now or self._stagers.waiting:
+        if when <= now:
             self._step_soon()
         elif when < self._alarm_time:
             self._alarm_time = when
@@ -342,7 +356,7 @@ class Dispatcher:
             self._step_soon()
 
     def _start_next(self, *, whole: bool = False) -> bool:
-        slot = self._next_slot()
+        slot = self._next_slot(eager=whole)
         if slot is None:
             return False
         queue = self._queue

@@ -10,7 +10,13 @@ from asynctrt.pool.batch import Batch
 from asynctrt.pool.job import Job
 from asynctrt.pool.serving import Served
 from asynctrt.pool.watchdog import Watchdog
-from asynctrt.scheduling.portions import LONGEST_HOLD, portion, should_hold
+from asynctrt.scheduling.portions import (
+    FEEDING_HOLD,
+    LONGEST_HOLD,
+    most_abreast,
+    portion,
+    should_hold,
+)
 from asynctrt.scheduling.queue import BatchQueue, Part
 
 
@@ -18,7 +24,7 @@ class Slots:
     def __init__(self, served: Served, watchdog: float) -> None:
         self.watchdog = Watchdog(watchdog)
         self.busy: dict[Batch, None] = {}  # The oldest first.
-        self.last_start = -math.inf
+        self._last_start = -math.inf
         self._running_rows = 0
         self._on_drained: Callable[[], None] | None = None
         self.switch(served)
@@ -38,17 +44,19 @@ class Slots:
         self._on_drained = on_drained
         self._note_drained()
 
-    def next_for(self, queue: BatchQueue[Job], *, only_cut: bool) -> Slot | None:
+    def next_for(self, queue: BatchQueue[Job], *, only_cut: bool, eager: bool) -> Slot | None:
         """A free slot that the queue has work for.
 
-        It is the first on an idle stream. Failing that, a full batch may go behind the oldest that
-        is running. Streams that share a GPU tend to end together, and would all wait for the host.
+        It is the first on an idle stream, unless the GPU is crowded and the caller is not `eager`.
+        Failing that, a full batch may go behind the oldest that is running. Streams that share a
+        GPU tend to end together, and would all wait for the host.
         """
         if not (queue.count and self.free):
             return None
-        for slot in reversed(self.free):
-            if self._is_idle(slot) and queue.offers(slot.place, only_cut=only_cut):
-                return slot
+        if eager or only_cut or not self._is_crowded(queue.rows):
+            for slot in reversed(self.free):
+                if self._is_idle(slot) and queue.offers(slot.place, only_cut=only_cut):
+                    return slot
         if queue.rows >= self.full:
             for batch in self.busy:
                 twin = self._twins.get(batch.slot)
@@ -61,12 +69,15 @@ class Slots:
     def has_idle_stream(self) -> bool:
         return any(map(self._is_idle, self.free))
 
-    def held_until(self, waiting: int) -> float:
+    def held_until(self, waiting: int, *, feeding: bool, staging: bool) -> float:
         """Until when these rows should wait for more, although a stream may be idle."""
-        if self.served.backend.ways > 1 and should_hold(
-            waiting, self._running_rows, len(self.busy)
-        ):
-            return self.last_start + LONGEST_HOLD
+        if waiting >= self.full:
+            return 0
+        if feeding:
+            return math.inf if self.busy else self._last_start + FEEDING_HOLD
+        shares_waves = self.served.backend.ways > 1
+        if staging or (shares_waves and should_hold(waiting, self._running_rows, len(self.busy))):
+            return self._last_start + LONGEST_HOLD
         return 0
 
     def portion(self, waiting: int, key: Hashable) -> float:
@@ -79,7 +90,7 @@ class Slots:
         batch = Batch(parts, slot, self.served.padding, self._names)
         self.free.remove(slot)
         self.busy[batch] = None
-        self.last_start = batch.started
+        self._last_start = batch.started
         self.watchdog.watch(batch, batch.started)
         self._running_rows += batch.size
         return batch
@@ -107,6 +118,15 @@ class Slots:
         self.busy, self.free, self._rank, self._twins = {}, [], {}, {}
         self._on_drained = None
         return running, deadline
+
+    def _is_crowded(self, waiting: int) -> bool:
+        heavy = self.served.backend.heavy
+        most = most_abreast(waiting + self._running_rows, self.full)
+        if heavy is None or most > len(self.busy) or self.watchdog.stuck:
+            return False
+        running = {batch.slot for batch in self.busy if batch.shapes == heavy}
+        behind = sum(self._twins.get(slot) in running for slot in running) // 2
+        return len(running) - behind >= most
 
     def _is_idle(self, slot: Slot) -> bool:
         return slot not in self._twins or self._twins[slot] in self.free

@@ -1,87 +1,123 @@
 """Who copies large batches into their slots: the loop, a share at each turn, and helping threads.
 
-All take the shares of the oldest batch first, so batches reach the GPU one by one. The loop never
-leaves it all to the threads, which may wait seconds for the GIL beside an app that keeps it busy.
+All take from the oldest batch first, so batches reach the GPU one by one. A share is never handed
+to a thread, which may wait long for the GIL beside a busy loop, but is left for it to take. Each
+time a helper takes the GIL it stalls the loop, so it takes many shares and copies them in one call.
 """
 
-import itertools
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
+from asynctrt.cuda.device import Device
+from asynctrt.cuda.host_copies import HostCopier
+from asynctrt.pool import staging
 from asynctrt.pool.staging import Share
+from asynctrt.pool.threads import Threads
 
 Then: TypeAlias = Callable[[None, Exception | None], None]
 
 MOST_HELPERS = 4
-SHARES_ALONE = 5  # The loop is left to itself with a backlog of this many.
-SHARES_FOR_A_HELPER = 2
+SHARES_AT_A_TIME = 16  # For a helper.
+SHARES_ALONE = 2  # The loop is done with these about as soon as a helper would be.
 
 
+@dataclass(slots=True, eq=False)
 class _Staging:
-    def __init__(self, shares: int, then: Then) -> None:
-        self.then = then
-        self.error: Exception | None = None
-        self._left = itertools.count(shares - 1, -1)  # A counter that needs no lock.
-
-    def do(self, share: Share) -> bool:
-        """Returns whether it was the last to end."""
-        try:
-            share()
-        except Exception as error:
-            self.error = error
-        return not next(self._left)
+    shares: deque[Share]  # Those that nobody has taken.
+    unfinished: int
+    is_large: bool
+    then: Then
+    error: Exception | None = None
 
 
 class Stagers:
     def __init__(
         self,
-        start_thread: Callable[[Callable[[], None]], None],
+        gpu: Device | None,
         come_back: Callable[[Then, None, Exception | None], None],
+        patience: float,
     ) -> None:
-        self.waiting: deque[tuple[_Staging, Share]] = deque()
-        self.batches = 0  # Those that have a share waiting or under way.
-        self._start_thread = start_thread
+        self.helpers = Threads(MOST_HELPERS, "asynctrt-stage", patience)
+        self.batches: list[_Staging] = []
+        self._copier = HostCopier(gpu) if gpu else None
         self._come_back = come_back
-        self._helpers: deque[None] = deque()
+        # These two are counters that need no lock.
+        self._helping: deque[None] = deque()
+        self._coming: deque[None] = deque()  # Of those, the ones that have yet to begin.
 
     def add(self, shares: Sequence[Share], then: Then) -> None:
         """`then` is called on the loop when every share has ended, with the error of any."""
+        is_large = len(shares) * staging.SHARE > staging.LARGE_STAGING
+        self.batches.append(_Staging(deque(shares), len(shares), is_large, then))
 
-        def staged(_: None, error: Exception | None) -> None:
-            self.batches -= 1
-            then(None, error)
-
-        self.batches += 1
-        staging = _Staging(len(shares), staged)
-        self.waiting.extend([(staging, share) for share in shares])
+    def waiting(self) -> int:
+        return sum([len(batch.shares) for batch in self.batches])
 
     def take_turn(self, *, urgent: bool) -> None:
-        """Do one share. Call helpers only if that is `urgent`, because they cost more CPU."""
-        if urgent and len(self.waiting) > SHARES_ALONE:
-            wanted = min(len(self.waiting) // SHARES_FOR_A_HELPER, MOST_HELPERS)
-            for _ in range(wanted - len(self._helpers)):
-                self._helpers.append(None)
-                self._start_thread(self._help)
-        for staging, share in itertools.islice(self._take(), 1):
-            if staging.do(share):
-                staging.then(None, staging.error)
+        """Do one share. Helpers cost more CPU, so they are for urgent work and large batches."""
+        waiting = self.waiting()
+        if waiting > SHARES_ALONE and (urgent or any(batch.is_large for batch in self.batches)):
+            wanted = math.ceil((waiting - 1) / SHARES_AT_A_TIME) - len(self._coming)
+            for _ in range(min(wanted, MOST_HELPERS - len(self._helping))):
+                self._coming.append(None)
+                self._helping.append(None)
+                self.helpers.start(self._help)
+        if taken := self._take(1):
+            batch, shares = taken
+            try:
+                error = _copy(shares, None)
+            except BaseException:
+                self._end(batch, 1, None, InterruptedError())
+                raise
+            self._end(batch, 1, None, error)
 
     def abandon(self) -> None:
-        """Skip the shares that have not begun."""
-        for staging, _ in self._take():
-            if staging.do(lambda: None):
-                staging.then(None, staging.error)
+        """Skip the shares that have not begun. No batch may be launched after this."""
+        while taken := self._take(SHARES_AT_A_TIME):
+            self._end(taken[0], len(taken[1]), None, None)
+
+    def close(self) -> None:
+        """After `abandon`. Blocks until no helper writes to a slot."""
+        self.helpers.join()
+        if self._copier:
+            self._copier.close()
 
     def _help(self) -> None:
-        for staging, share in self._take():
-            if staging.do(share):
-                self._come_back(staging.then, None, staging.error)
-        self._helpers.pop()
+        self._coming.pop()
+        while taken := self._take(SHARES_AT_A_TIME):
+            error = _copy(taken[1], self._copier)
+            self._come_back(partial(self._end, taken[0], len(taken[1])), None, error)
+        self._helping.pop()
 
-    def _take(self) -> Iterator[tuple[_Staging, Share]]:
-        while True:
-            try:
-                yield self.waiting.popleft()
-            except IndexError:
-                return
+    def _take(self, most: int) -> tuple[_Staging, list[Share]] | None:
+        """Any thread may call this."""
+        for batch in self.batches[:]:
+            shares: list[Share] = []
+            with suppress(IndexError):
+                while len(shares) < most:
+                    shares.append(batch.shares.popleft())
+            if shares:
+                return batch, shares
+        return None
+
+    def _end(self, batch: _Staging, shares: int, _: None, error: Exception | None) -> None:
+        batch.unfinished -= shares
+        batch.error = batch.error or error
+        if not batch.unfinished:
+            self.batches.remove(batch)
+            batch.then(None, batch.error)
+
+
+def _copy(shares: Sequence[Share], copier: HostCopier | None) -> Exception | None:
+    try:
+        if not (copier and (copies := staging.as_copies(shares)) and copier.copy(copies)):
+            for targets, sources in shares:
+                staging.gather(targets, sources, None)
+    except Exception as error:
+        return error
+    return None

@@ -1,11 +1,11 @@
 """Copying a batch's inputs into a slot's buffers. `sources` has each part's rows of each input."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from asynctrt.cuda.host_copies import Copy
 from asynctrt.memory.region import Region
 from asynctrt.pool.bucketing import Cut
 from asynctrt.pool.job import Job
@@ -13,7 +13,8 @@ from asynctrt.pool.produced import Produced, Source
 from asynctrt.spec import Array
 
 Sources: TypeAlias = Sequence[Sequence[Any]]
-Share: TypeAlias = Callable[[], None]
+Share: TypeAlias = tuple[Sequence[Array], Sources]
+"""Some rows of some buffers, and what `gather` is to fill them with."""
 
 # Copies beyond these sizes, about a millisecond's work, are never made on the loop in one go.
 # Fresh memory costs more to fill than a slot's, because it faults.
@@ -54,11 +55,28 @@ def in_shares(buffers: Sequence[Array], sources: Sources, rows: int | None) -> l
             span = slice(row, row := row + sum([len(arrays[0]) for arrays in some]))
             targets = [buffer[span] for buffer in buffers]
         if cost <= SHARE:
-            shares.append(partial(gather, targets, some, None))
+            shares.append((targets, some))
         else:
             for target, array in zip(targets, some[0], strict=True):
                 shares += _pieces(target, array)
     return shares
+
+
+def as_copies(shares: Iterable[Share]) -> list[Copy] | None:
+    """The same work as copies of bytes, if that is all that it is."""
+    copies = []
+    for targets, sources in shares:
+        for target, column in zip(targets, zip(*sources, strict=True), strict=True):
+            address = start = target.ctypes.data
+            for array in column:
+                if array.dtype != target.dtype or not array.flags.c_contiguous:
+                    return None
+                if size := array.nbytes:
+                    copies.append((address, array.ctypes.data, size))
+                    address += size
+            if address - start != target.nbytes:
+                return None
+    return copies
 
 
 def _groups(sources: Sources) -> Iterator[tuple[Sources, int]]:
@@ -75,7 +93,7 @@ def _groups(sources: Sources) -> Iterator[tuple[Sources, int]]:
 def _pieces(target: Array, array: Array) -> Iterator[Share]:
     cost = copy_cost([array])
     if cost <= SHARE:
-        yield partial(gather, [target], [[array]], None)
+        yield [target], [[array]]
     elif len(array) == 1:
         yield from _pieces(target[0], array[0])
     else:

@@ -11,7 +11,6 @@ from asynctrt.pool.changes import Change
 from asynctrt.pool.compatibility import check_replacement
 from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.serving import Loader, Served
-from asynctrt.pool.stagers import MOST_HELPERS
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ class Swap(Change):
             self._free(new)
         else:
             slots.switch(new, on_drained=partial(self._free, slots.served))
-            self.dispatcher.workers.most = max(2 * len(slots.free), MOST_HELPERS)
+            self.dispatcher.workers.most = 2 * len(slots.free)
             self.dispatcher.relay.meter.swaps += 1
             logger.info("the new model is serving")
         self.dispatcher.resume()

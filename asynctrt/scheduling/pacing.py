@@ -16,7 +16,7 @@ SPIN_PAST = 100e-6
 # Waking from deep sleep costs about 100 us, which is worth a few naps only to a short run.
 NAP_BELOW = 3e-3
 WAKE_EARLY_FROM_NAP = 50e-6
-GLANCE = 25e-6
+GLANCE = 25e-6  # The interval near the end of a short run that has company.
 SHORTEST_SLEEP = 50e-6
 LONGEST_SLEEP = 2e-3
 SLEEP_FRACTION = 1 / 16

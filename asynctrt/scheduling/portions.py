@@ -1,4 +1,4 @@
-"""How many of the waiting rows to put in the next batch, where all of them would fit.
+"""How many of the waiting rows to put in the next batch, and whether it should wait.
 
 - A small wave is shared among the streams, if the model runs as fast that way. One part is then
   staged or answered while the others run.
@@ -6,6 +6,10 @@
   captured size below, and the rest go with the next.
 - Small batches make poor use of a GPU that large ones are sharing. So just after a launch, the next
   waits a moment to be as large as those. Otherwise sizes drift apart, and the p99 grows by a third.
+- Batches that run abreast end together. So where two all but fill the GPU, and there are rows for
+  three or more, one is kept back to run while the host answers and stages the others.
+- While a map has more items at hand, a batch waits to be full. Small ones would take more of the
+  loop's time, of which the map is already short.
 """
 
 import math
@@ -14,12 +18,19 @@ from collections.abc import Sequence
 
 MOST_PADDING = 1 / 4
 LONGEST_HOLD = 1.5e-3  # In seconds from the last launch.
+FEEDING_HOLD = 4e-3  # The same, for a map's batch that an idle GPU is waiting for.
 _SMALL = 4  # A batch of up to this many rows takes about as long as one row.
 
 
 def should_hold(waiting: int, running: int, batches: int) -> bool:
     """`running` rows are in that many `batches`."""
     return batches > 1 and running > batches * _SMALL and running > batches * waiting
+
+
+def most_abreast(rows: int, full: int) -> float:
+    """How many heavy batches should run at once, with this many rows waiting or running."""
+    batches = rows // full
+    return batches - 1 if batches > 2 else math.inf
 
 
 def portion(waiting: int, running: int, sizes: Sequence[int], ways: int) -> float:

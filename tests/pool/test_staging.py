@@ -45,9 +45,9 @@ def test_shares_are_small_and_cover_every_input(parts, share, order, monkeypatch
     def unfilled():
         return sum(np.isnan(buffer).sum() for buffer in buffers) * 8
 
-    for copy in staging.in_shares(buffers, sources, None if whole else len(expected[0])):
+    for targets, some in staging.in_shares(buffers, sources, None if whole else len(expected[0])):
         before = unfilled()
-        copy()
+        staging.gather(targets, some, None)
         assert before - unfilled() <= share
     assert all(map(np.array_equal, buffers, expected))
 
@@ -65,7 +65,7 @@ async def test_the_loop_takes_a_turn_between_shares_and_needs_no_thread(
     monkeypatch.setattr(staging, "gather", lambda *a: (found.append(turns[0]), gather(*a)))
     backend.finish_everything()
     async with open_stepped() as pool, anyio.create_task_group() as tasks:
-        monkeypatch.setattr(pool._dispatcher._stagers, "_start_thread", lambda _: None)
+        monkeypatch.setattr(pool._dispatcher.stagers.helpers, "start", lambda _: None)
         tasks.start_soon(count_turns)
         await assert_all_doubled(pool, [rows(value, 1, 2 * WIDTH) for value in range(4)])
         tasks.cancel_scope.cancel()
@@ -73,7 +73,23 @@ async def test_the_loop_takes_a_turn_between_shares_and_needs_no_thread(
     assert len(set(found)) >= 4  # trio runs the two in either order.
 
 
-async def test_a_partial_batch_fills_up_while_another_is_staged(open_stepped, backend, held_copy):
+async def test_a_large_copy_holds_up_a_small_request_only_for_a_moment(
+    open_stepped, backend, held_copy
+):
+    copying, proceed = held_copy
+    backend.finish_everything()
+    async with open_stepped(streams=2) as pool:
+        large = pool.submit(rows(0, 4, 4 * WIDTH))
+        await until(copying.is_set)
+        assert_doubled(await pool.infer(rows(1)), rows(1))
+        assert repr(large) == "<Request in flight>"
+        proceed.set()
+
+
+async def test_a_partial_batch_fills_up_while_another_is_staged(
+    open_stepped, backend, held_copy, monkeypatch
+):
+    monkeypatch.setattr("asynctrt.pool.slots.LONGEST_HOLD", 1000)
     copying, proceed = held_copy
     async with open_stepped(streams=2) as pool:
         pool.submit(rows(0, 4, 4 * WIDTH))

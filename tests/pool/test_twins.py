@@ -67,6 +67,33 @@ async def test_a_small_wave_is_shared_among_the_streams(open_stepped, backend):
     assert [len(batch) for batch in backend.batches] == [4, 4, 8, 8]
 
 
+@pytest.mark.parametrize(
+    ("heavy", "requests", "abreast"),
+    [(((2, 4),), 4, 2), (((2, 4),), 6, 2), (((2, 4),), 8, 3), (((2, 9),), 6, 3), (None, 8, 4)],
+)
+async def test_one_heavy_batch_is_kept_behind_the_others(
+    open_stepped, backend, heavy, requests, abreast
+):
+    backend.has_twins, backend.heavy = True, heavy
+    async with open_stepped(streams=4, max_batch=2) as pool:
+        for value in range(requests):
+            pool.submit(rows(value))
+        await backend.launched(requests // 2)
+        behind = [backend.twins[backend.slots[0]]][: requests // 2 - abreast]
+        assert backend.running == [*backend.slots[:abreast], *behind]
+        backend.finish_everything()
+
+
+async def test_no_request_is_refused_to_keep_a_batch_back(open_stepped, backend):
+    backend.has_twins, backend.heavy = True, ((4, 4),)
+    backend.graph_shapes = [backend.heavy]
+    async with open_stepped(streams=5, max_queue=3) as pool:
+        for value in range(18):
+            pool.submit(rows(value))
+        assert backend.running == backend.slots
+        backend.finish_everything()
+
+
 @pytest.mark.parametrize("more_come", [False, True])
 async def test_a_small_batch_waits_a_moment_to_match_those_running(
     open_stepped, backend, more_come, monkeypatch

@@ -62,6 +62,10 @@ class Driver:
     CUmemLocationType = real.CUmemLocationType
     CUmemPool_attribute = real.CUmemPool_attribute
     CUpointer_attribute = real.CUpointer_attribute
+    CUdeviceptr = real.CUdeviceptr
+    CUmemcpyAttributes = real.CUmemcpyAttributes
+    CUmemcpySrcAccessOrder = real.CUmemcpySrcAccessOrder
+    CUDA_VERSION = 13000
     cuuint64_t = real.cuuint64_t
 
     def __init__(self):
@@ -336,6 +340,14 @@ class Driver:
         self.enqueue(
             stream, lambda: np.copyto(self.memory(target, size), self.memory(source, size))
         )
+
+    def _cuMemcpyBatchAsync(self, targets, sources, sizes, count, how, firsts, kinds, stream):
+        """Within the host. The sources are read now, and the targets written in stream order."""
+        assert (count, firsts, kinds) == (len(sizes), [0], len(how))
+        self.enter("a copy of pageable memory", slow=True)
+        for target, source, size in zip(targets, sources, sizes, strict=True):
+            copy = _host_bytes(int(target), size), _host_bytes(int(source), size).copy()
+            self.enqueue(stream, lambda copy=copy: np.copyto(*copy))
 
     def _cuMemsetD8Async(self, address, value, size, stream):
         self.enqueue(stream, lambda: self.memory(address, size).fill(value))

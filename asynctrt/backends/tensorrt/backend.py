@@ -15,7 +15,7 @@ from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.loading import load
-from asynctrt.backends.tensorrt.overlap import count_ways
+from asynctrt.backends.tensorrt.overlap import count_ways, find_heavy
 from asynctrt.backends.tensorrt.refit import Refitting
 from asynctrt.backends.tensorrt.sizing import Survey, survey
 from asynctrt.backends.tensorrt.slot import GpuSlot
@@ -67,6 +67,7 @@ class TensorRTBackend:
             doubled = self.slots if self._wants_twins(found, options) else []
             self.twins: Mapping[Slot, Slot] = {slot: slot.make_twin(stack) for slot in doubled}
             self.ways = count_ways(self.slots, self.graph_shapes, len(self.profiles.data))
+            self.heavy = find_heavy(doubled, self.graph_shapes, self.profiles.max_rows)
             if not self._kernels.were_restored:
                 self._kernels.save()
             self._stack = stack.pop_all()

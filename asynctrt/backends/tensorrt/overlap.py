@@ -1,8 +1,4 @@
-"""Finding out whether a batch runs as fast in parts, side by side, as it does whole.
-
-It does where a small batch leaves most of the GPU idle. It does not where the time goes on
-reading the weights, or on the launch itself, since each part pays for those again.
-"""
+"""Timing how a model's batches share the GPU when they run side by side."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -14,10 +10,15 @@ _MOST_WAYS = 4
 _TOLERANCE = 1.15
 _ROUNDS = 3
 _SHORTEST_RUN = 200e-6  # Below this, the host's work for the further batches outweighs any gain.
+_LONGEST_RUN = 20e-3  # Above this, the host's work hardly counts, and timing would slow the open.
 
 
 def count_ways(slots: Sequence[GpuSlot], captured: Sequence[Shapes], data_inputs: int) -> int:
-    """Among how many streams a wave of requests is best shared. Blocks."""
+    """Among how many streams a wave of requests is best shared. Blocks.
+
+    A batch runs as fast in parts where a small one leaves most of the GPU idle. It does not where
+    the time goes on reading the weights, or on the launch, since each part pays for those again.
+    """
     ways = min(len(slots), _MOST_WAYS)
     if ways == 1 or not data_inputs or not captured or not captured[0][0]:
         return 1
@@ -31,6 +32,17 @@ def count_ways(slots: Sequence[GpuSlot], captured: Sequence[Shapes], data_inputs
     if min(slots[0].time_a_replay(whole) for _ in range(_ROUNDS)) < _SHORTEST_RUN:
         return 1
     return ways if _seconds(slots[:ways], part) <= limit else 1
+
+
+def find_heavy(slots: Sequence[GpuSlot], captured: Sequence[Shapes], full: int) -> Shapes | None:
+    """The largest full batch, if two at a time run nearly as fast as four. Blocks."""
+    shapes = max((shapes for shapes in captured if shapes[0][:1] == (full,)), default=None)
+    if shapes is None or len(slots) < _MOST_WAYS:
+        return None
+    if not _SHORTEST_RUN < slots[0].time_a_replay(shapes) < _LONGEST_RUN:
+        return None
+    in_pairs = _seconds(slots[:2], shapes) * _MOST_WAYS / 2
+    return shapes if in_pairs <= _seconds(slots[:_MOST_WAYS], shapes) * _TOLERANCE else None
 
 
 def _seconds(slots: Sequence[GpuSlot], shapes: Shapes) -> float:
