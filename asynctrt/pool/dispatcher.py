@@ -106,14 +106,16 @@ class Dispatcher:
         job: Job,
         timeout: float | None = None,
         convert: Callable[[Sequence[Source]], Sequence[Source]] | None = None,
-        limited: bool = True,
+        *,
+        from_map: bool = False,
     ) -> None:
         """Accept a request, after `check_open`. `convert` is run in a thread before queueing."""
-        ledger, limit = self.ledger, self._max_queue if limited else None
+        ledger, limit = self.ledger, None if from_map else self._max_queue
         if limit is not None and len(ledger.limited) >= limit:
             self._make_room(limit)
         ledger.accept(job, timeout)
-        if self._last_batch_was_single and convert is None and self._is_alone(job, timeout):
+        may_be_alone = self._last_batch_was_single and convert is None and not from_map
+        if may_be_alone and self._is_alone(job, timeout):
             return self._guard(self._start_alone, job)
         if limit is not None:
             ledger.limited.add(job)

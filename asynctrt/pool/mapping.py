@@ -178,7 +178,7 @@ class Results:
                 self._dispatcher.check_open()
             if self._selection is not None:
                 self._checker.select(job, self._selection)
-            self._dispatcher.submit(job, limited=False)
+            self._dispatcher.submit(job, from_map=True)
         self._room -= rows
         if not isinstance(job, Job) or job.ended:
             self._line.append(item)

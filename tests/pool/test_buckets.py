@@ -42,6 +42,23 @@ async def test_mixed_lengths_share_batches_and_graphs(open_pool):
         assert (counts.batches, counts.graph_batches) == (4, 4 if pool.graphs else 0)
 
 
+@pytest.mark.parametrize("width", [2, 300])
+async def test_padded_rows_beside_an_input_that_is_not_padded(open_pool, width):
+    model = models.model(
+        f"(float[n, t, {width}] a, float[n, 1, 1] b) => (float[n, t, {width}] y, float[n, 1, 1] s)",
+        "y = Add(a, b) s = ReduceSum(a, axes)",
+        axes=np.int64([1, 2]),
+    )
+    cases = [(np.full((1, 1 + n % 4, width), n, np.float32), rows(n, 1, 1)[None]) for n in range(7)]
+    async with open_pool(model, buckets=Buckets([4, 8], {"a": 0}), streams=1) as pool:
+        requests = [pool.submit({"a": a, "b": b}) for a, b in cases]
+        for pending, (a, b) in zip(requests, cases, strict=True):
+            outputs = await pending.result()
+            np.testing.assert_array_equal(outputs["y"], a + b, strict=True)
+            assert outputs["s"].item() == a.sum()
+        assert pool.statistics().batches == 1
+
+
 @pytest.mark.parametrize("batching", [True, False])
 async def test_split_requests_gpu_inputs_and_kept_outputs(open_pool, batching):
     cases = [request(v, (1, 3, 11 if batching else 2)[v % 3], 1 + v % 8) for v in range(24)]

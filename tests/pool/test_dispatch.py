@@ -2,14 +2,17 @@
 
 import asyncio
 import gc
+import time
 import weakref
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import anyio
 import numpy as np
 import pytest
 
 from asynctrt import AsyncTRTError, DeviceError, InputError, OverloadedError, RequestCancelledError
+from asynctrt.pool.alarm import make_alarm
+from asynctrt.pool.loop import current_loop
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
 
@@ -317,6 +320,29 @@ async def test_an_idle_pool_takes_no_steps(open_stepped, backend):
         await anyio.wait_all_tasks_blocked()
         dispatcher = pool._dispatcher
         assert (dispatcher._step_is_due, dispatcher._alarm_time) == (False, float("inf"))
+
+
+@pytest.mark.parametrize("napping", [False, True])
+async def test_an_alarm_rings_once_and_not_early(napping):
+    rings = []
+    with closing(make_alarm(current_loop(), lambda: rings.append(time.monotonic()))) as alarm:
+        alarm.set(1e-4, napping)
+        due = time.monotonic() + 2e-3
+        alarm.set(2e-3 + 1e-6, napping)
+        await until(lambda: rings)
+        await anyio.sleep(5e-3)
+    assert [ring >= due for ring in rings] == [True]
+
+
+async def test_steps_that_stop_after_each_leg_still_serve(open_stepped, backend, monkeypatch):
+    monkeypatch.setattr("asynctrt.pool.dispatcher._LONG_STEP", -1)
+    async with open_stepped() as pool:
+        request = await occupy(pool, backend)
+        with pytest.raises(TimeoutError):
+            await pool.infer(rows(1), timeout=1e-3)
+        backend.finish_everything()
+        assert_doubled(await request.result(), rows(0))
+        await assert_all_doubled(pool, [rows(n, 3, 1 << 18 >> n % 2 * 16) for n in range(9)])
 
 
 async def test_without_timerfd(open_stepped, backend, monkeypatch):

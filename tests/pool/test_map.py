@@ -200,6 +200,21 @@ async def test_breaking_off_cancels_the_rest_and_closes_the_source(
         assert_doubled(await pool.infer(rows(7)), rows(7))
 
 
+@pytest.mark.parametrize(("hold", "fills"), [(1000, True), (0, False)])
+async def test_an_idle_pool_waits_a_moment_for_a_map_to_fill_a_batch(
+    open_stepped, backend, monkeypatch, hold, fills
+):
+    monkeypatch.setattr("asynctrt.pool.slots.FEEDING_HOLD", hold)
+    monkeypatch.setattr("asynctrt.pool.mapping._TIME_SLICE", -1)
+    backend.finish_everything()
+    async with open_stepped() as pool:
+        await pool.infer(rows(0))
+        await anyio.wait_all_tasks_blocked()
+        async with pool.map(rows(value) for value in range(6)) as results:
+            assert len([outputs async for outputs in results]) == 6
+    assert (backend.batches[1] == [0, 1, 2, 3]) == fills
+
+
 async def test_a_stalled_source_holds_up_neither_results_nor_leaving(open_stepped, backend):
     async def stalls():
         yield rows(1)

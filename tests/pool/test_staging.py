@@ -1,14 +1,19 @@
 """Large inputs, which the loop and helping threads copy into the slot in shares."""
 
+import threading
+
 import anyio
 import numpy as np
 import pytest
 
+import asynctrt
 from asynctrt import AsyncTRTError
+from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.pool import staging
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
+from tests.pool.conftest import ON_A_GPU
 
 pytestmark = pytest.mark.anyio
 
@@ -127,6 +132,51 @@ async def test_a_batch_keeps_its_slot_until_its_last_share_has_ended(
             assert_doubled(await request.result(), x)
         monkeypatch.setattr(staging, "gather", gather)
         assert_doubled(await pool.infer(rows(0)), rows(0))
+
+
+@pytest.fixture
+def helped(monkeypatch):
+    """Whether the driver took each helper's copies. The loop is left to do only its first share."""
+    taken, copy, gather, loop = [], HostCopier.copy, staging.gather, threading.current_thread()
+
+    def wait_for_a_helper(*arguments):
+        while threading.current_thread() is loop and not taken:
+            pass
+        gather(*arguments)
+
+    monkeypatch.setattr(HostCopier, "copy", lambda *a: (taken.append(copy(*a)), taken[-1])[1])
+    monkeypatch.setattr(staging, "gather", wait_for_a_helper)
+    return taken
+
+
+@ON_A_GPU
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_a_helper_has_the_driver_copy_its_shares(open_pool, helped, read_only):
+    given = [rows(value, 1 + value % 3, WIDTH) for value in range(24)]
+    if read_only:
+        given = [np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape) for x in given]
+    async with open_pool(models.double(f"n, {WIDTH}"), streams=2, batching=True) as pool:
+        await assert_all_doubled(pool, given)
+    assert set(helped) == {True}
+
+
+@pytest.mark.parametrize("fault", ["cuMemcpyBatchAsync", "cuStreamCreate", "an older driver"])
+async def test_a_helper_copies_by_itself_where_the_driver_cannot(simulated, helped, fault):
+    model = models.double(f"n, {WIDTH}")
+    async with asynctrt.open_pool(model, device="cuda", max_batch=8, batching=True) as pool:
+        simulated.faults[fault] = simulated.CUresult.CUDA_ERROR_INVALID_VALUE
+        simulated.version = 12080 if fault == "an older driver" else simulated.version
+        await assert_all_doubled(pool, [rows(value, 1, WIDTH) for value in range(16)])
+    assert set(helped) == {False}
+
+
+@pytest.mark.parametrize(
+    "source", [np.zeros((2, 8))[:, ::2], np.zeros((2, 4), np.int64), np.zeros((2, 5))]
+)
+def test_bytes_are_copied_only_where_they_mean_the_same(source):
+    target = np.zeros((2, 4))
+    assert len(staging.as_copies([([target], [[target.copy()]])])) == 1
+    assert staging.as_copies([([target], [[source]])]) is None
 
 
 async def test_closing_during_the_copies_lets_go_of_the_inputs(open_stepped, backend):

@@ -25,3 +25,22 @@ def test_a_wave_is_shared_only_where_that_is_no_slower(
     monkeypatch.setattr(overlap, "_seconds", lambda slots, _: in_parts if slots[1:] else whole)
     slots = [SimpleNamespace(time_a_replay=lambda _: whole)] * streams
     assert overlap.count_ways(slots, captured, 1) == expected
+
+
+@pytest.mark.parametrize(
+    ("one", "two", "four", "streams", "full", "expected"),
+    [
+        (2e-3, 3.6e-3, 6.5e-3, 4, 32, CAPTURED[-1]),
+        (1e-3, 1.1e-3, 1.4e-3, 4, 32, None),  # Two leave much of the GPU idle.
+        (5e-5, 1e-4, 2e-4, 4, 32, None),
+        (1, 2, 4, 4, 32, None),
+        (2e-3, 3.6e-3, 6.5e-3, 2, 32, None),
+        (2e-3, 3.6e-3, 6.5e-3, 4, 64, None),
+    ],
+)
+def test_a_batch_is_heavy_if_two_run_as_fast_as_four(
+    monkeypatch, one, two, four, streams, full, expected
+):
+    monkeypatch.setattr(overlap, "_seconds", lambda slots, _: four if slots[2:] else two)
+    slots = [SimpleNamespace(time_a_replay=lambda _: one)] * streams
+    assert overlap.find_heavy(slots, CAPTURED, full) == expected
