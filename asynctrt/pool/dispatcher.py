@@ -18,7 +18,6 @@ from anyio.lowlevel import checkpoint
 from asynctrt.backends.protocol import Slot
 from asynctrt.cuda.graph import sparing_captures
 from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClosedError
-from asynctrt.pool.alarm import make_alarm
 from asynctrt.pool.batch import Batch
 from asynctrt.pool.health import Health
 from asynctrt.pool.job import Job, finish_reading
@@ -30,6 +29,7 @@ from asynctrt.pool.relay import Relay, Then
 from asynctrt.pool.serving import Served
 from asynctrt.pool.slots import Slots
 from asynctrt.pool.stagers import Stagers
+from asynctrt.pool.stepper import Stepper
 from asynctrt.pool.threads import Threads
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
@@ -37,7 +37,6 @@ from asynctrt.scheduling.queue import Part
 
 logger = logging.getLogger(__name__)
 
-_LONG_STEP = 120e-6  # In seconds.
 _BACKGROUND_THREADS = 3  # Two for converting inputs, even while a swap holds one.
 
 
@@ -76,13 +75,10 @@ class Dispatcher:
         self._stopped = False
         self._paused = False
         self._when_paused: tuple[Callable[[], None], bool] | None = None
-        self._step_is_due = False
-        self._legs = (self._collect, self._start_if_due, self._stage)
-        self._next_leg = 0
         self._more_may_have_ended = False
-        self._guarded_step = partial(self._guard, self._step)
-        self._alarm_time = math.inf
-        self._alarm = make_alarm(loop, self._ring)
+        # A step collects one batch, starts one, and stages one share.
+        legs = (self._collect, self._start_if_due, self._stage_and_plan)
+        self._stepper = Stepper(loop, legs, self._guard)
 
     # Requests
 
@@ -125,8 +121,8 @@ class Dispatcher:
             job.readers += 1
             ledger.converting.add(job)
             self.in_background(partial(convert, job.sources), partial(self._converted, job))
-        if not self._step_is_due and (self.slots.free or timeout is not None):
-            self._step_soon()
+        if not self._stepper.is_due and (self.slots.free or timeout is not None):
+            self._stepper.soon()
         return None
 
     async def give_way(self) -> None:
@@ -136,7 +132,7 @@ class Dispatcher:
             await checkpoint()
         finally:
             self.feeding -= 1
-            self._step_soon()
+            self._stepper.soon()
 
     def health(self) -> Health:
         """Any thread may ask."""
@@ -200,11 +196,11 @@ class Dispatcher:
         when a launch is stuck, and so they never may.
         """
         self._paused, self._when_paused = True, (then, until_idle)
-        self._step_soon()
+        self._stepper.soon()
 
     def resume(self) -> None:
         self._paused, self._when_paused = False, None
-        self._step_soon()
+        self._stepper.soon()
 
     # Closing
 
@@ -223,7 +219,7 @@ class Dispatcher:
             return
         self._stopped = True
         self.refusal = reason
-        self._alarm.close()
+        self._stepper.close()
         self.relay.stop()
         self._watcher.clear()
         self.left_running, self.rest_by = self.slots.clear()
@@ -251,6 +247,7 @@ class Dispatcher:
     def disown(self, reason: AsyncTRTError) -> None:
         """Stop without touching the loop, a thread or the GPU, none of which may be there."""
         self.disowned = self._stopped = True
+        self._stepper.halt()
         self.refusal = reason
 
     def _is_stalled(self) -> bool:
@@ -274,39 +271,7 @@ class Dispatcher:
             if not isinstance(error, Exception):
                 raise
 
-    def _step_soon(self) -> None:
-        if not self._step_is_due:
-            self._step_is_due = True
-            self.loop.call_soon(self._guarded_step)
-
-    def _ring(self) -> None:
-        self._alarm_time = math.inf
-        if not self._step_is_due:
-            self._guarded_step()
-
-    def _step(self) -> None:
-        """Collect one batch, start one, and stage one share. A long step stops for other tasks."""
-        self._step_is_due = False
-        if self._stopped:
-            return
-        slots, give_way_at = self.slots, monotonic() + _LONG_STEP
-        first, self._next_leg = self._next_leg, 0
-        for leg in range(first, len(self._legs)):
-            if leg > first and monotonic() > give_way_at:
-                self._next_leg = leg
-                self._step_soon()
-                return
-            self._legs[leg]()
-            if not (self.ledger.jobs or slots.busy or self._paused):
-                return
-        if self._when_paused and not self._queue.cut:
-            then, until_idle = self._when_paused
-            if not (until_idle and slots.busy) or self._watchdog.stuck:
-                self._when_paused = None
-                then()
-        self._plan_next_step()
-
-    def _collect(self) -> None:
+    def _collect(self) -> bool:
         ended = None
         if self._watcher.running:
             alone, may_spin = len(self.slots.busy) == 1, not self._queue.count
@@ -317,15 +282,25 @@ class Dispatcher:
             self.relay.collect(ended)
         elif self._watchdog.next_deadline() <= monotonic():
             self._watchdog.look(monotonic())
+        return bool(self.ledger.jobs or self.slots.busy or self._paused)
 
-    def _start_if_due(self) -> None:
+    def _start_if_due(self) -> bool:
         self.ledger.expire()
         if self._queue.count and self._held_until() <= monotonic():
             self._start_next()
+        return True
 
-    def _stage(self) -> None:
+    def _stage_and_plan(self) -> bool:
+        slots = self.slots
         if self.stagers.batches:
-            self.stagers.take_turn(urgent=len(self._watcher.running) < self.slots.streams)
+            self.stagers.take_turn(urgent=len(self._watcher.running) < slots.streams)
+        if self._when_paused and not self._queue.cut:
+            then, until_idle = self._when_paused
+            if not (until_idle and slots.busy) or self._watchdog.stuck:
+                self._when_paused = None
+                then()
+        self._plan_next_step()
+        return False
 
     def _next_slot(self, *, eager: bool = False) -> Slot | None:
         """In a pause, a request that was cut across batches is still run to its end."""
@@ -339,23 +314,19 @@ class Dispatcher:
         if self._watchdog.stuck:
             wake_all(self.ledger.emptied)
         has_shares = self.stagers.batches and self.stagers.waiting()
-        if self._step_is_due or self._more_may_have_ended or has_shares:
-            self._step_soon()
+        if self._stepper.is_due or self._more_may_have_ended or has_shares:
+            self._stepper.soon()
             return
-        alone, now = len(self.slots.busy) == 1, monotonic()
+        alone = len(self.slots.busy) == 1
         look = self._watcher.next_look(alone=alone)
         start = math.inf if self._next_slot() is None else self._held_until()
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
-        if when <= now:
-            self._step_soon()
-        elif when < self._alarm_time:
-            self._alarm_time = when
-            self._alarm.set(when - now, napping=alone and self._watcher.is_short())
+        self._stepper.by(when, napping=alone and self._watcher.is_short())
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()
         while self.slots.has_idle_stream() and self._start_next(whole=True):
-            self._step_soon()
+            self._stepper.soon()
 
     def _start_next(self, *, whole: bool = False) -> bool:
         slot = self._next_slot(eager=whole)
@@ -400,4 +371,4 @@ class Dispatcher:
 
     def _back(self, then: Then, result: object, error: Exception | None) -> None:
         then(result, error)
-        self._step_soon()
+        self._stepper.soon()

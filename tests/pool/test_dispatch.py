@@ -319,7 +319,7 @@ async def test_an_idle_pool_takes_no_steps(open_stepped, backend):
         await pool.infer(rows(1))
         await anyio.wait_all_tasks_blocked()
         dispatcher = pool._dispatcher
-        assert (dispatcher._step_is_due, dispatcher._alarm_time) == (False, float("inf"))
+        assert (dispatcher._stepper.is_due, dispatcher._stepper.alarm_time) == (False, float("inf"))
 
 
 @pytest.mark.parametrize("napping", [False, True])
@@ -335,7 +335,7 @@ async def test_an_alarm_rings_once_and_not_early(napping):
 
 
 async def test_steps_that_stop_after_each_leg_still_serve(open_stepped, backend, monkeypatch):
-    monkeypatch.setattr("asynctrt.pool.dispatcher._LONG_STEP", -1)
+    monkeypatch.setattr("asynctrt.pool.stepper._LONG_STEP", -1)
     async with open_stepped() as pool:
         request = await occupy(pool, backend)
         with pytest.raises(TimeoutError):

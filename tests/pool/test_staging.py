@@ -101,7 +101,7 @@ async def test_a_partial_batch_fills_up_while_another_is_staged(
         await until(copying.is_set)
         for value in (1, 2):
             pool.submit(rows(value))
-            await until(lambda: not pool._dispatcher._step_is_due)
+            await until(lambda: not pool._dispatcher._stepper.is_due)
         proceed.set()
         await backend.launched(2)
         backend.finish_everything()
@@ -122,7 +122,7 @@ async def test_a_batch_keeps_its_slot_until_its_last_share_has_ended(
     async with open_stepped() as pool:
         monkeypatch.setattr(staging, "gather", fail if fails else gather)
         request = pool.submit(x)
-        await until(lambda: not pool._dispatcher._step_is_due)
+        await until(lambda: not pool._dispatcher._stepper.is_due)
         assert (pool.statistics().in_flight, backend.launches) == (1, [])
         proceed.set()
         if fails:

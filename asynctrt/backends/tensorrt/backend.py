@@ -57,14 +57,16 @@ class TensorRTBackend:
             options.progress.begin("Warming up")
             found = survey(engine, device, self.profiles, options)
             self.growing_outputs: Sequence[str] = found.growing
-            self.memory = self._plan(engine, found, options)
+            buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
+            twinned = options.graphs and not found.growing and buffers in TWINNED_BUFFERS
+            self.memory = self._plan(engine, found, options, buffers, twinned=twinned)
             self.slots = [
                 GpuSlot(stack, device, engine, self.profiles, found)
                 for _ in range(self.memory.streams)
             ]
             self._in_every_slot(lambda slot: slot.warm_up(found.valid))
             self.graphs = self._decide_graphs(found, options)
-            doubled = self.slots if self._wants_twins(found, options) else []
+            doubled = self.slots if twinned else []
             self.twins: Mapping[Slot, Slot] = {slot: slot.make_twin(stack) for slot in doubled}
             self.ways = count_ways(self.slots, self.graph_shapes, len(self.profiles.data))
             self.heavy = find_heavy(doubled, self.graph_shapes, self.profiles.max_rows)
@@ -97,8 +99,9 @@ class TensorRTBackend:
                     self._stack.close()
         self.slots, self.twins = [], {}
 
-    def _plan(self, engine: Engine, found: Survey, options: Options) -> MemoryPlan:
-        buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
+    def _plan(
+        self, engine: Engine, found: Survey, options: Options, buffers: int, *, twinned: bool
+    ) -> MemoryPlan:
         contexts = len(self.profiles) * (2 if options.graphs else 1)
         return plan_memory(
             options,
@@ -106,13 +109,9 @@ class TensorRTBackend:
             weights=engine.size,
             activations=found.activations,
             buffers=buffers,
-            pinned=buffers * (2 if self._wants_twins(found, options) else 1),
+            pinned=buffers * (2 if twinned else 1),
             contexts=contexts * found.context_size,
         )
-
-    def _wants_twins(self, found: Survey, options: Options) -> bool:
-        buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
-        return options.graphs and not found.growing and buffers in TWINNED_BUFFERS
 
     def _decide_graphs(self, found: Survey, options: Options) -> Decision:
         wanted = found.graph_shapes
