@@ -142,7 +142,8 @@ class Batch:
         jobs, self.in_place = self.in_place, []
         self._sources = []
         self._route = None
-        finish_reading(jobs)
+        if jobs:
+            finish_reading(jobs)
 
     def split(self, outputs: Sequence[Array]) -> None:
         """Give each job a copy of its rows. A ModelError means that there are no such rows."""

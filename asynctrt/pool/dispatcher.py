@@ -319,9 +319,11 @@ class Dispatcher:
             return
         alone = len(self.slots.busy) == 1
         look = self._watcher.next_look(alone=alone)
-        start = math.inf if self._next_slot() is None else self._held_until()
+        start = (
+            math.inf if not self._queue.count or self._next_slot() is None else self._held_until()
+        )
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
-        self._stepper.by(when, napping=alone and self._watcher.is_short())
+        self._stepper.by(when, napping=alone and self._watcher.is_short)
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()

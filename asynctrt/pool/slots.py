@@ -121,12 +121,11 @@ class Slots:
 
     def _is_crowded(self, waiting: int) -> bool:
         heavy = self.served.backend.heavy
-        most = most_abreast(waiting + self._running_rows, self.full)
-        if heavy is None or most > len(self.busy) or self.watchdog.stuck:
+        if heavy is None or self.watchdog.stuck:
             return False
         running = {batch.slot for batch in self.busy if batch.shapes == heavy}
         behind = sum(self._twins.get(slot) in running for slot in running) // 2
-        return len(running) - behind >= most
+        return len(running) - behind >= most_abreast(waiting + self._running_rows, self.full)
 
     def _is_idle(self, slot: Slot) -> bool:
         return slot not in self._twins or self._twins[slot] in self.free

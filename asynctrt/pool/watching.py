@@ -14,12 +14,14 @@ class Watcher:
     def __init__(self) -> None:
         self.running: dict[Batch, Watch] = {}
         self._reading: dict[Batch, Watch] = {}
+        self.is_short = False  # Whether the newest batch is best waited for in naps.
         self._pacer = Pacer()
 
     def add(self, batch: Batch) -> None:
         # A batch takes longer the more company it has on the GPU.
         kind, now = (batch.shapes, len(self.running)), monotonic()
-        self.running[batch] = self._pacer.watch(kind, now)
+        self.running[batch] = watch = self._pacer.watch(kind, now)
+        self.is_short = watch.expected < NAP_BELOW
         if batch.in_place:
             self._reading[batch] = self._pacer.watch((*kind, "reading"), now)
 
@@ -42,10 +44,6 @@ class Watcher:
         for watch in self._reading.values():
             when = min(when, watch.next_look(False))
         return when
-
-    def is_short(self) -> bool:
-        """Whether some batch is best waited for in naps."""
-        return any(watch.expected < NAP_BELOW for watch in self.running.values())
 
     def clear(self) -> None:
         self.running.clear()

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import deque
 from contextlib import ExitStack
 from functools import partial
 
@@ -18,22 +19,37 @@ BUCKETS = asynctrt.Buckets([16, 32, 48, 64], dict.fromkeys(MINILM_INPUTS, 0))
 CONTEXTS = 4
 
 
-def resolved_next_turn():
-    """What asyncio itself costs a request."""
-    loop, waiting = asyncio.get_running_loop(), []
+def stand_in(answer):
+    """What no pool can avoid: a future for each request, and the `answer` to 32 at a turn."""
+    loop, waiting = asyncio.get_running_loop(), deque()
 
     def resolve():
-        for future in waiting:
-            future.set_result(None)
-        waiting.clear()
+        futures, requests = zip(
+            *[waiting.popleft() for _ in range(min(len(waiting), 32))], strict=True
+        )
+        for future, outputs in zip(futures, answer(requests), strict=True):
+            future.set_result(outputs)
+        if waiting:
+            loop.call_soon(resolve)
 
-    async def call(_):
+    async def call(request):
         if not waiting:
             loop.call_soon(resolve)
-        waiting.append(future := loop.create_future())
-        await future
+        waiting.append((future := loop.create_future(), request))
+        return await future
 
     return call
+
+
+def copy_in_and_out(requests):
+    return [{"y": row.copy()} for row in np.concatenate(requests)[:, None]]
+
+
+def copy_states_out(states, feeds):
+    """Each sentence's own tokens. Its inputs are not even gathered."""
+    lengths = [feed["input_ids"].shape[1] for feed in feeds]
+    rows = zip(next(states)[:, None], lengths, strict=False)
+    return [{"y": row[:, :length].copy()} for row, length in rows]
 
 
 async def four_floats(report, _):
@@ -45,7 +61,8 @@ async def four_floats(report, _):
         async with asynctrt.open_pool(plan) as pool:
             calls = {
                 "pool.infer": pool.infer,
-                "Awaiting a future, and nothing else": resolved_next_turn(),
+                "Awaiting a future, and nothing else": stand_in(lambda requests: requests),
+                "The same, with its copies in and out": stand_in(copy_in_and_out),
                 "run_in_executor": in_executor(stack, lanes, Lane.plain),
                 "run_in_executor, graphs": in_executor(stack, lanes, Lane.replay),
             }
@@ -75,12 +92,12 @@ async def sentences(report, folder):
             minilm_feed(padded.copy()) | {"attention_mask": (padded > 0).astype(np.int64)}
         )
 
-    async def rate(pool, feeds, callers):
+    async def rate(call, feeds, callers):
         tally, rows = Tally(), len(feeds[0]["input_ids"])
 
         async def caller(turns):
             while tally.running:
-                await pool.infer(next(turns))
+                await call(next(turns))
                 tally.answers += rows
 
         turns = itertools.cycle(feeds)
@@ -88,10 +105,13 @@ async def sentences(report, folder):
 
     async with asynctrt.open_pool(folder / "minilm.onnx", buckets=BUCKETS) as pool:
         measures = {
-            "Sorted and batched beforehand": partial(rate, pool, batches, 16),
-            "One sentence a request": partial(rate, pool, singly, CALLERS),
+            "Sorted and batched beforehand": partial(rate, pool.infer, batches, 16),
+            "One sentence a request": partial(rate, pool.infer, singly, CALLERS),
         }
-        batched, single = (await interleave(report, measures, "a second")).values()
+        states = itertools.cycle(np.ones((8, 32, max(BUCKETS.lengths), 384), np.float32))
+        least = partial(rate, stand_in(partial(copy_states_out, states)), singly, CALLERS)
+        bound = {"Awaiting a future, and copying the answer out": least}
+        batched, single, _ = (await interleave(report, measures | bound, "a second")).values()
         share = single[0] / batched[0]
         report.target("Singly against batched", f"{share:.1%}", "80%", share >= 0.8)
         for measure in measures.values():
