@@ -293,7 +293,7 @@ class Dispatcher:
     def _stage_and_plan(self) -> bool:
         slots = self.slots
         if self.stagers.batches:
-            self.stagers.take_turn(urgent=len(self._watcher.running) < slots.streams)
+            self.stagers.take_turn(gpu_has_room=len(self._watcher.running) < slots.streams)
         if self._when_paused and not self._queue.cut:
             then, until_idle = self._when_paused
             if not (until_idle and slots.busy) or self._watchdog.stuck:
@@ -313,8 +313,7 @@ class Dispatcher:
     def _plan_next_step(self) -> None:
         if self._watchdog.stuck:
             wake_all(self.ledger.emptied)
-        has_shares = self.stagers.batches and self.stagers.waiting()
-        if self._stepper.is_due or self._more_may_have_ended or has_shares:
+        if self._stepper.is_due or self._more_may_have_ended:
             self._stepper.soon()
             return
         alone = len(self.slots.busy) == 1
@@ -322,6 +321,8 @@ class Dispatcher:
         start = (
             math.inf if not self._queue.count or self._next_slot() is None else self._held_until()
         )
+        if self.stagers.batches:
+            start = min(start, self.stagers.next_turn())
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
         self._stepper.by(when, napping=alone and self._watcher.is_short)
 

@@ -11,19 +11,23 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from time import monotonic, thread_time
+from typing import Any, TypeAlias
 
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.pool import staging
 from asynctrt.pool.staging import Share
 from asynctrt.pool.threads import Threads
+from asynctrt.scheduling.workload import Workload
 
-Then: TypeAlias = Callable[[None, Exception | None], None]
+Then: TypeAlias = Callable[[Any, Exception | None], None]
 
 MOST_HELPERS = 4
 SHARES_AT_A_TIME = 16  # For a helper.
-SHARES_ALONE = 2  # The loop is done with these about as soon as a helper would be.
+LONG_BACKLOG = 5  # In shares.
+MOST_OF_THE_LOOP = 0.55  # The rest of a request's work needs the rest of its core.
+PATIENCE = 2e-3  # How long the loop then leaves a batch to the helpers, in seconds.
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +35,7 @@ class _Staging:
     shares: deque[Share]  # Those that nobody has taken.
     unfinished: int
     is_large: bool
+    left_until: float  # When the loop begins on it. Zero, unless that is left to the helpers.
     then: Then
     error: Exception | None = None
 
@@ -39,13 +44,14 @@ class Stagers:
     def __init__(
         self,
         gpu: Device | None,
-        come_back: Callable[[Then, None, Exception | None], None],
+        come_back: Callable[[Then, object, Exception | None], None],
         patience: float,
     ) -> None:
         self.helpers = Threads(MOST_HELPERS, "asynctrt-stage", patience)
         self.batches: list[_Staging] = []
         self._copier = HostCopier(gpu) if gpu else None
         self._come_back = come_back
+        self._workload = Workload()
         # These two are counters that need no lock.
         self._helping: deque[None] = deque()
         self._coming: deque[None] = deque()  # Of those, the ones that have yet to begin.
@@ -53,33 +59,36 @@ class Stagers:
     def add(self, shares: Sequence[Share], then: Then) -> None:
         """`then` is called on the loop when every share has ended, with the error of any."""
         is_large = len(shares) * staging.SHARE > staging.LARGE_STAGING
-        self.batches.append(_Staging(deque(shares), len(shares), is_large, then))
+        now = monotonic()
+        left_until = now + PATIENCE if self._workload.cores(now) > MOST_OF_THE_LOOP else 0
+        self.batches.append(_Staging(deque(shares), len(shares), is_large, left_until, then))
 
-    def waiting(self) -> int:
-        return sum([len(batch.shares) for batch in self.batches])
+    def next_turn(self) -> float:
+        return next((batch.left_until for batch in self.batches if batch.shares), math.inf)
 
-    def take_turn(self, *, urgent: bool) -> None:
-        """Do one share. Helpers cost more CPU, so they are for urgent work and large batches."""
-        waiting = self.waiting()
-        if waiting > SHARES_ALONE and (urgent or any(batch.is_large for batch in self.batches)):
-            wanted = math.ceil((waiting - 1) / SHARES_AT_A_TIME) - len(self._coming)
+    def take_turn(self, *, gpu_has_room: bool) -> None:
+        """Do one share if that is due. Helpers cost more CPU, so they are called only at need."""
+        waiting = sum([len(batch.shares) for batch in self.batches])
+        is_behind = gpu_has_room and waiting > LONG_BACKLOG
+        if is_behind or any(batch.is_large or batch.left_until for batch in self.batches):
+            wanted = math.ceil(waiting / SHARES_AT_A_TIME) - len(self._coming)
             for _ in range(min(wanted, MOST_HELPERS - len(self._helping))):
                 self._coming.append(None)
                 self._helping.append(None)
                 self.helpers.start(self._help)
-        if taken := self._take(1):
+        if self.next_turn() <= monotonic() and (taken := self._take(1)):
             batch, shares = taken
             try:
-                error = _copy(shares, None)
+                outcome = _copy(shares, None)
             except BaseException:
-                self._end(batch, 1, None, InterruptedError())
+                self._end(batch, 1, 0, InterruptedError())
                 raise
-            self._end(batch, 1, None, error)
+            self._end(batch, 1, *outcome)
 
     def abandon(self) -> None:
         """Skip the shares that have not begun. No batch may be launched after this."""
         while taken := self._take(SHARES_AT_A_TIME):
-            self._end(taken[0], len(taken[1]), None, None)
+            self._end(taken[0], len(taken[1]), 0, None)
 
     def close(self) -> None:
         """After `abandon`. Blocks until no helper writes to a slot."""
@@ -90,8 +99,8 @@ class Stagers:
     def _help(self) -> None:
         self._coming.pop()
         while taken := self._take(SHARES_AT_A_TIME):
-            error = _copy(taken[1], self._copier)
-            self._come_back(partial(self._end, taken[0], len(taken[1])), None, error)
+            batch, shares = taken
+            self._come_back(partial(self._end, batch, len(shares)), *_copy(shares, self._copier))
         self._helping.pop()
 
     def _take(self, most: int) -> tuple[_Staging, list[Share]] | None:
@@ -105,7 +114,8 @@ class Stagers:
                 return batch, shares
         return None
 
-    def _end(self, batch: _Staging, shares: int, _: None, error: Exception | None) -> None:
+    def _end(self, batch: _Staging, shares: int, spent: float, error: Exception | None) -> None:
+        self._workload.add(spent)
         batch.unfinished -= shares
         batch.error = batch.error or error
         if not batch.unfinished:
@@ -113,11 +123,13 @@ class Stagers:
             batch.then(None, batch.error)
 
 
-def _copy(shares: Sequence[Share], copier: HostCopier | None) -> Exception | None:
+def _copy(shares: Sequence[Share], copier: HostCopier | None) -> tuple[float, Exception | None]:
+    """Returns the CPU time that it took, and its error if any."""
+    start = thread_time()
     try:
         if not (copier and (copies := staging.as_copies(shares)) and copier.copy(copies)):
             for targets, sources in shares:
                 staging.gather(targets, sources, None)
     except Exception as error:
-        return error
-    return None
+        return 0, error
+    return thread_time() - start, None

@@ -9,7 +9,7 @@ import pytest
 import asynctrt
 from asynctrt import AsyncTRTError
 from asynctrt.cuda.host_copies import HostCopier
-from asynctrt.pool import staging
+from asynctrt.pool import stagers, staging
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
@@ -57,9 +57,11 @@ def test_shares_are_small_and_cover_every_input(parts, share, order, monkeypatch
     assert all(map(np.array_equal, buffers, expected))
 
 
+@pytest.mark.parametrize("most_of_the_loop", [1000, -1])
 async def test_the_loop_takes_a_turn_between_shares_and_needs_no_thread(
-    open_stepped, backend, monkeypatch
+    open_stepped, backend, monkeypatch, most_of_the_loop
 ):
+    monkeypatch.setattr(stagers, "MOST_OF_THE_LOOP", most_of_the_loop)
     gather, turns, found = staging.gather, [0], []
 
     async def count_turns():
@@ -76,6 +78,22 @@ async def test_the_loop_takes_a_turn_between_shares_and_needs_no_thread(
         tasks.cancel_scope.cancel()
     assert len(found) == 8
     assert len(set(found)) >= 4  # trio runs the two in either order.
+
+
+@pytest.mark.parametrize(("most_of_the_loop", "on_the_loop"), [(1000, True), (-1, False)])
+async def test_the_loop_leaves_copying_to_helpers_once_it_takes_much_of_a_core(
+    open_stepped, backend, monkeypatch, most_of_the_loop, on_the_loop
+):
+    loop, gather, found = threading.current_thread(), staging.gather, []
+    monkeypatch.setattr(stagers, "MOST_OF_THE_LOOP", most_of_the_loop)
+    monkeypatch.setattr(stagers, "PATIENCE", 1000)
+    monkeypatch.setattr(
+        staging, "gather", lambda *a: (found.append(threading.current_thread() is loop), gather(*a))
+    )
+    backend.finish_everything()
+    async with open_stepped() as pool:
+        await assert_all_doubled(pool, [rows(value, 1, WIDTH) for value in range(4)])
+    assert found == [on_the_loop] * 4
 
 
 async def test_a_large_copy_holds_up_a_small_request_only_for_a_moment(
