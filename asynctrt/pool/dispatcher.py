@@ -19,6 +19,7 @@ from asynctrt.backends.protocol import Slot
 from asynctrt.cuda.graph import sparing_captures
 from asynctrt.errors import AsyncTRTError, DeviceError, OverloadedError, PoolClosedError
 from asynctrt.pool.batch import Batch
+from asynctrt.pool.fairness import Fairness
 from asynctrt.pool.health import Health
 from asynctrt.pool.job import Job, finish_reading
 from asynctrt.pool.ledger import Ledger
@@ -58,6 +59,7 @@ class Dispatcher:
         self._max_queue = max_queue
         self._queue = self.ledger.queue
         self._watcher = Watcher()
+        self._fairness = Fairness()
         self._watchdog = self.slots.watchdog
         self._sparing = sparing_captures() if served.backend.gpu else nullcontext()
         offload = partial(self._offload, self.workers)
@@ -313,6 +315,10 @@ class Dispatcher:
     def _plan_next_step(self) -> None:
         if self._watchdog.stuck:
             wake_all(self.ledger.emptied)
+        if self.workers.have_work or self.stagers.helpers.have_work or self.ledger.converting:
+            self._fairness.look()
+        else:
+            self._fairness.reset()
         if self._stepper.is_due or self._more_may_have_ended:
             self._stepper.soon()
             return
@@ -324,7 +330,7 @@ class Dispatcher:
         if self.stagers.batches:
             start = min(start, self.stagers.next_turn())
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
-        self._stepper.by(when, napping=alone and self._watcher.is_short)
+        self._stepper.by(min(when, self._fairness.due), napping=alone and self._watcher.is_short)
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()
@@ -373,5 +379,6 @@ class Dispatcher:
         self.loop.call_from_thread(partial(self._guard, self._back, then, result, error))
 
     def _back(self, then: Then, result: object, error: Exception | None) -> None:
+        self._fairness.reset()
         then(result, error)
         self._stepper.soon()

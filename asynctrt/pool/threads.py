@@ -32,6 +32,10 @@ class Threads:
         self._unfinished: deque[None] = deque()  # A counter that needs no lock.
         _all.add(self)
 
+    @property
+    def have_work(self) -> bool:
+        return bool(self._unfinished)
+
     def start(self, work: Callable[[], None]) -> None:
         """`work` must not raise."""
         if len(self._unfinished) >= len(self._threads) < self.most:

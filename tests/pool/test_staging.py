@@ -1,6 +1,7 @@
 """Large inputs, which the loop and helping threads copy into the slot in shares."""
 
 import threading
+import time
 
 import anyio
 import numpy as np
@@ -94,6 +95,16 @@ async def test_the_loop_leaves_copying_to_helpers_once_it_takes_much_of_a_core(
     async with open_stepped() as pool:
         await assert_all_doubled(pool, [rows(value, 1, WIDTH) for value in range(4)])
     assert found == [on_the_loop] * 4
+
+
+async def test_a_loop_that_never_sleeps_pauses_for_a_helper(
+    open_stepped, backend, held_copy, monkeypatch
+):
+    monkeypatch.setattr("asynctrt.pool.fairness.sleep", lambda _: held_copy[1].set())
+    monkeypatch.setattr("asynctrt.pool.fairness.thread_time", time.monotonic)
+    backend.finish_everything()
+    async with open_stepped() as pool:
+        await assert_all_doubled(pool, [rows(1, 1, 16 * WIDTH)])
 
 
 async def test_a_large_copy_holds_up_a_small_request_only_for_a_moment(
