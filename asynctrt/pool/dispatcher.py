@@ -330,7 +330,8 @@ class Dispatcher:
         if self.stagers.batches:
             start = min(start, self.stagers.next_turn())
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)
-        self._stepper.by(min(when, self._fairness.due), napping=alone and self._watcher.is_short)
+        napping = alone and when == look < math.inf and self._watcher.is_short
+        self._stepper.by(min(when, self._fairness.due), napping=napping)
 
     def _fill_free_slots(self) -> None:
         self.ledger.expire()
@@ -354,6 +355,8 @@ class Dispatcher:
     def _start_alone(self, job: Job) -> None:
         job.taken = job.rows
         self._start(self.slots.free[-1], [(job, 0, job.rows)])
+        if self.stagers.batches:  # It is a step that calls the helpers.
+            self._stepper.soon()
         self._plan_next_step()
 
     def _start(self, slot: Slot, parts: list[Part[Job]]) -> None:

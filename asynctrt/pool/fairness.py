@@ -5,12 +5,12 @@ so often that Python never forces a switch. A thread can wait so for as long as 
 """
 
 import math
+from contextlib import suppress
 from time import monotonic, sleep, thread_time
 
 INTERVAL = 5e-3  # Python's own switch interval, in seconds.
+_LONGEST_INTERVAL = 80e-3  # Looks grow rarer while the loop is found asleep.
 _PAUSE = 100e-6
-# A loop that slept for less than this may not have let a thread in.
-_ASLEEP = INTERVAL / 2
 
 
 class Fairness:
@@ -25,12 +25,15 @@ class Fairness:
         self.due = math.inf
 
     def look(self) -> None:
-        """Pause for a moment if the loop has hardly slept since the last look that was due."""
+        """Pause for a moment if the loop has mostly been awake since the last look that was due."""
         now = monotonic()
         if now < self.due < math.inf:
             return
-        used = thread_time()
-        if now >= self.due and (now - self._since) - (used - self._used) < _ASLEEP:
-            sleep(_PAUSE)
+        used, interval = thread_time(), INTERVAL
+        if now >= self.due and used - self._used < (now - self._since) / 2:
+            interval = min(2 * (self.due - self._since), _LONGEST_INTERVAL)
+        elif now >= self.due:
+            with suppress(Exception):  # A detector of blocking calls must not break the pool.
+                sleep(_PAUSE)
         self._since, self._used = monotonic(), used
-        self.due = self._since + INTERVAL
+        self.due = self._since + interval

@@ -100,7 +100,9 @@ class Stagers:
         self._coming.pop()
         while taken := self._take(SHARES_AT_A_TIME):
             batch, shares = taken
-            self._come_back(partial(self._end, batch, len(shares)), *_copy(shares, self._copier))
+            count, outcome = len(shares), _copy(shares, self._copier)
+            shares.clear()  # Once told, a caller may close the mmap that its input lies in.
+            self._come_back(partial(self._end, batch, count), *outcome)
         self._helping.pop()
 
     def _take(self, most: int) -> tuple[_Staging, list[Share]] | None:

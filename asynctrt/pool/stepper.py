@@ -9,6 +9,8 @@ from asynctrt.pool.alarm import make_alarm
 from asynctrt.pool.loop import Callback, Loop
 
 _LONG_STEP = 120e-6  # In seconds. After this, other tasks get a turn before the next leg.
+# Where those tasks take long, giving way to them costs as much. A step then has this share of that.
+_SHARE_OF_A_TURN = 1 / 4
 
 
 class Stepper:
@@ -21,12 +23,13 @@ class Stepper:
         self._loop = loop
         self._legs = legs
         self._next_leg = 0
+        self._asked_at = 0.0
         self._guarded_step = partial(guard, self._step)
         self._alarm = make_alarm(loop, self._ring)
 
     def soon(self) -> None:
         if not self.is_due:
-            self.is_due = True
+            self.is_due, self._asked_at = True, monotonic()
             self._loop.call_soon(self._guarded_step)
 
     def by(self, when: float, *, napping: bool) -> None:
@@ -52,9 +55,10 @@ class Stepper:
             self._guarded_step()
 
     def _step(self) -> None:
-        self.is_due = False
-        leg, self._next_leg = self._next_leg, 0
-        give_way_at = monotonic() + _LONG_STEP
+        now = monotonic()
+        waited = now - self._asked_at if self.is_due else 0
+        give_way_at = now + max(_LONG_STEP, waited * _SHARE_OF_A_TURN)
+        leg, self._next_leg, self.is_due = self._next_leg, 0, False
         while leg < len(self._legs) and self._legs[leg]():
             leg += 1
             if monotonic() > give_way_at:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import time
 import weakref
 from contextlib import closing, suppress
@@ -336,6 +337,7 @@ async def test_an_alarm_rings_once_and_not_early(napping):
 
 async def test_steps_that_stop_after_each_leg_still_serve(open_stepped, backend, monkeypatch):
     monkeypatch.setattr("asynctrt.pool.stepper._LONG_STEP", -1)
+    monkeypatch.setattr("asynctrt.pool.stepper._SHARE_OF_A_TURN", 0)
     async with open_stepped() as pool:
         request = await occupy(pool, backend)
         with pytest.raises(TimeoutError):
@@ -343,6 +345,23 @@ async def test_steps_that_stop_after_each_leg_still_serve(open_stepped, backend,
         backend.finish_everything()
         assert_doubled(await request.result(), rows(0))
         await assert_all_doubled(pool, [rows(n, 3, 1 << 18 >> n % 2 * 16) for n in range(9)])
+
+
+async def test_no_naps_are_taken_for_a_launch_in_a_thread(open_stepped, backend, monkeypatch):
+    naps, proceed = [], threading.Event()
+    backend.finish_everything()
+    async with open_stepped() as pool:
+        await pool.infer(rows(1))
+        monkeypatch.setattr(backend.slots[0], "launch_is_quick", lambda _: False)
+        monkeypatch.setattr(backend, "on_launch", lambda: (proceed.wait(), fail_with(OSError())()))
+        monkeypatch.setattr(
+            pool._dispatcher._stepper, "by", lambda _, napping: naps.append(napping)
+        )
+        request = pool.submit(rows(2))
+        proceed.set()
+        assert naps == [False]
+        with pytest.raises(AsyncTRTError):
+            await request.result()
 
 
 async def test_without_timerfd(open_stepped, backend, monkeypatch):

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 
 import anyio
 import numpy as np
@@ -105,6 +106,27 @@ async def test_a_loop_that_never_sleeps_pauses_for_a_helper(
     backend.finish_everything()
     async with open_stepped() as pool:
         await assert_all_doubled(pool, [rows(1, 1, 16 * WIDTH)])
+
+
+async def test_helpers_are_called_for_a_lone_request_and_let_go_of_it(
+    open_stepped, backend, monkeypatch
+):
+    monkeypatch.setattr(stagers, "MOST_OF_THE_LOOP", -1)
+    monkeypatch.setattr(stagers, "PATIENCE", 1000)
+    monkeypatch.setattr("asynctrt.pool.fairness.INTERVAL", 1000)
+    backend.finish_everything()
+    async with open_stepped() as pool:
+        await pool.infer(rows(0))
+        helpers, proceed = pool._dispatcher.stagers, threading.Event()
+        come_back = helpers._come_back
+        helpers._come_back = lambda *arguments: (come_back(*arguments), proceed.wait())
+        x = rows(1, 1, 4 * WIDTH).copy()
+        reference = weakref.ref(x)
+        await pool.infer(x)
+        del x
+        is_held = reference() is not None
+        proceed.set()
+    assert not is_held
 
 
 async def test_a_large_copy_holds_up_a_small_request_only_for_a_moment(

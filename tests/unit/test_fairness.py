@@ -20,3 +20,15 @@ def test_only_a_busy_loop_pauses_and_only_for_a_thread_that_stays_away(
             rule.reset()
         rule.look()
     assert len(pauses) == expected
+
+
+def test_a_pause_that_is_refused_is_no_error(monkeypatch):
+    clock = iter(range(100))
+    monkeypatch.setattr(fairness, "monotonic", lambda: next(clock))
+    monkeypatch.setattr(fairness, "thread_time", lambda: next(clock))
+    monkeypatch.setattr(fairness, "sleep", lambda _: 1 / 0)
+    rule = fairness.Fairness()
+    rule.look()
+    earlier = rule.due
+    rule.look()
+    assert rule.due > earlier
