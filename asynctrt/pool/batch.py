@@ -152,8 +152,6 @@ class Batch:
             return splitting.give_all(self.jobs[0], named)
         check_rows(self._names, [output.shape for output in outputs], self.shapes[0][0])
         if self.entire and self.rows == len(self.jobs) and not self._selective:
-            if self._cut:
-                return splitting.give_one_trimmed_row_each(self.jobs, named)
             return splitting.give_one_row_each(self.jobs, named)
         return splitting.give_by_part(self.parts, self._spans(), named)
 

@@ -26,12 +26,12 @@ from asynctrt.pool.ledger import Ledger
 from asynctrt.pool.loop import Loop, wait_until, wake_all
 from asynctrt.pool.produced import Source
 from asynctrt.pool.recovery import for_caller
-from asynctrt.pool.relay import Relay, Then
+from asynctrt.pool.relay import Relay
 from asynctrt.pool.serving import Served
 from asynctrt.pool.slots import Slots
 from asynctrt.pool.stagers import Stagers
 from asynctrt.pool.stepper import Stepper
-from asynctrt.pool.threads import Threads
+from asynctrt.pool.threads import Then, Threads
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
 from asynctrt.scheduling.queue import Part
@@ -315,7 +315,7 @@ class Dispatcher:
     def _plan_next_step(self) -> None:
         if self._watchdog.stuck:
             wake_all(self.ledger.emptied)
-        if self.workers.have_work or self.stagers.helpers.have_work or self.ledger.converting:
+        if self.workers.unfinished or self.stagers.helpers.unfinished or self.ledger.converting:
             self._fairness.look()
         else:
             self._fairness.reset()
@@ -324,9 +324,7 @@ class Dispatcher:
             return
         alone = len(self.slots.busy) == 1
         look = self._watcher.next_look(alone=alone)
-        start = (
-            math.inf if not self._queue.count or self._next_slot() is None else self._held_until()
-        )
+        start = math.inf if self._next_slot() is None else self._held_until()
         if self.stagers.batches:
             start = min(start, self.stagers.next_turn())
         when = min(self.ledger.next_deadline(), self._watchdog.next_deadline(), look, start)

@@ -23,12 +23,12 @@ from asynctrt.pool.recovery import clear_frames, for_caller, recover
 from asynctrt.pool.slots import Slots
 from asynctrt.pool.splitting import splits_quickly
 from asynctrt.pool.stagers import Stagers
+from asynctrt.pool.threads import Then
 from asynctrt.pool.tracing import Tracer
 from asynctrt.pool.watching import Watcher
 
 logger = logging.getLogger(__name__)
 
-Then: TypeAlias = Callable[[Any, Exception | None], None]
 Offload: TypeAlias = Callable[[Callable[[], Any], Then], None]
 
 

@@ -123,9 +123,12 @@ class Slots:
         heavy = self.served.backend.heavy
         if heavy is None or self.watchdog.stuck:
             return False
+        most = most_abreast(waiting + self._running_rows, self.full)
+        if most > len(self.busy):
+            return False
         running = {batch.slot for batch in self.busy if batch.shapes == heavy}
         behind = sum(self._twins.get(slot) in running for slot in running) // 2
-        return len(running) - behind >= most_abreast(waiting + self._running_rows, self.full)
+        return len(running) - behind >= most
 
     def _is_idle(self, slot: Slot) -> bool:
         return slot not in self._twins or self._twins[slot] in self.free

@@ -27,20 +27,13 @@ def give_all(job: Job, outputs: Mapping[str, Array]) -> None:
 
 
 def give_one_row_each(jobs: Sequence[Job], outputs: Mapping[str, Array]) -> None:
-    """The usual case."""
-    for name, output in outputs.items():
-        for job, row in zip(jobs, output[:, None], strict=False):
-            job.outputs[name] = row.copy()
-
-
-def give_one_trimmed_row_each(jobs: Sequence[Job], outputs: Mapping[str, Array]) -> None:
-    """What would be trimmed from a padded request is not copied."""
+    """The usual case. What would be trimmed from a padded request is not copied."""
     for name, output in outputs.items():
         for job, row in zip(jobs, output[:, None], strict=False):
             kept = job.cut and job.cut.kept.get(name)
             job.outputs[name] = (row[kept] if kept else row).copy()
     for job in jobs:
-        job.cut = None
+        job.cut = None  # Nothing is left to trim.
 
 
 def give_by_part(

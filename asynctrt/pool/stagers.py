@@ -12,16 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic, thread_time
-from typing import Any, TypeAlias
 
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.pool import staging
 from asynctrt.pool.staging import Share
-from asynctrt.pool.threads import Threads
+from asynctrt.pool.threads import Then, Threads
 from asynctrt.scheduling.workload import Workload
-
-Then: TypeAlias = Callable[[Any, Exception | None], None]
 
 MOST_HELPERS = 4
 SHARES_AT_A_TIME = 16  # For a helper.
@@ -52,9 +49,7 @@ class Stagers:
         self._copier = HostCopier(gpu) if gpu else None
         self._come_back = come_back
         self._workload = Workload()
-        # These two are counters that need no lock.
-        self._helping: deque[None] = deque()
-        self._coming: deque[None] = deque()  # Of those, the ones that have yet to begin.
+        self._coming: deque[None] = deque()  # Counts, with no lock, the helpers yet to begin.
 
     def add(self, shares: Sequence[Share], then: Then) -> None:
         """`then` is called on the loop when every share has ended, with the error of any."""
@@ -72,9 +67,8 @@ class Stagers:
         is_behind = gpu_has_room and waiting > LONG_BACKLOG
         if is_behind or any(batch.is_large or batch.left_until for batch in self.batches):
             wanted = math.ceil(waiting / SHARES_AT_A_TIME) - len(self._coming)
-            for _ in range(min(wanted, MOST_HELPERS - len(self._helping))):
+            for _ in range(min(wanted, MOST_HELPERS - self.helpers.unfinished)):
                 self._coming.append(None)
-                self._helping.append(None)
                 self.helpers.start(self._help)
         if self.next_turn() <= monotonic() and (taken := self._take(1)):
             batch, shares = taken
@@ -103,7 +97,6 @@ class Stagers:
             count, outcome = len(shares), _copy(shares, self._copier)
             shares.clear()  # Once told, a caller may close the mmap that its input lies in.
             self._come_back(partial(self._end, batch, count), *outcome)
-        self._helping.pop()
 
     def _take(self, most: int) -> tuple[_Staging, list[Share]] | None:
         """Any thread may call this."""

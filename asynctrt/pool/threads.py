@@ -13,9 +13,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
+Then: TypeAlias = Callable[[Any, Exception | None], None]
+"""What the loop is to call with the result, or the error, of a thread's work."""
 
 _all: weakref.WeakSet["Threads"] = weakref.WeakSet()
 
@@ -33,8 +35,8 @@ class Threads:
         _all.add(self)
 
     @property
-    def have_work(self) -> bool:
-        return bool(self._unfinished)
+    def unfinished(self) -> int:
+        return len(self._unfinished)
 
     def start(self, work: Callable[[], None]) -> None:
         """`work` must not raise."""

@@ -13,7 +13,6 @@ are two. So the usual request costs an append and a pop, and the worst costs O(l
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
-from itertools import islice
 from typing import Generic, TypeAlias, TypeVar
 
 from asynctrt.scheduling.heap import Heap
@@ -152,27 +151,20 @@ class BatchQueue(Generic[T]):
     ) -> int:
         """Returns the room that is left."""
         tickets, before, emptied = line.tickets, room, 0
-        if self.rows == self.count and last_turn == math.inf and not self.cut:  # One row each.
-            emptied = min(math.ceil(room - spare), len(tickets))
-            room -= emptied
-            for ticket in islice(tickets, emptied):
-                ticket.taken = 1
-                parts.append((ticket, 0, 1))
-        else:
-            for ticket in tickets:
-                if room <= spare or ticket.turn > last_turn:
-                    break
-                start, stop = ticket.taken, ticket.rows
-                if stop - start > room:
-                    stop = start + room
-                    self.cut[ticket] = None
-                else:
-                    emptied += 1
-                    if start:
-                        del self.cut[ticket]
-                ticket.taken = stop
-                room -= stop - start
-                parts.append((ticket, start, stop))
+        for ticket in tickets:
+            if room <= spare or ticket.turn > last_turn:
+                break
+            start, stop = ticket.taken, ticket.rows
+            if stop - start > room:
+                stop = start + room
+                self.cut[ticket] = None
+            else:
+                emptied += 1
+                if start:
+                    del self.cut[ticket]
+            ticket.taken = stop
+            room -= stop - start
+            parts.append((ticket, start, stop))
         self.count -= emptied
         self.rows -= before - room
         if emptied == len(tickets):
