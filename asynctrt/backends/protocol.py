@@ -48,7 +48,10 @@ class Slot(Protocol):
         """The data inputs' buffers in these shapes, to fill. A launch does not change them."""
 
     def launch_is_quick(self, route: Route | None) -> bool:
-        """Whether `launch` on the staged shapes may be called on the event loop."""
+        """Whether `launch` on the staged shapes may be called on the event loop.
+
+        After a no, `launch` must follow: until it has, the slot's twin answers no as well.
+        """
 
     def launch(self, rows: int | None, route: Route | None) -> None:
         """Start a run. With `rows`, only that many were filled, and the rest are padding.

@@ -31,14 +31,19 @@ class HostCopier:
         self._local = threading.local()
         self._streams: list[Stream] = []
 
-    def copy(self, copies: Sequence[Copy]) -> bool:
-        """Blocks. If the driver cannot do it, returns False, and writes no more."""
-        try:
-            if not hasattr(self._local, "stream"):
-                self._local.stream = None
+    def is_usable(self) -> bool:
+        """On this thread, which the first call prepares."""
+        if not hasattr(self._local, "stream"):
+            self._local.stream = None
+            try:
                 self._local.stream = self._prepare_thread()
-            if self._local.stream is None:
-                return False
+            except DeviceError as error:
+                logger.debug("%s", str(error))
+        return self._local.stream is not None
+
+    def copy(self, copies: Sequence[Copy]) -> bool:
+        """After `is_usable`. Blocks. If the driver refuses, returns False, and writes no more."""
+        try:
             _copy(copies, self._local.stream)
         except DeviceError as error:  # As when only a part of a source is pinned.
             logger.debug("%s", str(error))

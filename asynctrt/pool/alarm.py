@@ -17,6 +17,7 @@ from asynctrt.pool.loop import Loop
 
 # Condition.wait is only as exact as the system's tick, which is 16 ms on Windows.
 _TICK = 0.02
+_POLL = 200e-6  # Within the last tick, how often a thread looks for a new setting.
 # A core that idles for longer than a nap sleeps deeply, and wakes late with cold caches.
 _NAP = 175e-6
 _LONGEST = 3600.0
@@ -101,7 +102,7 @@ class ThreadAlarm:
             elif (left := setting[0] - time.monotonic()) > _TICK:
                 self._changed.wait(left - _TICK)
             elif left > 0:
-                time.sleep(min(left, _NAP))
+                time.sleep(min(left, _POLL))
             else:
                 setting.clear()
                 self._loop.call_from_thread(self._ring)

@@ -353,8 +353,6 @@ class Dispatcher:
     def _start_alone(self, job: Job) -> None:
         job.taken = job.rows
         self._start(self.slots.free[-1], [(job, 0, job.rows)])
-        if self.stagers.batches:  # It is a step that calls the helpers.
-            self._stepper.soon()
         self._plan_next_step()
 
     def _start(self, slot: Slot, parts: list[Part[Job]]) -> None:

@@ -57,19 +57,14 @@ class Stagers:
         now = monotonic()
         left_until = now + PATIENCE if self._workload.cores(now) > MOST_OF_THE_LOOP else 0
         self.batches.append(_Staging(deque(shares), len(shares), is_large, left_until, then))
+        self._call_helpers(gpu_has_room=False)
 
     def next_turn(self) -> float:
         return next((batch.left_until for batch in self.batches if batch.shares), math.inf)
 
     def take_turn(self, *, gpu_has_room: bool) -> None:
-        """Do one share if that is due. Helpers cost more CPU, so they are called only at need."""
-        waiting = sum([len(batch.shares) for batch in self.batches])
-        is_behind = gpu_has_room and waiting > LONG_BACKLOG
-        if is_behind or any(batch.is_large or batch.left_until for batch in self.batches):
-            wanted = math.ceil(waiting / SHARES_AT_A_TIME) - len(self._coming)
-            for _ in range(min(wanted, MOST_HELPERS - self.helpers.unfinished)):
-                self._coming.append(None)
-                self.helpers.start(self._help)
+        """Do one share if that is due."""
+        self._call_helpers(gpu_has_room=gpu_has_room)
         if self.next_turn() <= monotonic() and (taken := self._take(1)):
             batch, shares = taken
             try:
@@ -89,6 +84,16 @@ class Stagers:
         self.helpers.join()
         if self._copier:
             self._copier.close()
+
+    def _call_helpers(self, *, gpu_has_room: bool) -> None:
+        """They cost more CPU than the loop does, so they are called only at need."""
+        waiting = sum([len(batch.shares) for batch in self.batches])
+        is_behind = gpu_has_room and waiting > LONG_BACKLOG
+        if is_behind or any(batch.is_large or batch.left_until for batch in self.batches):
+            wanted = math.ceil(waiting / SHARES_AT_A_TIME) - len(self._coming)
+            for _ in range(min(wanted, MOST_HELPERS - self.helpers.unfinished)):
+                self._coming.append(None)
+                self.helpers.start(self._help)
 
     def _help(self) -> None:
         self._coming.pop()
@@ -122,7 +127,8 @@ def _copy(shares: Sequence[Share], copier: HostCopier | None) -> tuple[float, Ex
     """Returns the CPU time that it took, and its error if any."""
     start = thread_time()
     try:
-        if not (copier and (copies := staging.as_copies(shares)) and copier.copy(copies)):
+        copies = staging.as_copies(shares) if copier and copier.is_usable() else None
+        if not (copier and copies and copier.copy(copies)):
             for targets, sources in shares:
                 staging.gather(targets, sources, None)
     except Exception as error:

@@ -4,7 +4,7 @@ import math
 from time import monotonic
 
 from asynctrt.pool.batch import Batch
-from asynctrt.scheduling.pacing import NAP_BELOW, Pacer, Watch
+from asynctrt.scheduling.pacing import Pacer, Watch
 
 # How long a step may keep looking at a batch that is about to end, before other tasks get a turn.
 _SPIN_SLICE = 100e-6
@@ -21,7 +21,7 @@ class Watcher:
         # A batch takes longer the more company it has on the GPU.
         kind, now = (batch.shapes, len(self.running)), monotonic()
         self.running[batch] = watch = self._pacer.watch(kind, now)
-        self.is_short = watch.expected < NAP_BELOW
+        self.is_short = watch.is_short
         if batch.in_place:
             self._reading[batch] = self._pacer.watch((*kind, "reading"), now)
 

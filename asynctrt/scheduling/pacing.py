@@ -33,16 +33,19 @@ class Watch:
     expected: float
     running_at: float
 
+    @property
+    def is_short(self) -> bool:
+        return self.expected < NAP_BELOW
+
     def next_look(self, alone: bool) -> float:
-        now = self.running_at
+        now, is_short = self.running_at, self.is_short
         end = self.started + self.expected
-        napping = alone and self.expected < NAP_BELOW
-        wake_at = end - (WAKE_EARLY_FROM_NAP if napping else WAKE_EARLY)
+        wake_at = end - (WAKE_EARLY_FROM_NAP if alone and is_short else WAKE_EARLY)
         if now < wake_at:
             return min(wake_at, now + LONGEST_SLEEP)
         if alone and now < end + max(SPIN_PAST, min(self.expected * SLEEP_FRACTION, LONGEST_SLEEP)):
             return now
-        if self.expected < NAP_BELOW and now < end + SPIN_PAST:
+        if is_short and now < end + SPIN_PAST:
             return now + GLANCE
         sleep = (now - self.started) * SLEEP_FRACTION
         return now + min(max(sleep, SHORTEST_SLEEP), LONGEST_SLEEP)

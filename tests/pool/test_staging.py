@@ -190,12 +190,18 @@ def helped(monkeypatch):
     """Whether the driver took each helper's copies. The loop is left to do only its first share."""
     taken, copy, gather, loop = [], HostCopier.copy, staging.gather, threading.current_thread()
 
+    def note_a_refusal(copier, is_usable=HostCopier.is_usable):
+        if not (usable := is_usable(copier)):
+            taken.append(False)
+        return usable
+
     def wait_for_a_helper(*arguments):
         while threading.current_thread() is loop and not taken:
             pass
         gather(*arguments)
 
     monkeypatch.setattr(HostCopier, "copy", lambda *a: (taken.append(copy(*a)), taken[-1])[1])
+    monkeypatch.setattr(HostCopier, "is_usable", note_a_refusal)
     monkeypatch.setattr(staging, "gather", wait_for_a_helper)
     return taken
 

@@ -28,9 +28,9 @@ def count_ways(slots: Sequence[GpuSlot], captured: Sequence[Shapes], data_inputs
     if not parts:
         return 1
     part, whole = by_rows[max(parts)], by_rows[max(parts) * ways]
-    limit = _seconds(slots[:1], whole) * _TOLERANCE
     if min(slots[0].time_a_replay(whole) for _ in range(_ROUNDS)) < _SHORTEST_RUN:
         return 1
+    limit = _seconds(slots[:1], whole) * _TOLERANCE
     return ways if _seconds(slots[:ways], part) <= limit else 1
 
 
