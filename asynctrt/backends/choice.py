@@ -5,7 +5,7 @@ import logging
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.backends.options import Options
 from asynctrt.backends.protocol import Backend
-from asynctrt.backends.source import Model, identify
+from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
@@ -15,7 +15,7 @@ from asynctrt.errors import DeviceError, ModelError
 logger = logging.getLogger(__name__)
 
 
-def load_backend(model: Model, options: Options) -> Backend:
+def load_backend(model: Model | Source, options: Options) -> Backend:
     """Load the model, allocate the slots and warm them up. Blocks."""
     source = identify(model)
     for plugin in options.plugins:

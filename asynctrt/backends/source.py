@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,6 +25,8 @@ class Source:
     offset: int = 0
     """Where the plan begins. Ultralytics puts a length and JSON before it."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    held: bytes | None = field(default=None, repr=False)
+    """The file's bytes, if they are to be read only once."""
 
     def __str__(self) -> str:
         return repr(str(self.content)) if isinstance(self.content, Path) else "the model"
@@ -35,13 +37,15 @@ class Source:
         return self.content.parent if isinstance(self.content, Path) else Path()
 
     def size(self) -> int:
-        return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
+        content = self.content if self.held is None else self.held
+        return content.stat().st_size if isinstance(content, Path) else len(content)
 
     def read(self, size: int = -1) -> bytes:
-        if isinstance(self.content, bytes):
-            return self.content[self.offset : None if size < 0 else self.offset + size]
+        content = self.content if self.held is None else self.held
+        if isinstance(content, bytes):
+            return content[self.offset : None if size < 0 else self.offset + size]
         try:
-            with self.content.open("rb") as file:
+            with content.open("rb") as file:
                 if self.offset:
                     file.seek(self.offset)
                 return file.read(size)
@@ -50,7 +54,10 @@ class Source:
             raise ModelError(f"cannot read the model {self}: {reason}") from error
 
 
-def identify(model: Model) -> Source:
+def identify(model: Model | Source, *, hold: bool = False) -> Source:
+    """With `hold`, every reader gets the same bytes, even if the file is replaced meanwhile."""
+    if isinstance(model, Source):
+        return model
     content: Path | bytes
     if isinstance(model, str | os.PathLike):
         content = Path(model)
@@ -61,6 +68,8 @@ def identify(model: Model) -> Source:
             raise InputError(f"model must be a path or bytes, not {type(model).__name__}") from None
 
     source = Source(content, is_onnx=False)
+    if hold:
+        source = replace(source, held=source.read())
     head = source.read(_HEAD)
     if not head:
         raise ModelError(f"{source} is empty")
@@ -73,17 +82,17 @@ def identify(model: Model) -> Source:
     named_onnx = isinstance(content, Path) and content.suffix.lower() == ".onnx"
     if not (named_onnx or head.startswith(_ONNX_TAG)):
         raise ModelError(f"{source} is neither an ONNX model nor a TensorRT engine")
-    return Source(content, is_onnx=True)
+    return replace(source, is_onnx=True)
 
 
 def _after_metadata(whole: Source, length: int) -> Source:
     problem = f"{whole} opens like an Ultralytics engine, with {length} bytes of metadata, but"
     if 4 + length >= whole.size():
         raise ModelError(f"{problem} that length is impossible: it has {whole.size()} bytes in all")
-    if Source(whole.content, False, 4 + length).read(_HEAD)[1:4] != _ENGINE_MAGIC:
+    if replace(whole, offset=4 + length).read(_HEAD)[1:4] != _ENGINE_MAGIC:
         raise ModelError(f"{problem} no engine follows at that length")
     try:
         metadata = json.loads(whole.read(4 + length)[4:])
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{problem} they are not JSON: {error}") from None
-    return Source(whole.content, False, 4 + length, metadata)
+    return replace(whole, offset=4 + length, metadata=metadata)

@@ -8,7 +8,7 @@ from asynctrt.backends.choice import load_backend
 from asynctrt.backends.options import Options
 from asynctrt.backends.protocol import Backend
 from asynctrt.backends.replicas import Replicas, close_all
-from asynctrt.backends.source import Model
+from asynctrt.backends.source import Model, Source, identify
 from asynctrt.memory import reclaim
 from asynctrt.pool.bucketing import Bucketing
 from asynctrt.pool.independence import decide_batching
@@ -34,7 +34,12 @@ class Loader:
         self._batching = batching
         self._backends: list[Backend] = []
 
-    def load(self, model: Model, options: Options) -> Served:
+    def identify(self, model: Model | Source) -> Source:
+        return identify(model, hold=len(self.devices) > 1)
+
+    def load(self, model: Model | Source, options: Options) -> Served:
+        if len(self.devices) > 1:
+            model = self.identify(model)
         backends: list[Backend] = []
         try:
             for device in self.devices:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from asynctrt.backends.progress import Progress
-from asynctrt.backends.source import Model, identify
+from asynctrt.backends.source import Model
 from asynctrt.pool.changes import Change
 from asynctrt.pool.compatibility import check_replacement
 from asynctrt.pool.dispatcher import Dispatcher
@@ -36,13 +36,13 @@ class Swap(Change):
 
     def _load(self) -> Served:
         options = dataclasses.replace(self._loader.options, progress=self._progress)
-        source = identify(self._model)
+        source = self._loader.identify(self._model)
         if not source.is_onnx:  # It is built already.
             profiles = options.profiles if len(options.profiles) == 1 else ({},)
             options = dataclasses.replace(
                 options, precision=None, workspace=None, profiles=profiles
             )
-        new = self._loader.load(self._model, options)
+        new = self._loader.load(source, options)
         try:
             check_replacement(self._original, new, source)
         except BaseException:

@@ -4,9 +4,11 @@ import functools
 
 import numpy as np
 import pytest
+from anyio import to_thread
 
 import asynctrt
 from asynctrt import DeviceError, InputError
+from asynctrt.backends.choice import load_backend
 from tests import models
 from tests.foreign import latch, on_gpu, values
 from tests.models import TRIPLE, D, rows
@@ -38,6 +40,30 @@ async def test_one_queue_feeds_both(open_both, devices):
             await assert_all_doubled(pool, [rows(value) for value in range(20)])
             assert not await has_returned(held.result)
         assert_doubled(await held.result(), rows(0, 4))
+
+
+@ON_A_GPU
+@pytest.mark.parametrize("as_engine", [False, True])
+async def test_both_run_one_model_although_its_file_is_replaced_between_them(
+    open_both, tmp_path, monkeypatch, as_engine
+):
+    old, new = D, TRIPLE
+    if as_engine:
+        old, new = [await to_thread.run_sync(models.engine, model, 4) for model in (old, new)]
+    path = tmp_path / "model"
+    path.write_bytes(old)
+
+    def load_and_replace(*arguments):
+        backend = load_backend(*arguments)
+        path.write_bytes(new)
+        return backend
+
+    monkeypatch.setattr("asynctrt.pool.serving.load_backend", load_and_replace)
+    async with open_both(path) as pool:
+        with latch(int(pool._backend.slots[0]._stream)):
+            on_the_first = pool.submit(rows(0, 4))
+            assert_doubled(await pool.infer(rows(1, 4)), rows(1, 4))
+        assert_doubled(await on_the_first.result(), rows(0, 4))
 
 
 @ON_A_GPU
