@@ -1,5 +1,8 @@
 """The command's entry point."""
 
+from importlib import metadata
+from typing import Annotated
+
 import typer
 
 from asynctrt.cli import bench, build, doctor, inspect, verify
@@ -12,6 +15,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        try:
+            print("asynctrt", metadata.version("asynctrt"))
+        except metadata.PackageNotFoundError:
+            print("asynctrt, from a source tree that is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared_flags(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("build")(build.command)
 app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)

@@ -1,3 +1,6 @@
+import tomllib
+from pathlib import Path
+
 import pytest
 
 from tests.cli.conftest import run, run_json
@@ -15,6 +18,11 @@ def installed(monkeypatch):
 def problems(code):
     checks = run_json("doctor", code=code)["checks"]
     return {check["subject"]: check["fix"] for check in checks if check["status"] != "ok"}
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert run("--version").stdout == f"asynctrt {project['version']}\n"
 
 
 def test_a_sound_machine(simulated, installed):
