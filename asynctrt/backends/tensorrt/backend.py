@@ -149,8 +149,8 @@ class TensorRTBackend:
     def _in_every_slot(self, first_run: Callable[[GpuSlot], None]) -> None:
         """A context's first run on a shape loads kernels, which the slots can do side by side.
 
-        The first slot goes alone, because TensorRT-RTX sets up what the contexts share in that
-        run, and fails now and then if another thread is doing the same.
+        The first slot goes ahead, because TensorRT-RTX gives its best kernels to the context that
+        compiles them.
         """
         first_run(self.slots[0])
 

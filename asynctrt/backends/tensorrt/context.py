@@ -1,6 +1,7 @@
 """An execution context: its memory, its shapes, and its launches."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ class Context:
         inputs: Sequence[DeclaredInput],
         outputs: Sequence[TensorSpec],
         most_activations: int,
+        launching: Callable[[Shapes | None], AbstractContextManager[None]],
     ) -> None:
+        self._launching = launching
         self._library = library
         self._context = context
         self._inputs = sorted(inputs, key=lambda spec: bool(spec.is_shape_tensor))
@@ -95,9 +98,9 @@ class Context:
         if allocator is not None:
             allocator.shapes, allocator.errors = {}, []
         try:
-            checked(
-                DeviceError, "execute_async_v3 failed", self._context.execute_async_v3, int(stream)
-            )
+            with self._launching(self._shapes):
+                problem = "execute_async_v3 failed"
+                checked(DeviceError, problem, self._context.execute_async_v3, int(stream))
         finally:
             if allocator is not None and allocator.errors:
                 raise allocator.errors.pop()

@@ -6,19 +6,21 @@ here, which `close` clears while the device is current.
 
 import logging
 import math
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 from typing import Any
 
 from asynctrt.backends.options import ShapeRange
 from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
+from asynctrt.backends.tensorrt.first_runs import FirstRuns
 from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.cuda.fault import keep_if_faulted
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, ModelError
-from asynctrt.spec import FREE, TensorSpec
+from asynctrt.spec import FREE, Shapes, TensorSpec
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Engine:
         self._runtime: Any = None
         self._engine: Any = None
         self._settings: tuple[Any, ...] = ()
+        self._first_runs = FirstRuns()
 
     def load(self, plan: Plan, label: str, *, allow_code: bool = False) -> None:
         library = self.library
@@ -68,7 +71,10 @@ class Engine:
                     select = context.set_optimization_profile_async
                     checked(DeviceError, "cannot select a profile", select, profile, int(stream))
                     stream.synchronize()
-            return Context(self.library, context, self.inputs, self.outputs, self.activation_size)
+            launching = partial(self._launching, for_graphs, profile)
+            return Context(
+                self.library, context, self.inputs, self.outputs, self.activation_size, launching
+            )
         finally:
             create = select = context = None  # A traceback must not keep them past `close`.
 
@@ -97,6 +103,13 @@ class Engine:
         self._settings = ()
         self._engine = None
         self._runtime = None
+
+    def _launching(
+        self, for_graphs: bool, profile: int, shapes: Shapes | None
+    ) -> AbstractContextManager[None]:
+        if not self.library.is_rtx:
+            return nullcontext()
+        return self._first_runs.launching((for_graphs, profile, shapes))
 
     def _describe(self, name: str) -> None:
         trt = self.library.trt
