@@ -9,7 +9,7 @@ from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
-from asynctrt.cuda.driver import initialise
+from asynctrt.cuda.driver import OR_THE_CPU, initialise
 from asynctrt.errors import DeviceError, ModelError
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,11 @@ def load_backend(model: Model | Source, options: Options) -> Backend:
         # Last, because a context holds GPU memory for good, even if the CPU is then used.
         device = get_device(options.ordinal)
     except DeviceError as error:
-        if options.device != "auto" or not source.is_onnx:
+        reason = str(error).removesuffix(OR_THE_CPU)
+        if not source.is_onnx:
+            raise DeviceError(reason) from error.__cause__
+        if options.device != "auto":
             raise
-        logger.warning("running on the CPU, because the GPU cannot be used: %s", error)
+        logger.warning("running on the CPU, because the GPU cannot be used: %s", reason)
         return CpuBackend(source, options)
     return TensorRTBackend(library, device, source, options)

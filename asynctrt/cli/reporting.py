@@ -11,6 +11,7 @@ from typing import Any
 
 import typer
 
+from asynctrt import errors
 from asynctrt.errors import AsyncTRTError
 
 JSON_VERSION = 1
@@ -58,7 +59,7 @@ def explaining_failure(as_json: bool, *, takes_cpu: bool = False) -> Iterator[No
             message.replace("device='cpu'", "--device cpu") if takes_cpu else message
         )
         if as_json:
-            show(True, {"error": message, "kind": type(error).__name__}, "")
+            show(True, {"error": message, "kind": _public_class(error).__name__}, "")
         print(_printable(f"error: {message}", sys.stderr.encoding), file=sys.stderr)
         raise typer.Exit(FAILED) from None
     except KeyboardInterrupt:
@@ -66,6 +67,10 @@ def explaining_failure(as_json: bool, *, takes_cpu: bool = False) -> Iterator[No
         raise typer.Exit(INTERRUPTED) from None
     finally:
         logger.removeHandler(handler)
+
+
+def _public_class(error: Exception) -> type:
+    return next(c for c in type(error).__mro__ if c.__module__ in (errors.__name__, "builtins"))
 
 
 class _Formatter(logging.Formatter):

@@ -9,12 +9,13 @@ from asynctrt.errors import DeviceError
 
 logger = logging.getLogger(__name__)
 
+OR_THE_CPU = ", or pass device='cpu'"  # Callers cut it off where it is no remedy.
 _RESTART = "CUDA cannot be used again in this process; restart it"
 _UPDATE = "update the NVIDIA driver, or install the cuda-python and TensorRT built for it"
 _CAPTURE = "avoid device-wide synchronisation in other threads while a pool opens"
 _REMEDIES = {
     "OUT_OF_MEMORY": "lower streams=, max_batch= or shapes=, or free memory held elsewhere",
-    "NO_DEVICE": "check nvidia-smi and CUDA_VISIBLE_DEVICES, or pass device='cpu'",
+    "NO_DEVICE": f"check nvidia-smi and CUDA_VISIBLE_DEVICES{OR_THE_CPU}",
     "INVALID_DEVICE": "check nvidia-smi and CUDA_VISIBLE_DEVICES",
     "DEVICE_UNAVAILABLE": "another process holds this GPU exclusively; use another one",
     "NOT_INITIALIZED": "CUDA does not survive fork(); open the pool after forking",
@@ -77,5 +78,5 @@ def initialise() -> None:
         call("cuInit", 0)
     except (RuntimeError, OSError) as error:  # cuda-python found no libcuda
         raise DeviceError(
-            "cuInit failed: no NVIDIA driver was found; install one, or pass device='cpu'"
+            f"cuInit failed: no NVIDIA driver was found; install one{OR_THE_CPU}"
         ) from error

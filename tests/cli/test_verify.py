@@ -149,6 +149,10 @@ def test_on_a_real_gpu():
     assert run_json("doctor")["passed"]
 
 
+def test_an_errors_kind_is_a_public_class():
+    assert run_json("verify", "wide.onnx", "--device", "cpu", code=1)["kind"] == "ModelError"
+
+
 def test_without_a_gpu_it_says_how_to_use_the_cpu(simulated):
     simulated.device_count = 0
     assert "or pass --device cpu" in run("verify", "d.onnx", code=1).output

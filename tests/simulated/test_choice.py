@@ -47,12 +47,13 @@ async def test_only_auto_falls_back_to_the_cpu(simulated, gpus, reason, caplog):
         assert_doubled(await pool.infer(rows(1)), rows(1))
     (warning,) = warnings_in(caplog)
     assert reason in warning
+    assert "device='cpu'" not in warning
     await assert_refused(DeviceError, reason, D, device="cuda")
 
 
 async def test_an_engine_never_runs_on_the_cpu(simulated, engine):
     simulated.device_count = 0
-    await assert_refused(DeviceError, "NO_DEVICE", engine)
+    await assert_refused(DeviceError, "NO_DEVICE.*CUDA_VISIBLE_DEVICES$", engine)
     await assert_refused(ModelError, "only on a GPU", engine, device="cpu")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from asynctrt.backends.options import Options
 from asynctrt.backends.source import Model, identify
 from asynctrt.building import build
+from asynctrt.cuda.driver import OR_THE_CPU
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.pool.opening import open_pool
 from asynctrt.pool.options import ProfilesOption, check_cache, check_options
@@ -79,6 +80,7 @@ def _built(target: Target) -> Target:
     except DeviceError as error:
         if target.device != "auto" or lacks_memory(error):
             raise
-        logger.warning("running on the CPU, because the GPU cannot be used: %s", str(error))
+        reason = str(error).removesuffix(OR_THE_CPU)
+        logger.warning("running on the CPU, because the GPU cannot be used: %s", reason)
         return replace(target, device="cpu")
     return replace(target, model=plan, device=device, profiles=None, precision=None)
