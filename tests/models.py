@@ -76,6 +76,16 @@ def exact_matmul(width=64, layers=4, seed=0):
     return model(signature, body, **weights), lambda x: x @ product
 
 
+def exact_convolutions(channels=8):
+    """Two of them, on one image of any size. Small integers in give exact answers."""
+    shape = f"float[1, {channels}, h, w]"
+    return model(
+        f"({shape} x) => ({shape} y)",
+        "a = Conv<pads=[1, 1, 1, 1]>(x, k) b = Relu(a) y = Conv<pads=[1, 1, 1, 1]>(b, k)",
+        k=np.random.default_rng(0).integers(-1, 2, (channels, channels, 3, 3)).astype(np.float32),
+    )
+
+
 def rows(value, count=1, width=4):
     """Rows that are distinct from one another, and from those of any other whole `value`."""
     return (value * 1000 + np.arange(count * width, dtype=np.float32)).reshape(count, width)

@@ -41,6 +41,7 @@ PARTS = {
     "metrics": production.metrics,
     "soak": lambda report, _: soak.run(report),
     "opens": lambda report, _: memory.opens(report),
+    "shapes": lambda report, _: memory.new_shapes(report),
 }
 
 

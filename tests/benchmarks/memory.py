@@ -18,7 +18,7 @@ from asynctrt.memory.buffers import Buffer
 from tests import models
 from tests.benchmarks.assets import resnet_images, resnet_plan
 from tests.benchmarks.bare import Lane, ceiling, load_engine
-from tests.benchmarks.integrity import memory_in_use
+from tests.benchmarks.integrity import memory_in_use, resident
 from tests.benchmarks.rounds import CALLERS, LANES, SECONDS, interleave, throughput
 from tests.foreign import copied_bytes
 
@@ -26,7 +26,7 @@ CEILING = "Full batches with no upload: the ceiling"
 BARE_COPY = "A bare copy from cuMemHostAlloc memory"
 UPLOAD = 64 << 20
 MIB = 1 << 20
-OPENS = 100
+OPENS = NEW_SHAPES = 100
 
 
 async def run(report, folder):
@@ -176,3 +176,39 @@ async def opens(report):
     goal = "no more than that, to the 2 MiB page"
     report.target("Change in device memory", f"{device:.0f} MiB", goal, device <= control + 2)
     report.target("Change in pinned memory", f"{pinned:.0f} MiB", "0", pinned == 0)
+
+
+async def new_shapes(report):
+    """The control has TensorRT's default settings. It is kept, so that its memory is not reused."""
+    report.heading(f"{NEW_SHAPES} new shapes for two convolutions: resident memory for each")
+    largest = (1, 8, 16, NEW_SHAPES + 8)
+    plan = models.engine(models.exact_convolutions(), shapes={"x": ((1, 8, 4, 4), largest)})
+    library = load_library()
+    stream, tensors = asynctrt.Stream(), Tensor.zeros((2, *largest), device="cuda")
+
+    async def bare(x):
+        with get_device(0):
+            assert context.set_input_shape("x", x.shape)
+            assert context.execute_async_v3(stream.handle)
+        await stream
+
+    async def growth(name, run, height):
+        images = [np.ones((1, 8, height, 4 + n), np.float32) for n in range(NEW_SHAPES + 1)]
+        await run(images.pop())
+        for which in ("new", "seen before"):
+            before = resident()
+            for x in images:
+                await run(x)
+            report.figure(f"{name}, {which}", f"{(resident() - before) / NEW_SHAPES / MIB:.2f} MiB")
+
+    with get_device(0):
+        runtime = library.trt.Runtime(library.logger)
+        engine = runtime.deserialize_cuda_engine(plan)
+        context = engine.create_execution_context()
+        context.set_tensor_address("x", tensors[0].address)
+        context.set_tensor_address("y", tensors[1].address)
+    await growth("TensorRT alone", bare, 12)
+    async with asynctrt.open_pool(plan) as pool:
+        await growth("A pool", pool.infer, 14)
+    with get_device(0):
+        context = engine = runtime = None

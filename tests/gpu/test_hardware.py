@@ -81,11 +81,7 @@ async def test_a_free_that_waits_for_the_device_does_not_stop_the_loop():
 @pytest.mark.parametrize("graphs", [False, True])
 async def test_every_slot_may_meet_a_new_shape_at_once(tmp_path, graphs):
     """TensorRT-RTX compiles for it in a cache that they share, which the second open restores."""
-    blur = models.model(
-        "(float[1, 8, h, w] x) => (float[1, 8, h, w] y)",
-        "a = Conv<pads=[1, 1, 1, 1]>(x, k) b = Relu(a) y = Conv<pads=[1, 1, 1, 1]>(b, k)",
-        k=np.random.default_rng(0).integers(-1, 2, (8, 8, 3, 3)).astype(np.float32),
-    )
+    blur = models.exact_convolutions()
     reference, random = onnxruntime.InferenceSession(blur), np.random.default_rng(1)
     shapes = {"x": ((1, 8, 4, 4), (1, 8, 96, 96))}
     for _ in range(2):
@@ -95,7 +91,7 @@ async def test_every_slot_may_meet_a_new_shape_at_once(tmp_path, graphs):
             for size in random.integers(4, 97, (12, 2)):
                 given = random.integers(-2, 3, (8, 1, 8, *size)).astype(np.float32)
                 for x, request in [(x, pool.submit(x)) for x in given]:
-                    expected = reference.run(None, {"x": x})[0]  # Small integers, so it is exact.
+                    expected = reference.run(None, {"x": x})[0]
                     np.testing.assert_array_equal((await request.result())["y"], expected)
             assert pool.statistics().failed == 0
 
