@@ -76,13 +76,12 @@ def exact_matmul(width=64, layers=4, seed=0):
     return model(signature, body, **weights), lambda x: x @ product
 
 
-def exact_convolutions(channels=8):
+def exact_convolutions():
     """Two of them, on one image of any size. Small integers in give exact answers."""
-    shape = f"float[1, {channels}, h, w]"
     return model(
-        f"({shape} x) => ({shape} y)",
+        "(float[1, 8, h, w] x) => (float[1, 8, h, w] y)",
         "a = Conv<pads=[1, 1, 1, 1]>(x, k) b = Relu(a) y = Conv<pads=[1, 1, 1, 1]>(b, k)",
-        k=np.random.default_rng(0).integers(-1, 2, (channels, channels, 3, 3)).astype(np.float32),
+        k=np.random.default_rng(0).integers(-1, 2, (8, 8, 3, 3)).astype(np.float32),
     )
 
 

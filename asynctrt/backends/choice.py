@@ -31,11 +31,18 @@ def load_backend(model: Model | Source, options: Options) -> Backend:
         # Last, because a context holds GPU memory for good, even if the CPU is then used.
         device = get_device(options.ordinal)
     except DeviceError as error:
-        reason = str(error).removesuffix(OR_THE_CPU)
         if not source.is_onnx:
-            raise DeviceError(reason) from error.__cause__
+            raise DeviceError(_reason(error)) from error.__cause__
         if options.device != "auto":
             raise
-        logger.warning("running on the CPU, because the GPU cannot be used: %s", reason)
+        warn_of_fallback(error)
         return CpuBackend(source, options)
     return TensorRTBackend(library, device, source, options)
+
+
+def warn_of_fallback(error: DeviceError) -> None:
+    logger.warning("running on the CPU, because the GPU cannot be used: %s", _reason(error))
+
+
+def _reason(error: DeviceError) -> str:
+    return str(error).removesuffix(OR_THE_CPU)

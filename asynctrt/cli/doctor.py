@@ -83,7 +83,7 @@ def _gpu(subject: str, gpu: inventory.Gpu, library: Library | None) -> Finding:
 
 
 def _bindings(cuda: tuple[int, int] | None) -> Finding:
-    version = _version("cuda-bindings") or _version("cuda-python")
+    version = version_of("cuda-bindings") or version_of("cuda-python")
     if version is None:
         return Finding("cuda-python", "failed", "not installed", "pip install cuda-python")
     if cuda and int(version.partition(".")[0]) > cuda[0]:
@@ -94,7 +94,7 @@ def _bindings(cuda: tuple[int, int] | None) -> Finding:
 
 def _tensorrt(library: Library, cuda: tuple[int, int] | None) -> Finding:
     name = library.package.replace("_", "-")
-    built_for = [major for major in (12, 13) if _version(f"{name}-cu{major}")]
+    built_for = [major for major in (12, 13) if version_of(f"{name}-cu{major}")]
     found = ", for CUDA ".join([str(library), *map(str, built_for)])
     if len(built_for) > 1:
         fix = f"uninstall every {name}-cu* package, and install one"
@@ -112,7 +112,7 @@ def _tensorrt(library: Library, cuda: tuple[int, int] | None) -> Finding:
 
 
 def _onnx() -> Finding:
-    runtime, reader = _version("onnxruntime") or _version("onnxruntime-gpu"), _version("onnx")
+    runtime, reader = version_of("onnxruntime") or version_of("onnxruntime-gpu"), version_of("onnx")
     if runtime and reader:
         return Finding("ONNX Runtime", "ok", f"{runtime}, with onnx {reader}")
     found = "it or onnx is missing; the CPU, verify and precision='fp16' need both"
@@ -131,7 +131,7 @@ def _cache() -> Finding:
     )
 
 
-def _version(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

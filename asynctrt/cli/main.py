@@ -1,6 +1,5 @@
 """The command's entry point."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -19,10 +18,9 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        try:
-            print("asynctrt", metadata.version("asynctrt"))
-        except metadata.PackageNotFoundError:
-            print("asynctrt, from a source tree that is not installed")
+        version = doctor.version_of("asynctrt")
+        not_installed = "asynctrt, from a source tree that is not installed"
+        print(f"asynctrt {version}" if version else not_installed)
         raise typer.Exit
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import typer
 
 from asynctrt import errors
+from asynctrt.cuda.driver import OR_THE_CPU
 from asynctrt.errors import AsyncTRTError
 
 JSON_VERSION = 1
@@ -25,7 +26,7 @@ _FLAGS = {
     r"\bmemory_limit\b": "--memory-limit",
     r"\bplugins=": "--plugin",
     r"\ballow_engine_code=True": "--allow-engine-code",
-    r", or pass device='cpu'": "",
+    re.escape(OR_THE_CPU): "",
     r"\bprecision='fp16'": "--precision fp16",
 }
 

@@ -38,12 +38,11 @@ class Loader:
         return identify(model, hold=len(self.devices) > 1)
 
     def load(self, model: Model | Source, options: Options) -> Served:
-        if len(self.devices) > 1:
-            model = self.identify(model)
+        source = self.identify(model)
         backends: list[Backend] = []
         try:
             for device in self.devices:
-                backends.append(load_backend(model, dataclasses.replace(options, device=device)))
+                backends.append(load_backend(source, dataclasses.replace(options, device=device)))
             backend = Replicas(backends) if len(backends) > 1 else backends[0]
             bucketing = Bucketing(backend, options.buckets) if options.buckets else None
             batching = decide_batching(backend, self._batching)

@@ -11,7 +11,7 @@ SOUND = {"cuda-bindings": "13.0.1", "tensorrt-cu13": "10", "onnx": "1", "onnxrun
 @pytest.fixture
 def installed(monkeypatch):
     packages = dict(SOUND)
-    monkeypatch.setattr("asynctrt.cli.doctor._version", packages.get)
+    monkeypatch.setattr("asynctrt.cli.doctor.version_of", packages.get)
     return packages
 
 

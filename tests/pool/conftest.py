@@ -6,6 +6,7 @@ from blockbuster import blockbuster_ctx
 
 import asynctrt
 from asynctrt.pool import staging
+from tests.models import D
 from tests.simulation.install import simulate
 from tests.stepped import SteppedBackend
 
@@ -68,4 +69,4 @@ def held_copy(monkeypatch):
 
 @pytest.fixture
 def open_stepped(backend):
-    return functools.partial(asynctrt.open_pool, b"", streams=1, max_batch=4, batching=True)
+    return functools.partial(asynctrt.open_pool, D, streams=1, max_batch=4, batching=True)

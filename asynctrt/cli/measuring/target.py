@@ -1,6 +1,5 @@
 """The model as `bench` opens it, again and again, from one build."""
 
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
@@ -9,16 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from asynctrt.backends.choice import warn_of_fallback
 from asynctrt.backends.options import Options
 from asynctrt.backends.source import Model, identify
 from asynctrt.building import build
-from asynctrt.cuda.driver import OR_THE_CPU
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.pool.opening import open_pool
 from asynctrt.pool.options import ProfilesOption, check_cache, check_options
 from asynctrt.pool.pool import Pool
-
-logger = logging.getLogger(__name__)
 
 # As the driver, TensorRT, the CPU backend and the memory plan each put it.
 _NO_MEMORY = re.compile(r"(?i)out.?of.?memory|memory is short|cannot allocate|not fit in memory")
@@ -80,7 +77,6 @@ def _built(target: Target) -> Target:
     except DeviceError as error:
         if target.device != "auto" or lacks_memory(error):
             raise
-        reason = str(error).removesuffix(OR_THE_CPU)
-        logger.warning("running on the CPU, because the GPU cannot be used: %s", reason)
+        warn_of_fallback(error)
         return replace(target, device="cpu")
     return replace(target, model=plan, device=device, profiles=None, precision=None)
