@@ -5,8 +5,9 @@ PIP := $(BIN)/python -m pip install --quiet
 # Real TensorRT packages that import without a GPU. Each gets a folder of its own in the
 # environment, where only tests/libraries looks.
 LIBRARIES := tensorrt-lean-cu13-10.16 tensorrt-lean-cu13-11 tensorrt-rtx-cu13-1.4 tensorrt-rtx-cu13-1.7
+NVRTC := $(VENV)/libraries/nvidia-cuda-nvrtc-cu11-11.8.89
 
-.PHONY: demo demo-images examples test test-gpu memcheck lint libraries benchmarks
+.PHONY: demo demo-images examples test test-gpu memcheck lint libraries kernels benchmarks
 
 demo: examples
 	$(BIN)/python examples/search_text.py $(ARGS)
@@ -37,6 +38,9 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 libraries: $(LIBRARIES:%=$(VENV)/libraries/%)
 
+kernels: $(NVRTC)
+	$(BIN)/python .ci/compile_kernels.py $(NVRTC) $(ARGS)
+
 benchmarks: $(VENV)/has-benchmarks $(VENV)/has-gpu
 	$(BIN)/python -m tests.benchmarks $(VENV)/models
 
@@ -56,5 +60,5 @@ $(VENV)/has-%: $(VENV)/ready
 	@touch $@
 
 $(VENV)/libraries/%: | $(VENV)/ready
-	$(PIP) --target $@.part "$(subst -cu13-,-cu13==,$*).*"
+	$(PIP) --target $@.part "$(subst -cu11-,-cu11==,$(subst -cu13-,-cu13==,$*)).*"
 	@mv $@.part $@

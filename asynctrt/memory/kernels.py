@@ -1,6 +1,6 @@
-"""Launching the kernels of kernels.ptx, which copy and fill device memory.
+"""Launching the kernels of kernels.cu, which copy and fill device memory.
 
-They are written in PTX, which the driver compiles, so that tensors need no toolkit or NVRTC.
+They ship as PTX, which the driver compiles, so that tensors need no toolkit or NVRTC.
 """
 
 import itertools
