@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from asynctrt.admission.checking import Inputs
+from asynctrt.admission.selection import Names
 from asynctrt.backends.source import Model
 from asynctrt.blocking import open_blocking
 from asynctrt.errors import AsyncTRTError, InputError
-from asynctrt.pool.checking import Inputs
 from asynctrt.pool.opening import open_pool
 from asynctrt.pool.pool import Outputs
-from asynctrt.pool.selection import Names
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Array
 

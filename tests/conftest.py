@@ -10,6 +10,8 @@ from hypothesis import settings
 from asynctrt import DeviceError
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
+from asynctrt.runtime import clock, timer
+from asynctrt.scheduling.policy import POLICY
 from tests.simulation.install import simulate
 
 os.environ["ASYNCTRT_CACHE"] = "off"  # A test that wants a cache names a folder of its own.
@@ -44,6 +46,37 @@ def anyio_backend(request):
             pytest.skip("uvloop is not installed")
         return "asyncio", {"use_uvloop": True}
     return request.param
+
+
+@pytest.fixture
+def advance(monkeypatch):
+    """Moves the pools' clock on by some seconds, and rings their timers."""
+    ahead, rings, now, make_timer = [0.0], [], clock.now, timer.make_timer
+
+    def make(loop, ring):
+        rings.append(functools.partial(loop.call_from_thread, ring))
+        return make_timer(loop, ring)
+
+    def advance(seconds):
+        ahead[0] += seconds
+        for ring in rings:
+            ring()
+
+    monkeypatch.setattr(clock, "now", lambda: now() + ahead[0])
+    monkeypatch.setattr(timer, "make_timer", make)
+    return advance
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Changes numbers of the policy, for one test."""
+
+    def tune(**numbers):
+        for name, number in numbers.items():
+            assert hasattr(POLICY, name)
+            monkeypatch.setitem(vars(POLICY), name, number)
+
+    return tune
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A backend for y = 2x + 1 whose launches end when the test says so."""
 
 import threading
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -53,9 +54,9 @@ class SteppedBackend:
     graphs = Decision(False, "stepped")
     gpus = graph_shapes = growing_outputs = ()
     survives_bad_values = True
-    ways = 1
-    heavy = None
-    has_twins = False
+    spread = 1
+    saturating = None
+    has_second_slots = False
 
     def __init__(self):
         self.launches = []
@@ -69,10 +70,14 @@ class SteppedBackend:
     def load(self, model, options):
         self.on_load()
         dtype, largest = np.dtype(np.float32), (options.max_batch, 1 << 22)
-        self.profiles = Profiles({0: [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]})
+        self.profiles = Profiles(
+            {0: [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]}, options
+        )
         self.outputs = [TensorSpec("y", dtype, (-1, -1))]
         self.slots = [SteppedSlot(self) for _ in range(options.streams)]
-        self.twins = {slot: SteppedSlot(self) for slot in self.slots if self.has_twins}
+        self.second_slots = {
+            slot: SteppedSlot(self) for slot in self.slots if self.has_second_slots
+        }
         self.memory = plan_memory(options, 1, weights=0, activations=0, buffers=0, pinned=0)
         return self
 
@@ -110,3 +115,10 @@ class SteppedBackend:
     def batches(self):
         """For each launch, the `value` from which each row was made by `models.rows`."""
         return [[int(row[0] // 1000) for row in x] for x in self.launches]
+
+
+def counted_batch(rows, now):
+    """As much of a batch as the metrics read."""
+    model = SimpleNamespace(backend=SteppedBackend)
+    entered = {"gathering": now}
+    return SimpleNamespace(model=model, rows=rows, launched_rows=rows, shapes=(), entered=entered)

@@ -1,6 +1,8 @@
 """The pool's backend on the CPU, over ONNX Runtime."""
 
 import ctypes
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,9 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "tensor(bfloat16)": _BFLOAT16,
     "tensor(float8e4m3fn)": _FLOAT8,
 }
+# The class of ONNX Runtime's error seldom tells its cause, and its text does.
+_NO_MEMORY = re.compile("failed to allocate|bad.alloc|out of memory", re.IGNORECASE)
+_NODE_REFUSED = "Non-zero status code returned while running"
 _LOG_NOTHING = 4  # Failures reach the caller as exceptions; ONNX Runtime would print them too.
 
 
@@ -56,9 +61,9 @@ class CpuBackend:
         self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
-        self.ways = 1
-        self.heavy: Shapes | None = None
-        self.twins: Mapping[Slot, Slot] = {}
+        self.spread = 1
+        self.saturating: Shapes | None = None
+        self.second_slots: Mapping[Slot, Slot] = {}
         self.survives_bad_values = True
         declared = [_describe(tensor) for tensor in self._session.get_inputs()]
         self.profiles = resolve_profiles(declared, options)
@@ -86,7 +91,13 @@ class CpuBackend:
             return list(self._session.run(None, feed))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             shapes = {name: array.shape for name, array in feed.items()}
-            raise InputError(f"the model cannot run on these inputs {shapes}: {error}") from None
+            if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+                problem = f"ONNX Runtime has too little memory for inputs {shapes}: {error}"
+                raise DeviceError(problem) from MemoryError()
+            if type(error).__name__ == "InvalidArgument" or _NODE_REFUSED in str(error):
+                problem = f"the model cannot run on these inputs {shapes}: {error}"
+                raise InputError(problem) from None
+            raise DeviceError(f"ONNX Runtime failed on inputs {shapes}: {error!r}") from None
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
         if self._model is None:
@@ -167,9 +178,10 @@ class CpuSlot:
         return False
 
     def launch(self, rows: int | None, route: Route | None) -> None:
-        if rows is not None:
-            for array in self._staged:
-                array[rows:] = array[rows - 1]  # Zeros, or stale rows, might be invalid values.
+        if rows is not None:  # As padding, zeros or stale rows might be invalid values.
+            inputs = self._backend.profiles.signature.inputs
+            for axes, array in zip(inputs, self._staged, strict=True):
+                array[axes.span(rows, sys.maxsize)] = array[axes.span(rows - 1, rows)]
         self._outputs = self._backend.run(self._staged, self._values)
 
     def has_read_inputs(self) -> bool:

@@ -1,5 +1,6 @@
 """The checked arguments of `open_pool` and `build` that a backend needs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class Options:
     profiles: tuple[dict[str, ShapeRange], ...] = ({},)
     """From `profiles=`, or the one from `shapes=`."""
     buckets: Buckets | None = None
+    batch_axes: Mapping[str, int | None] = field(default_factory=dict)
+    """For the tensors whose rows are not on the first axis. No argument sets this."""
     graphs: bool = True
     memory_limit: int | None = None
     precision: str | None = None

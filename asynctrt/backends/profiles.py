@@ -10,12 +10,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from asynctrt.spec import Buckets, InputSpec, Shape, Shapes
+from asynctrt.backends.onnx_file import is_axis_name
+from asynctrt.backends.options import Options
+from asynctrt.signature import Signature
+from asynctrt.spec import InputSpec, Shape, Shapes
 
 _CACHED = 1024
 
 
 class Profile(NamedTuple):
+    signature: Signature
     inputs: list[InputSpec]
     data: list[InputSpec]
     low: Shapes
@@ -23,7 +27,7 @@ class Profile(NamedTuple):
     high: Shapes
 
     @classmethod
-    def of(cls, inputs: Sequence[InputSpec]) -> "Profile":
+    def of(cls, inputs: Sequence[InputSpec], signature: Signature) -> "Profile":
         data = [spec for spec in inputs if spec.min_values is None]
         valued = [spec for spec in inputs if spec.min_values is not None]
         low, opt, high = (
@@ -33,30 +37,44 @@ class Profile(NamedTuple):
             )
             for end in ("min", "opt", "max")
         )
-        return cls(list(inputs), data, low, opt, high)
+        return cls(signature, list(inputs), data, low, opt, high)
+
+    @property
+    def rows_vary(self) -> bool:
+        return any(self.signature[spec.name].rows_vary(spec) for spec in self.data)
+
+    @property
+    def row_limits(self) -> tuple[int, int]:
+        """The fewest and most rows in one launch, judged by the inputs whose rows can vary."""
+        ends = zip(self.signature.inputs, self.low, self.high, strict=False)
+        ranges = [(axes.rows(low), axes.rows(high)) for axes, low, high in ends]
+        known = [(low, high) for low, high in ranges if low is not None and high is not None]
+        judged = [(low, high) for low, high in known if low != high] or known or [(1, 1)]
+        return max(low for low, _ in judged), min(high for _, high in judged)
 
     def fits(self, shapes: Shapes) -> bool:
-        return all(map(_within, shapes, self.low, self.high))
+        return all(map(within, shapes, self.low, self.high))
 
-    def tuned(self, rows: int, buckets: Buckets | None = None, length: int = 0) -> Shapes:
-        """The opt shapes, with this many rows wherever rows can vary, and this padded length."""
-        shapes = [list(shape) for shape in self.opt]
-        for shape, spec in zip(shapes, self.data, strict=False):
-            if spec.min_shape[:1] != spec.max_shape[:1]:
-                shape[0] = rows
-            if buckets and spec.name in buckets.pad:
-                shape[buckets.axis] = length
-        return tuple(map(tuple, shapes))
+    def tuned(self, rows: int, length: int = 0) -> Shapes:
+        """The opt shapes, with this many rows wherever rows can vary, and any padded length."""
+        shapes = list(self.opt)
+        for index, (axes, spec) in enumerate(zip(self.signature.inputs, self.data, strict=True)):
+            if axes.rows_vary(spec):
+                shapes[index] = axes.with_rows(shapes[index], rows)
+            if length:
+                shapes[index] = axes.with_length(shapes[index], length)
+        return tuple(shapes)
 
 
 class Profiles:
-    def __init__(self, numbered: Mapping[int, Sequence[InputSpec]]) -> None:
+    def __init__(self, numbered: Mapping[int, Sequence[InputSpec]], options: Options) -> None:
         """The numbers are the engine's own. Narrowing may have left some out."""
-        self.numbered = {number: Profile.of(inputs) for number, inputs in numbered.items()}
         self.inputs = [_hull(specs) for specs in zip(*numbered.values(), strict=True)]
         self.data = [spec for spec in self.inputs if spec.min_values is None]
         self.valued = [spec for spec in self.inputs if spec.min_values is not None]
-        self.max_rows = max(1, *(row_limits(profile.data)[1] for profile in self))
+        self.signature = Signature.declared(self.data, options.batch_axes, options.buckets)
+        self.numbered = {n: Profile.of(inputs, self.signature) for n, inputs in numbered.items()}
+        self.max_rows = max(1, *(profile.row_limits[1] for profile in self))
         self.choose = functools.lru_cache(_CACHED)(self._choose)
         self.row_ranges = functools.lru_cache(_CACHED)(self._row_ranges)
 
@@ -65,6 +83,24 @@ class Profiles:
 
     def __len__(self) -> int:
         return len(self.numbered)
+
+    def fewest_rows(self, key: Shapes, rows: int) -> int:
+        """The smallest launch that holds these rows. Some profile must reach that far."""
+        return min(max(rows, low) for low, high in self.row_ranges(key) if high >= rows)
+
+    def tied_axes(self) -> list[list[tuple[int, int]]]:
+        """Groups of (data input, axis) that ONNX names alike, so TensorRT needs them equal."""
+        groups: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
+        for index, spec in enumerate(self.data):
+            for axis, name in enumerate(spec.axis_names):
+                if name.isidentifier() and is_axis_name(name):
+                    key = (name, spec.min_shape[axis], spec.max_shape[axis])
+                    groups.setdefault(key, []).append((index, axis))
+        return [group for group in groups.values() if len(group) > 1]
+
+    def row_axes(self) -> list[tuple[int, int]]:
+        """The (data input, axis) pairs that must be equal where requests are merged."""
+        return [(n, a.batch) for n, a in enumerate(self.signature.inputs) if a.batch is not None]
 
     def _choose(self, shapes: Shapes) -> int | None:
         """Of those that fit, the one tuned nearest to these shapes, and then the narrowest."""
@@ -77,28 +113,12 @@ class Profiles:
 
     def _row_ranges(self, key: Shapes) -> list[tuple[int, int]]:
         """The fewest and most rows of each profile that takes rows with this batch key."""
-        count, ranges = len(self.data), []
-        for profile in self:
-            low, high = row_limits(profile.data)
-            if profile.fits((*((high, *shape) for shape in key[:count]), *key[count:])):
-                ranges.append((low, high))
-        return ranges
+        return [
+            p.row_limits for p in self if p.fits(self.signature.with_rows(key, p.row_limits[1]))
+        ]
 
 
-def with_varying_rows(inputs: Sequence[InputSpec]) -> list[InputSpec]:
-    return [spec for spec in inputs if spec.min_shape[:1] != spec.max_shape[:1]]
-
-
-def row_limits(inputs: Sequence[InputSpec]) -> tuple[int, int]:
-    """The fewest and most rows in one launch, judged by the data inputs that can vary."""
-    batched = with_varying_rows(inputs) or [spec for spec in inputs if spec.shape]
-    return (
-        max((spec.min_shape[0] for spec in batched), default=1),
-        min((spec.max_shape[0] for spec in batched), default=1),
-    )
-
-
-def _within(shape: Shape, low: Shape, high: Shape) -> bool:
+def within(shape: Shape, low: Shape, high: Shape) -> bool:
     return all(a <= n <= b for a, n, b in zip(low, shape, high, strict=True))
 
 

@@ -50,7 +50,7 @@ class Slot(Protocol):
     def launch_is_quick(self, route: Route | None) -> bool:
         """Whether `launch` on the staged shapes may be called on the event loop.
 
-        After a no, `launch` must follow: until it has, the slot's twin answers no as well.
+        After a no, `launch` must follow: until it has, the other slot on its stream says no too.
         """
 
     def launch(self, rows: int | None, route: Route | None) -> None:
@@ -84,12 +84,12 @@ class Backend(Protocol):
     """Those whose size is known to depend on the inputs' values."""
     graphs: Decision
     graph_shapes: Sequence[Shapes]
-    twins: Mapping[Slot, Slot]
-    """For some slots, a second one that may be launched meanwhile, and then runs after it."""
-    ways: int
-    """Among how many slots a small wave of requests is best shared."""
-    heavy: Shapes | None
-    """The shapes of a full batch, if there are twins and two such batches all but fill the GPU."""
+    second_slots: Mapping[Slot, Slot]
+    """For some slots, another on the same stream, whose batch can be queued behind theirs."""
+    spread: int
+    """Over how many streams a few waiting requests are best spread."""
+    saturating: Shapes | None
+    """The shapes of a full batch, if there are second slots and two such batches fill the GPU."""
     survives_bad_values: bool
     """Whether a wild input value can at worst raise an error, and not take the device down."""
 

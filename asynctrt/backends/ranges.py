@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.profiles import Profiles
 from asynctrt.errors import ModelError
+from asynctrt.signature import Axes, Signature
 from asynctrt.spec import FREE, Buckets, InputSpec, Shape, TensorSpec, format_range
 
 DEFAULT_MAX_BATCH = 32
@@ -41,18 +42,21 @@ def resolve_profiles(declared: Sequence[DeclaredInput], options: Options) -> Pro
                 _check_fits(tensor, given[tensor.name])
     if options.buckets:
         _check_bucket_axes(declared, options.buckets)
+    signature = Signature.declared(declared, options.batch_axes, options.buckets)
 
     if declared[0].profiles:
         ranges = _narrowed(declared, options.profiles[0])
     else:
         varies = any(FREE in tensor.shape or tensor.is_shape_tensor for tensor in declared)
         wanted = options.profiles if varies else options.profiles[:1]
-        ranges = {n: _completed(declared, given, options) for n, given in enumerate(wanted)}
+        ranges = {
+            n: _completed(declared, signature, given, options) for n, given in enumerate(wanted)
+        }
     resolved = {
-        number: [_resolve(tensor, found[tensor.name], options.max_batch) for tensor in declared]
+        number: [_resolve(t, signature[t.name], found[t.name], options.max_batch) for t in declared]
         for number, found in ranges.items()
     }
-    profiles = Profiles(_within_max_batch(resolved, options.max_batch))
+    profiles = Profiles(_within_max_batch(resolved, signature, options.max_batch), options)
     if options.buckets:
         _check_bucket_lengths(profiles, options.buckets)
     return profiles
@@ -113,14 +117,21 @@ def _narrowed(
 
 
 def _completed(
-    declared: Sequence[DeclaredInput], given: Mapping[str, ShapeRange], options: Options
+    declared: Sequence[DeclaredInput],
+    signature: Signature,
+    given: Mapping[str, ShapeRange],
+    options: Options,
 ) -> dict[str, ShapeRange]:
-    given_rows = [given[t.name].max[0] for t in declared if t.name in given and _has_free_rows(t)]
+    free = [t.name for t in declared if signature[t.name].rows(t.shape) == FREE]
+    given_rows = [signature[name].rows(given[name].max) or 0 for name in free if name in given]
     rows = max(given_rows, default=options.max_batch or DEFAULT_MAX_BATCH)
-    return {t.name: given.get(t.name) or _implied(t, rows, options.buckets) for t in declared}
+    return {
+        t.name: given.get(t.name) or _implied(t, signature[t.name], rows, options.buckets)
+        for t in declared
+    }
 
 
-def _implied(tensor: DeclaredInput, rows: int, buckets: Buckets | None) -> ShapeRange:
+def _implied(tensor: DeclaredInput, axes: Axes, rows: int, buckets: Buckets | None) -> ShapeRange:
     name, shape = tensor.name, tensor.shape
     if tensor.is_shape_tensor:
         raise MissingRange(
@@ -128,22 +139,24 @@ def _implied(tensor: DeclaredInput, rows: int, buckets: Buckets | None) -> Shape
             f"as shapes={{{name!r}: (min, opt, max)}}, where opt is values that the model accepts"
         )
     low = [1 if length == FREE else length for length in shape]
-    high = [rows, *shape[1:]] if _has_free_rows(tensor) else list(shape)
+    high = list(axes.with_rows(shape, rows) if axes.rows(shape) == FREE else shape)
     if buckets and name in buckets.pad and shape[buckets.axis] == FREE:
         low[buckets.axis], high[buckets.axis] = buckets.lengths[0], buckets.lengths[-1]
     if FREE in high:
         example = tuple(low), tuple(256 if length == FREE else length for length in high)
         raise MissingRange(
-            f"input {name!r} has shape {shape}, with a free axis after the first; give "
+            f"input {name!r} has shape {shape}, with a free axis besides its rows; give "
             f"its smallest and largest shapes, as in shapes={{{name!r}: {example}}}"
         )
     return ShapeRange(tuple(low), None, tuple(high))
 
 
-def _resolve(tensor: DeclaredInput, allowed: ShapeRange, max_batch: int | None) -> InputSpec:
+def _resolve(
+    tensor: DeclaredInput, axes: Axes, allowed: ShapeRange, max_batch: int | None
+) -> InputSpec:
     low, high = allowed.min, allowed.max
-    if high and max_batch is not None and not tensor.is_shape_tensor:
-        high = (max(low[0], min(high[0], max_batch)), *high[1:])
+    if max_batch is not None and not tensor.is_shape_tensor:
+        high = _clamp(axes.with_rows(high, max_batch), low, high)
     opt = _clamp(allowed.opt or high, low, high)
     declared = (tensor.name, tensor.dtype, tensor.shape)
     if tensor.is_shape_tensor:
@@ -153,17 +166,18 @@ def _resolve(tensor: DeclaredInput, allowed: ShapeRange, max_batch: int | None) 
 
 
 def _within_max_batch(
-    profiles: dict[int, list[InputSpec]], max_batch: int | None
+    profiles: dict[int, list[InputSpec]], signature: Signature, max_batch: int | None
 ) -> dict[int, list[InputSpec]]:
     if max_batch is None:
         return profiles
     kept, needs = {}, []
     for number, specs in profiles.items():
-        data = [spec for spec in specs if spec.min_values is None and spec.shape]
-        # Beside a free first axis, a fixed one is no batch axis, and max_batch leaves it be.
-        batched = [spec for spec in data if _has_free_rows(spec)] or data
-        if over := [spec for spec in batched if spec.min_shape[0] > max_batch]:
-            needs.append((over[0].min_shape[0], over[0].name))
+        data = [spec for spec in specs if spec.min_values is None]
+        # Beside an input with free rows, a fixed one has no batch axis, and max_batch leaves it be.
+        batched = [spec for spec in data if signature[spec.name].rows(spec.shape) == FREE] or data
+        fewest = [(signature[spec.name].rows(spec.min_shape) or 0, spec.name) for spec in batched]
+        if over := [(rows, name) for rows, name in fewest if rows > max_batch]:
+            needs.append(over[0])
         else:
             kept[number] = specs
     if not kept:
@@ -185,16 +199,12 @@ def _check_bucket_axes(declared: Sequence[DeclaredInput], buckets: Buckets) -> N
 
 def _check_bucket_lengths(profiles: Profiles, buckets: Buckets) -> None:
     for length in buckets.lengths:
-        if not any(p.fits(p.tuned(p.data[0].opt_shape[0], buckets, length)) for p in profiles):
+        if not any(p.fits(p.tuned(p.signature.rows(p.opt), length)) for p in profiles):
             spec = next(spec for spec in profiles.data if spec.name in buckets.pad)
             raise ModelError(
                 f"the bucket of length {length} fits no profile; input {spec.name!r} may be "
                 f"{format_range(spec.min_shape, spec.max_shape)}"
             )
-
-
-def _has_free_rows(tensor: TensorSpec) -> bool:
-    return tensor.shape[:1] == (FREE,)
 
 
 def _clamp(shape: Shape, low: Shape, high: Shape) -> Shape:

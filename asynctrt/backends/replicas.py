@@ -21,9 +21,11 @@ class Replicas:
         self.metadata, self.profiles, self.outputs = first.metadata, first.profiles, first.outputs
         self.growing_outputs = first.growing_outputs
         self.survives_bad_values = first.survives_bad_values
-        self.ways = sum(backend.ways for backend in backends)
-        self.heavy: Shapes | None = None  # Keeping a batch back might leave another GPU idle.
-        self.twins: Mapping[Slot, Slot] = {s: t for b in backends for s, t in b.twins.items()}
+        self.spread = sum(backend.spread for backend in backends)
+        self.saturating: Shapes | None = None  # Keeping a batch back might leave another GPU idle.
+        self.second_slots: Mapping[Slot, Slot] = {
+            slot: second for backend in backends for slot, second in backend.second_slots.items()
+        }
         fewest = min(backends, key=lambda backend: len(backend.graph_shapes))
         self.graphs = fewest.graphs
         self.graph_shapes: Sequence[Shapes] = fewest.graph_shapes
@@ -46,7 +48,7 @@ class Replicas:
         self.graph_shapes = ()
 
     def close(self) -> None:
-        self.slots, self.twins = [], {}
+        self.slots, self.second_slots = [], {}
         close_all(self._backends)
 
 

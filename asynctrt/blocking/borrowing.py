@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from asynctrt.admission.checking import Inputs
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.errors import InputError
 from asynctrt.memory.importing import borrow_from_gpu
 from asynctrt.memory.tensor import Tensor, wrap
-from asynctrt.pool.checking import Inputs
 from asynctrt.pool.pool import Pool
 from asynctrt.spec import InputSpec
 

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Literal, ParamSpec, Self, TypeVar, overload
 
+from asynctrt.admission.checking import Inputs
+from asynctrt.admission.selection import Names
 from asynctrt.backends.source import Model
 from asynctrt.blocking.borrowing import borrowed
 from asynctrt.blocking.hosting import Host
@@ -13,12 +15,10 @@ from asynctrt.blocking.mapping import AsyncMap, Results
 from asynctrt.blocking.portal import Portal, RequestCall, TaskCall
 from asynctrt.errors import InputError
 from asynctrt.memory.tensor import Tensor
-from asynctrt.pool.checking import Inputs
+from asynctrt.model.weights import Weights, borrowed_weights
 from asynctrt.pool.health import Health
 from asynctrt.pool.opening import open_pool
 from asynctrt.pool.pool import Outputs, Pool
-from asynctrt.pool.refitting import Weights, _borrowed
-from asynctrt.pool.selection import Names
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Decision, InputSpec, MemoryPlan, TensorSpec
 
@@ -221,7 +221,7 @@ class BlockingPool:
     def refit(self, weights: Weights) -> None:
         """Replace some or all weights under load, and block until that is done."""
         self._portal.check_open()
-        self._portal.run(TaskCall(partial(self._pool.refit, _borrowed(weights))))
+        self._portal.run(TaskCall(partial(self._pool.refit, borrowed_weights(weights))))
 
     def statistics(self) -> Statistics:
         return self._pool.statistics()

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import anyio
 import numpy as np
 
+from asynctrt.admission.checking import Inputs
 from asynctrt.blocking.borrowing import borrowed
 from asynctrt.blocking.portal import Portal, TaskCall
-from asynctrt.pool.checking import Inputs
 from asynctrt.pool.pool import Pool
 
 AsyncMap: TypeAlias = Callable[
@@ -60,7 +60,7 @@ class Results:
             self._portal.wait(call)
 
     def start(self) -> None:
-        self._portal.post(self._call.begin)
+        self._portal.begin(self._call)
 
     def stop(self) -> None:
         """Cancel the items that have not been yielded, and close the source."""

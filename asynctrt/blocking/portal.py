@@ -4,9 +4,9 @@ Calls that arrive together share one wake-up of the loop, and a request needs no
 `run_coroutine_threadsafe` and anyio's portals spend a wake-up, a task and two futures on each.
 """
 
-import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Lock, get_ident
 from typing import Any
@@ -14,15 +14,14 @@ from typing import Any
 import anyio
 
 from asynctrt.errors import AsyncTRTError, PoolClosedError
-from asynctrt.pool.pool import Pool
-from asynctrt.pool.recovery import for_caller
-from asynctrt.pool.request import Request
+from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.pool.pool import Pool, dispatcher_of
+from asynctrt.pool.request import Request, state_of
+from asynctrt.runtime.failures import for_caller
 
 # A waiting thread looks up this often: the loop may have ended before it saw the call, and on
 # Windows Ctrl-C does not interrupt a wait.
 _LOOK_UP_EVERY = 0.2
-
-_tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks only weakly.
 
 
 class Call:
@@ -41,10 +40,10 @@ class Call:
         """True only once: for the loop as it begins the call, or the caller who withdraws it."""
         return self._unclaimed.acquire(blocking=False)
 
-    def begin(self) -> None:
+    def begin(self, dispatcher: Dispatcher) -> None:
         raise NotImplementedError
 
-    def cancel(self) -> None:
+    def cancel(self, dispatcher: Dispatcher) -> None:
         raise NotImplementedError
 
     def end(self, result: Any, error: BaseException | None) -> None:
@@ -74,7 +73,7 @@ class RequestCall(Call):
         self._submit = submit
         self._request: Request | None = None
 
-    def begin(self) -> None:
+    def begin(self, dispatcher: Dispatcher) -> None:
         if not self.claim():
             return
         try:
@@ -85,15 +84,15 @@ class RequestCall(Call):
         except BaseException:  # Ctrl-C, where a shared pool's loop is in the main thread.
             self.end(None, AsyncTRTError("the pool's event loop was interrupted"))
             raise
-        job = self._request._job
-        if job.ended:
-            self.end(job.outputs, job.error)
+        state = state_of(self._request)
+        if state.ended:
+            self.end(state.outputs, state.error)
         else:
-            job.on_end = lambda: self.end(job.outputs, job.error)
+            state.on_end = lambda: self.end(state.outputs, state.error)
 
-    def cancel(self) -> None:
+    def cancel(self, dispatcher: Dispatcher) -> None:
         if self._request is not None:
-            self._request.cancel()
+            dispatcher.cancel(state_of(self._request))
 
 
 class TaskCall(Call):
@@ -105,47 +104,31 @@ class TaskCall(Call):
         self._scope: anyio.CancelScope | None = None
         self._cancelled = False
 
-    def begin(self) -> None:
-        if not self.claim():
-            return
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            import trio
+    def begin(self, dispatcher: Dispatcher) -> None:
+        if self.claim():
+            dispatcher.loop.spawn(self._run, self._ran)
 
-            try:
-                trio.lowlevel.spawn_system_task(self._run)
-            except RuntimeError:
-                self._cut_short()
-        else:
-            task = loop.create_task(self._run())
-            _tasks.add(task)
-            task.add_done_callback(_tasks.discard)
-            task.add_done_callback(lambda _: self._cut_short())  # It may never have started.
-
-    def cancel(self) -> None:
+    def cancel(self, dispatcher: Dispatcher) -> None:
         self._cancelled = True
         if self._scope is not None:
             self._scope.cancel()
 
     async def _run(self) -> None:
-        try:
-            with anyio.CancelScope() as self._scope:
-                if not self._cancelled:
-                    self.end(await self._function(), None)
-        except Exception as error:
-            self.end(None, error)
-        finally:
-            self._cut_short()
+        with anyio.CancelScope() as self._scope:
+            if not self._cancelled:
+                self.end(await self._function(), None)
 
-    def _cut_short(self) -> None:
-        self.end(None, PoolClosedError("the pool is closed"))
+    def _ran(self, error: BaseException | None) -> None:
+        """Unless it has its result or its own error, it was cut short."""
+        self.end(
+            None, error if isinstance(error, Exception) else PoolClosedError("the pool is closed")
+        )
 
 
 class Portal:
     def __init__(self, pool: Pool) -> None:
         self.closed = False
-        self._dispatcher = pool._dispatcher
+        self._dispatcher = dispatcher_of(pool)
         self._inbox: deque[Callable[[], None]] = deque()
         self._rung = False
 
@@ -163,13 +146,16 @@ class Portal:
     def run(self, call: Call) -> Any:
         """After `check_open`. An exception in the waiting thread, as by Ctrl-C, cancels it."""
         try:
-            self.post(call.begin)
+            self.begin(call)
             while not call.ended:
                 self.wait(call)
         except BaseException:
             self.cancel(call)
             raise
         return call.outcome()
+
+    def begin(self, call: Call) -> None:
+        self.post(partial(call.begin, self._dispatcher))
 
     def post(self, callback: Callable[[], None]) -> None:
         self._inbox.append(callback)
@@ -182,21 +168,21 @@ class Portal:
             call.wakeups.get(timeout=_LOOK_UP_EVERY)
         except Empty:
             refusal = self._dispatcher.refusal
-            if refusal is not None and (call.claim() or self._dispatcher.disowned):
+            if refusal is not None and (call.claim() or self._dispatcher.is_disowned):
                 call.end(None, for_caller(refusal))
 
     def cancel(self, call: Call) -> None:
         """Block until the loop has let go of the call."""
         if call.claim():
             call.end(None, None)
-        self._inbox.append(call.cancel)
+        self._inbox.append(partial(call.cancel, self._dispatcher))
         self._ring()  # Even if `_rung`: the exception may have come between that and the ring.
         # The garbage collector may leave an abandoned map's block in any thread, even the loop's.
         while not (call.ended or self._is_on_the_loop()):
             self.wait(call)
 
     def _is_on_the_loop(self) -> bool:
-        return get_ident() == self._dispatcher.thread
+        return get_ident() == self._dispatcher.loop.thread
 
     def _ring(self) -> None:
         self._rung = True

@@ -55,12 +55,11 @@ class Checks:
             ranges = self._backend.profiles.row_ranges(sample.key)
             fewest = max(min(low for low, _ in ranges), 1)
             batch = self._with_neighbours(sample, fewest, ranges)
-            rows = len(batch.arrays[0])
+            rows = batch.size
             together = self._run(batch)
             for row in range(min(rows, _MOST_ROWS_ALONE) if rows > fewest else 0):
-                alone = [output[:1] for output in self._run(batch.rows(row, 1).rows(0, fewest))]
-                found = [output[row : row + 1] for output in together]
-                tally.add(self._names, found, alone, _label(batch))
+                alone = self._row(self._run(batch.rows(row, 1).rows(0, fewest)), 0)
+                tally.add(self._names, self._row(together, row), alone, _label(batch))
         return tally
 
     def many_streams_against_one(self, runs: int, stop: threading.Event) -> Tally:
@@ -104,12 +103,12 @@ class Checks:
         tally = Tally("graph against plain", self._tolerance, f"graphs are {backend.graphs}")
         if backend.graphs:
             tally.skipped = "no graph has these inputs' shapes; give them as --opt-shapes"
-        count, chosen = len(backend.profiles.data), []
+        signature, chosen = backend.profiles.signature, []
         for shapes in backend.graph_shapes:
-            key = (*(shape[1:] for shape in shapes[:count]), *shapes[count:])
+            key = signature.key(shapes)
             for sample in [sample for sample in self._samples if sample.key == key][:1]:
                 if self._batching:  # Twice, with other values: a stale replay would show.
-                    chosen += [sample.rows(first, shapes[0][0]) for first in (0, 1)]
+                    chosen += [sample.rows(first, signature.rows(shapes)) for first in (0, 1)]
                 elif sample.shapes == shapes:
                     chosen.append(sample)
         replayed = [self._run(sample) for sample in chosen]
@@ -121,12 +120,16 @@ class Checks:
     def _with_neighbours(
         self, sample: Sample, fewest: int, ranges: list[tuple[int, int]]
     ) -> Sample:
-        rows = len(sample.arrays[0])
+        rows = sample.size
         more = [max(low, fewest + 1) for low, high in ranges if high > fewest]
         return sample.rows(0, min(more)) if rows <= fewest and more else sample
 
     def _run(self, sample: Sample, slot: Slot | None = None) -> list[Array]:
-        return run_blocking(slot or self._backend.slots[0], *sample)
+        return sample.run(slot or self._backend.slots[0])
+
+    def _row(self, outputs: list[Array], row: int) -> list[Array]:
+        signature, named = self._backend.profiles.signature, zip(self._names, outputs, strict=True)
+        return [output[signature[name].span(row, row + 1)] for name, output in named]
 
 
 def runnable(backend: Backend, samples: Sequence[Sample]) -> list[Sample]:
@@ -134,7 +137,7 @@ def runnable(backend: Backend, samples: Sequence[Sample]) -> list[Sample]:
     kept, refusals = [], []
     for sample in samples:
         try:
-            run_blocking(backend.slots[0], *sample)
+            sample.run(backend.slots[0])
         except InputError as refusal:
             refusals.append(str(refusal))
         else:

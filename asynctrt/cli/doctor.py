@@ -12,7 +12,7 @@ from asynctrt.cli import arguments
 from asynctrt.cli.reporting import FAILED, explaining_failure, show
 from asynctrt.cuda import inventory
 from asynctrt.errors import DeviceError
-from asynctrt.pool import describing
+from asynctrt.model import describing
 from asynctrt.pool.options import check_cache
 
 _OLDEST_GPU = (7, 5)

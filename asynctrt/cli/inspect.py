@@ -13,7 +13,7 @@ from asynctrt.backends.source import Source, identify
 from asynctrt.cli import arguments
 from asynctrt.cli.reporting import explaining_failure, in_flags, show
 from asynctrt.errors import DeviceError, ModelError
-from asynctrt.pool import describing
+from asynctrt.model import describing
 from asynctrt.pool.opening import open_pool
 from asynctrt.spec import InputSpec, TensorSpec
 

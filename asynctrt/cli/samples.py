@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctrt.backends.profiles import Profiles, row_limits
+from asynctrt.admission.checking import Checker
+from asynctrt.backends.profiles import Profiles
+from asynctrt.backends.protocol import Backend, Slot, run_blocking
 from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import integer_limits, is_float
-from asynctrt.pool.checking import Checker
-from asynctrt.pool.layouts import Layouts
-from asynctrt.scheduling.padding import padded_rows
+from asynctrt.signature import Signature
 from asynctrt.spec import Array, Decision, InputSpec, Shape, Shapes
 
 _RANDOM_ROWS = 8
@@ -22,6 +22,7 @@ class Sample(NamedTuple):
 
     arrays: list[Array]
     values: Shapes
+    signature: Signature
 
     @property
     def shapes(self) -> Shapes:
@@ -29,49 +30,58 @@ class Sample(NamedTuple):
 
     @property
     def key(self) -> Shapes:
-        return (*(array.shape[1:] for array in self.arrays), *self.values)
+        return self.signature.key(self.shapes)
+
+    @property
+    def size(self) -> int:
+        return self.signature.rows(self.shapes)
+
+    def run(self, slot: Slot) -> list[Array]:
+        return run_blocking(slot, self.arrays, self.values)
 
     def rows(self, first: int, count: int) -> "Sample":
         """Rows from `first` on, starting over at the end."""
         chosen = np.arange(first, first + count)
-        return Sample([array.take(chosen, 0, mode="wrap") for array in self.arrays], self.values)
+        pairs = zip(self.arrays, self.signature.inputs, strict=True)
+        return self._replace(arrays=[a.take(chosen, axes.batch, mode="wrap") for a, axes in pairs])
 
 
 def random_samples(profiles: Profiles) -> list[Sample]:
     """For each profile: its opt shapes with a few rows, and its smallest and largest rows."""
-    random, launches = np.random.default_rng(0), []
+    random, launches, inputs = np.random.default_rng(0), [], profiles.signature.inputs
     for profile in profiles:
-        low, high = row_limits(profile.data)
+        low, high = profile.row_limits
         launches.append(profile.tuned(min(max(low, _RANDOM_ROWS), high)))
         for end in (profile.low, profile.high):
             varied = [
-                (*fewest[:1], *shape[1:])
-                for fewest, shape in zip(profile.tuned(max(low, 1)), end, strict=True)
+                axes.with_rows(shape, axes.rows(fewest) or 0)
+                for axes, fewest, shape in zip(
+                    inputs, profile.tuned(max(low, 1)), end, strict=False
+                )
             ]
-            launches.append((*varied[: len(profile.data)], *profile.opt[len(profile.data) :]))
+            launches.append((*varied, *profile.opt[len(profile.data) :]))
     return [random_sample(random, profiles, shapes) for shapes in dict.fromkeys(launches)]
 
 
 def random_sample(random: np.random.Generator, profiles: Profiles, shapes: Shapes) -> Sample:
     arrays = [_random(random, *pair) for pair in zip(profiles.data, shapes, strict=False)]
-    return Sample(arrays, shapes[len(arrays) :])
+    return Sample(arrays, shapes[len(arrays) :], profiles.signature)
 
 
-def file_samples(path: Path, profiles: Profiles, batching: Decision) -> list[Sample]:
+def file_samples(path: Path, backend: Backend, batching: Decision) -> list[Sample]:
     """The arrays of an .npz file, checked as a pool would, and cut into launches."""
-    checker = Checker(profiles, Layouts(profiles, batching, None), ())
+    profiles, checker = backend.profiles, Checker(backend, batching, None)
     named = read_inputs(path)
     single = len(named) == len(profiles.inputs) == 1
     checked = checker.check(named.popitem()[1] if single else named)
-    arrays, layout = list(map(np.asarray, checker.convert(checked.sources))), checked.layout
-    whole = Sample(arrays, layout.key[len(arrays) :])
-    if layout.whole:
+    arrays = list(map(np.asarray, checker.copy_arrays(checked.sources)))
+    whole = Sample(arrays, checked.key[len(arrays) :], profiles.signature)
+    if checked.whole:
         return [whole]
-    ranges = profiles.row_ranges(layout.key)
     samples = []
-    for first in range(0, layout.rows, layout.room):
-        left = min(layout.rows - first, layout.room)
-        samples.append(whole.rows(first, padded_rows(left, ranges)))
+    for first in range(0, checked.rows, checked.room):
+        left = min(checked.rows - first, checked.room)
+        samples.append(whole.rows(first, profiles.fewest_rows(checked.key, left)))
     return samples
 
 

@@ -17,8 +17,8 @@ from asynctrt.cli.comparing import Tally
 from asynctrt.cli.reporting import FAILED, explaining_failure, show
 from asynctrt.cli.samples import file_samples, random_samples
 from asynctrt.errors import ModelError
-from asynctrt.pool import describing
-from asynctrt.pool.independence import decide_batching
+from asynctrt.model import describing
+from asynctrt.model.independence import decide_batching
 from asynctrt.pool.options import check_options
 
 
@@ -92,7 +92,7 @@ def _verify(
         if inputs is None:
             samples = runnable(backend, random_samples(backend.profiles))
         else:
-            samples = file_samples(inputs, backend.profiles, batching)
+            samples = file_samples(inputs, backend, batching)
         reference = None
         if onnx is not None and (backend.gpu is not None or onnx != model):
             reference = stack.enter_context(closing(_open_reference(onnx, backend, options)))

@@ -1,1 +1,1 @@
-"""The pool: checking requests, dispatching batches to slots, and answering callers."""
+"""The public face: opening and closing, `Pool`, `Request`, `map`, swaps and refits."""

@@ -1,60 +1,183 @@
-"""Refits and swaps take turns, in the order of the calls, so that each builds on the last.
+"""Refits and swaps. They take turns, in the order of the calls, so that each builds on the last.
 
 Like a batch, a change is carried by callbacks, so that no caller's `await` can leave the pool
 paused.
 """
 
-from abc import ABC, abstractmethod
+import dataclasses
+import logging
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
-from asynctrt.errors import AsyncTRTError
-from asynctrt.pool.dispatcher import Dispatcher
-from asynctrt.pool.loop import Waiter, wait_until, wake_all
-from asynctrt.pool.recovery import for_caller
+from asynctrt.admission.checking import Checker
+from asynctrt.backends.progress import Progress
+from asynctrt.backends.source import Model
+from asynctrt.errors import AsyncTRTError, DeviceError
+from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.model.compatibility import check_replacement
+from asynctrt.model.independence import find_dependence
+from asynctrt.model.loading import LoadedModel, Loader
+from asynctrt.model.weights import Weights, borrowed_weights, read_weights
+from asynctrt.runtime.failures import for_caller
+from asynctrt.runtime.loop import Callback, Condition
+from asynctrt.spec import Decision
+
+logger = logging.getLogger(__name__)
 
 
-class Change(ABC):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self.dispatcher = dispatcher
-        self.ended = False  # For its caller. If it has not been applied by then, it is dropped.
+class _Change:
+    """If it has `ended` for its caller before it is applied, it is dropped."""
+
+    def __init__(self, begin: Callable[["_Change"], None]) -> None:
+        self.begin: Callable[[_Change], None] | None = begin
+        self.ended = False
         self.error: AsyncTRTError | None = None
-        self.waiters: list[Waiter] = []
+        self.changed = Condition()
+        self.undo: Callback | None = None  # What is to be done if its caller leaves now.
 
-    @abstractmethod
-    def begin(self, give_way: Callable[[], None]) -> None:
-        """Call `give_way` when the next change may begin."""
-
-    def end(self, error: BaseException | None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         if not self.ended:
-            self.ended = True
+            self.ended, self.begin = True, None
             self.error = None if error is None else for_caller(error)
-            wake_all(self.waiters)
+            self.changed.notify()
+            if undo := self.undo:
+                self.undo = None
+                undo()
 
 
 class Changes:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._line: deque[Change] = deque()
-        dispatcher.on_stop.append(self._fail_all)
+    def __init__(self, dispatcher: Dispatcher, checker: Checker, loader: Loader) -> None:
+        self._dispatcher, self._checker, self._loader = dispatcher, checker, loader
+        self._original = dispatcher.model  # The pool keeps its interface.
+        self._line: deque[_Change] = deque()
+        dispatcher.on_stop(self._fail_all)
 
-    async def run(self, change: Change) -> None:
+    async def refit(self, weights: Weights) -> None:
+        await self._run(_Change(partial(self._prepare, borrowed_weights(weights))))
+
+    async def swap(self, model: Model) -> None:
+        await self._run(_Change(partial(self._load, model)))
+
+    async def _run(self, change: _Change) -> None:
         self._line.append(change)
         if len(self._line) == 1:
             self._next()
         try:
-            await wait_until(self._dispatcher.loop, change.waiters, lambda: change.ended)
+            await change.changed.wait_until(self._dispatcher.loop, lambda: change.ended)
         finally:
-            change.end(None)
+            change.end()
         if change.error is not None:
             raise change.error
 
     def _next(self) -> None:
         while self._line and self._line[0].ended:
             self._line.popleft()
-        if self._line:
-            self._line[0].begin(self._next)
+        if self._line and (begin := self._line[0].begin):
+            begin(self._line[0])
+
+    def _finish(self, change: _Change, error: Exception | None = None) -> None:
+        change.undo = None
+        change.end(error)
+        self._next()
 
     def _fail_all(self, reason: AsyncTRTError) -> None:
-        while self._line:
-            self._line.popleft().end(reason)
+        line, self._line = self._line, deque()
+        for change in line:
+            change.end(reason)
+
+    def _resume(self, batching: Decision) -> None:
+        was_on = self._checker.batching
+        if batching != was_on:
+            self._checker.set_batching(batching)
+        self._dispatcher.resume(self._checker.lay_out_again if was_on and not batching else None)
+
+    # A refit is prepared while the pool runs, and applied once it has come to rest.
+
+    def _prepare(self, weights: Weights, change: _Change) -> None:
+        backend = self._dispatcher.model.backend
+        self._dispatcher.in_background(
+            lambda: backend.prepare_refit(read_weights(weights)), partial(self._pause, change)
+        )
+
+    def _pause(self, change: _Change, apply: Callback, error: Exception | None) -> None:
+        if error is not None or change.ended:
+            return self._finish(change, error)
+
+        def undo() -> None:
+            self._dispatcher.resume()
+            self._next()
+
+        def at_rest() -> None:
+            change.undo = None
+            self._dispatcher.in_background(
+                partial(self._apply, apply), partial(self._applied, change)
+            )
+
+        change.undo = undo
+        stuck = DeviceError(f"cannot refit: {self._dispatcher.complaint}")
+        return self._dispatcher.pause(at_rest, partial(change.end, stuck))
+
+    def _apply(self, apply: Callback) -> Decision:
+        """New weights can make rows depend on each other, so the check at open is made again."""
+        apply()
+        batching = self._original.batching
+        was_checked = batching and self._loader.batching is None
+        if was_checked and (dependence := find_dependence(self._dispatcher.model.backend)):
+            logger.warning("batching is off, because after the refit %s", dependence)
+            return Decision(False, f"after a refit, {dependence}")
+        return batching
+
+    def _applied(self, change: _Change, batching: Decision, error: Exception | None) -> None:
+        if error is not None:
+            raise error  # The weights may be a mixture, so this breaks the pool.
+        self._resume(batching)
+        self._finish(change)
+
+    # A swap loads beside the old model, which then finishes what it has begun, and is freed.
+
+    def _load(self, model: Model, change: _Change) -> None:
+        progress, loader = Progress(), self._loader
+        change.undo = progress.stop.set
+
+        def load() -> LoadedModel:
+            options = dataclasses.replace(loader.options, progress=progress)
+            source = loader.identify(model)
+            if not source.is_onnx:  # It is built already.
+                profiles = options.profiles if len(options.profiles) == 1 else ({},)
+                options = dataclasses.replace(
+                    options, precision=None, workspace=None, profiles=profiles
+                )
+            new = loader.load(source, options)
+            try:
+                check_replacement(self._original, new, source)
+            except BaseException:
+                loader.unload(new.backend)
+                raise
+            return new
+
+        self._dispatcher.in_background(load, partial(self._switch, change))
+
+    def _switch(self, change: _Change, new: LoadedModel, error: Exception | None) -> None:
+        if error is not None:
+            if not change.ended:
+                logger.warning("the old model serves on, because the swap failed: %s", str(error))
+            return self._finish(change, error)
+        if change.ended:
+            return self._free(change, new)
+        old = self._dispatcher.model
+
+        def drained() -> None:
+            self._resume(self._original.batching)
+            self._free(change, old)
+
+        logger.info("the new model is serving")
+        return self._dispatcher.switch(new, drained)
+
+    def _free(self, change: _Change, model: LoadedModel) -> None:
+        def freed(_: None, error: Exception | None) -> None:
+            if error is not None:
+                logger.warning("a model that was swapped out was not wholly freed: %s", str(error))
+            self._finish(change)
+
+        self._dispatcher.in_background(partial(self._loader.unload, model.backend), freed)

@@ -1,198 +1,236 @@
-"""`Pool.map`: a task feeds the pool from the source, within a window that the consumer moves."""
+"""`Pool.map`: a task feeds the pool from the source, within a window that the consumer moves.
+
+That task is no child of the consumer's, so the block may be entered in one task and left in
+another, as it is in an async generator.
+"""
 
 import inspect
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterable, Iterable
 from functools import partial
-from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import anyio
 import numpy as np
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from asynctrt.errors import InputError, RequestCancelledError
-from asynctrt.pool.arena import Arena
-from asynctrt.pool.checking import Checker, Inputs
-from asynctrt.pool.dispatcher import Dispatcher
-from asynctrt.pool.job import Job
-from asynctrt.pool.loop import Waiter, wait_until, wake_all
-from asynctrt.pool.selection import Selection
+from asynctrt.admission.checking import Checker, Inputs
+from asynctrt.admission.selection import Selection
+from asynctrt.admission.state import RequestState
+from asynctrt.errors import AsyncTRTError, InputError, RequestCancelledError
+from asynctrt.execution.dispatcher import Dispatcher
 from asynctrt.pool.snapshots import Snapshots
+from asynctrt.runtime import clock
+from asynctrt.runtime.failures import for_caller
+from asynctrt.runtime.loop import Condition
+from asynctrt.scheduling.policy import POLICY
 
-# Neither the source nor the consumer need ever await, so both give way to the loop this often.
-_TIME_SLICE = 400e-6
+Items: TypeAlias = Iterable[Inputs] | AsyncIterable[Inputs]
+_Item: TypeAlias = tuple[int, int, RequestState | InputError]
+"""Its index, its share of the window, and its request or the refusal of that."""
+
 # Taking an item from one of these runs no code that could overwrite the last.
 _HOLD_THEIR_ITEMS = (list, tuple, np.ndarray)
 
-_Item: TypeAlias = tuple[int, int, Job | InputError]
-"""Its index, its share of the window, and its request or the refusal of that."""
-
 
 class Results:
-    """The iterator that `async with pool.map(...)` gives."""
+    """What `pool.map(...)` returns, and the iterator that `async with` gives."""
 
     def __init__(
         self,
         dispatcher: Dispatcher,
         checker: Checker,
-        arenas: Sequence[Arena],
+        snapshots: Snapshots,
+        items: Items,
         selection: Selection | None,
         *,
         max_rows: int,
-        window: int,
         ordered: bool,
         return_exceptions: bool,
     ) -> None:
-        self._dispatcher = dispatcher
-        self._checker = checker
-        self._snapshots = Snapshots(checker, arenas)
-        self._selection = selection
-        self._max_rows = max_rows
-        self._ordered = ordered
-        self._return_exceptions = return_exceptions
-        self._room = window  # In rows. An item holds its share until it has been yielded.
+        self._dispatcher, self._checker, self._snapshots = dispatcher, checker, snapshots
+        self._items: Items | None = items
+        self._selection, self._max_rows = selection, max_rows
+        self._ordered, self._return_exceptions = ordered, return_exceptions
+        # In rows: a batch for each slot, and one waiting for each stream. An item holds its share
+        # until it has been yielded.
+        self._room = sum(len(slots) + 1 for _, slots in dispatcher.model.streams) * max_rows
         self._line: deque[_Item] = deque()  # In the order in which they are to be yielded.
         self._unlined: dict[int, _Item] = {}  # With no order, an item joins the line as it ends.
-        self._feeding = True
-        self._source_error: Exception | None = None
-        self._stopped = False
-        self._pulling = False
-        # The feeder ends by `stop` alone, so that it can always close the source.
-        self._scope = anyio.CancelScope(shield=True)
-        self._feeder_waiters: list[Waiter] = []
-        self._consumer_waiters: list[Waiter] = []
-        self._wake_consumers = partial(wake_all, self._consumer_waiters)
-        self._consumer_turn_ends = 0.0
+        self._count = 0
+        self._is_feeding = self._is_stopped = False
+        self._error: BaseException | None = None  # It follows the results of the earlier items.
+        self._pulling: anyio.CancelScope | None = None  # While the feeder awaits the source.
+        self._has_room, self._has_news = Condition(), Condition()
+        self._turn_ends = 0.0
 
-    def __aiter__(self) -> "Results":
+    async def __aenter__(self) -> Self:
+        self._dispatcher.check_loop()
+        items, self._items = self._items, None
+        if items is None:
+            raise AsyncTRTError("a map can be entered only once; call map() again")
+        self._is_feeding = True
+        self._stop_listening = self._dispatcher.on_stop(self._pool_stopped)
+        self._dispatcher.loop.spawn(partial(self._feed, items), self._fed)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._leave()
+        if self._is_feeding and not self._dispatcher.is_disowned:
+            with anyio.CancelScope(shield=True):  # Until the source is closed.
+                await self._has_news.wait_until(self._dispatcher.loop, lambda: not self._is_feeding)
+
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        if self._can_yield() and monotonic() < self._consumer_turn_ends:
+        if self._items is not None:
+            raise AsyncTRTError("use `async with pool.map(items) as results`, and iterate those")
+        if self._can_yield() and clock.now() < self._turn_ends:
             await checkpoint_if_cancelled()
         else:
-            await wait_until(self._dispatcher.loop, self._consumer_waiters, self._can_yield)
-            self._consumer_turn_ends = monotonic() + _TIME_SLICE
+            await self._has_news.wait_until(self._dispatcher.loop, self._can_yield)
+            self._turn_ends = clock.now() + POLICY.map_time_slice
 
         if not self._line:
-            error, self._source_error = self._source_error, None
-            raise error or StopAsyncIteration
-        index, rows, job = self._line.popleft()
+            error, self._error = self._error, None
+            raise StopAsyncIteration if error is None else error
+        index, rows, request = self._line.popleft()
         self._room += rows
         if self._room > 0 >= self._room - rows:
-            wake_all(self._feeder_waiters)
+            self._has_room.notify()
 
-        result = (job.error or job.outputs) if isinstance(job, Job) else job
+        result: Any = request
+        if isinstance(request, RequestState):
+            result = request.outputs if request.error is None else request.error
         if isinstance(result, BaseException):
             result.add_note(f"in item {index} of map()")
             if not self._return_exceptions:
-                self.stop()
+                self._leave()
                 raise result
         return result if self._ordered else (index, result)
 
-    async def feed(self, items: Iterable[Inputs] | AsyncIterable[Inputs]) -> None:
-        with self._scope:
-            try:
-                await self._feed(items)
-            except Exception as error:
-                if not self._stopped:
-                    self._source_error = error
-            finally:
-                self._feeding = False
-                self._wake_consumers()
-
-    def stop(self) -> None:
-        """Pull no more items, and cancel those that have not been yielded."""
-        self._stopped = True
-        self._source_error = None
-        if self._pulling:
-            self._pulling = False
-            self._scope.cancel()
-        for _, _, job in (*self._line, *self._unlined.values()):
-            if isinstance(job, Job):
-                job.on_end = None
-                self._dispatcher.ledger.end(job, RequestCancelledError("map() was left"))
-        self._unlined.clear()
-        self._line.clear()
-        wake_all(self._feeder_waiters)
-        self._wake_consumers()
-
     def _can_yield(self) -> bool:
         if self._line:
-            job = self._line[0][2]
-            return not isinstance(job, Job) or job.ended
-        return self._stopped or not (self._feeding or self._unlined)
+            request = self._line[0][2]
+            return not isinstance(request, RequestState) or request.ended
+        return self._is_stopped or not (self._is_feeding or self._unlined)
 
-    async def _feed(self, items: Iterable[Inputs] | AsyncIterable[Inputs]) -> None:
+    def _leave(self) -> None:
+        """Cancel the items that have not been yielded."""
+        self._stop()
+        self._error = None
+        for _, _, request in (*self._line, *self._unlined.values()):
+            if isinstance(request, RequestState):
+                request.on_end = None
+                self._dispatcher.cancel(request, "map() was left")
+        self._unlined.clear()
+        self._line.clear()
+
+    def _pool_stopped(self, reason: AsyncTRTError) -> None:
+        if not self._is_stopped:
+            self._error = for_caller(reason)
+            self._stop()
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+        if self._pulling is not None:
+            self._pulling.cancel()
+        self._has_room.notify()
+        self._has_news.notify()
+
+    async def _feed(self, items: Items) -> None:
         source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        is_async, is_held = isinstance(items, AsyncIterable), type(items) in _HOLD_THEIR_ITEMS
-        dispatcher, index = self._dispatcher, 0
-        turn_ends = monotonic() + _TIME_SLICE
         try:
-            while True:
-                if self._room <= 0:
-                    await wait_until(dispatcher.loop, self._feeder_waiters, self._can_feed)
-                    turn_ends = monotonic() + _TIME_SLICE
-                elif monotonic() > turn_ends:
-                    await dispatcher.give_way()
-                    turn_ends = monotonic() + _TIME_SLICE
-                if self._stopped:
-                    return
-                dispatcher.check_open()
-                self._pulling = is_async
-                try:
-                    inputs = await anext(source) if is_async else next(source)
-                except (StopIteration, StopAsyncIteration):
-                    return
-                finally:
-                    self._pulling = False
-                try:
-                    job = self._checker.check(inputs)
-                    is_usual = not (job.in_place or job.foreign or job.produced or job.pins)
-                    is_safe = is_held and _is_arrays(inputs)
-                    if not (is_usual and (is_safe or self._snapshots.take_at_once(job))):
-                        await self._snapshots.take(job)
-                except InputError as error:
-                    dispatcher.ledger.invalid += 1
-                    self._add((index, 1, error))
-                else:
-                    self._add((index, min(job.rows, self._max_rows), job))
-                index += 1
+            with anyio.CancelScope() as scope:
+                pulling = scope if isinstance(items, AsyncIterable) else None
+                await self._pull(source, pulling, is_held=type(items) in _HOLD_THEIR_ITEMS)
         finally:
             if inspect.isasyncgen(source):
                 await source.aclose()
             elif inspect.isgenerator(source):
                 source.close()
 
-    def _can_feed(self) -> bool:
-        return self._room > 0 or self._stopped
+    def _fed(self, error: BaseException | None) -> None:
+        self._stop_listening()
+        self._is_feeding = False
+        if error is not None and not self._is_stopped:
+            self._error = error
+            if not isinstance(error, Exception | KeyboardInterrupt | SystemExit):
+                # Raised as it is, a cancellation would end the consumer's task in silence.
+                self._error = RequestCancelledError(
+                    f"the source of map() was cancelled after {self._count} items"
+                )
+                self._error.__cause__ = error
+        self._has_news.notify()
 
-    def _add(self, item: _Item) -> None:
-        if self._stopped:
+    async def _pull(self, source: Any, scope: anyio.CancelScope | None, *, is_held: bool) -> None:
+        """Only an async source has a `scope`, and only the wait for it is ever cancelled."""
+        turn_ends = clock.now() + POLICY.map_time_slice
+        while True:
+            if self._room <= 0 or clock.now() > turn_ends:
+                await self._has_room.wait_until(self._dispatcher.loop, self._can_feed)
+                turn_ends = clock.now() + POLICY.map_time_slice
+            if self._is_stopped:
+                return
+            if self._dispatcher.refusal is not None:
+                self._dispatcher.check_open()
+            self._pulling = scope
+            try:
+                inputs = next(source) if scope is None else await anext(source)
+            except (StopIteration, StopAsyncIteration):
+                return
+            finally:
+                self._pulling = None
+            try:
+                request = self._checker.check(inputs)
+            except InputError as error:
+                self._add(error, 1)
+                continue
+            is_plain = not (
+                request.in_place or request.converts or request.produced or request.pins
+            )
+            is_safe = is_held and _is_arrays(inputs)
+            if not (is_plain and (is_safe or self._snapshots.take_at_once(request))):
+                try:
+                    await self._snapshots.take(request, is_plain=is_plain)
+                    self._checker.lay_out_again(request)  # A refit may have come meanwhile.
+                except InputError as error:
+                    self._checker.count_invalid()
+                    self._add(error, 1)
+                    continue
+            self._add(request, min(request.rows, self._max_rows))
+
+    def _can_feed(self) -> bool:
+        return self._room > 0 or self._is_stopped
+
+    def _add(self, request: RequestState | InputError, rows: int) -> None:
+        if self._is_stopped:
             return
-        index, rows, job = item
-        if isinstance(job, Job):
+        item = (self._count, rows, request)
+        if isinstance(request, RequestState):
             if self._dispatcher.refusal is not None:
                 self._dispatcher.check_open()
             if self._selection is not None:
-                self._checker.select(job, self._selection)
-            self._dispatcher.submit(job, from_map=True)
-        self._room -= rows
-        if not isinstance(job, Job) or job.ended:
-            self._line.append(item)
-            self._wake_consumers()
-        elif self._ordered:
-            self._line.append(item)
-            job.on_end = self._wake_consumers
+                self._checker.select(request, self._selection)
+            request.in_bulk = True
+            request.on_end = (
+                self._has_news.notify if self._ordered else partial(self._ended, item[0])
+            )
+            if self._ordered:
+                self._line.append(item)
+            else:
+                self._unlined[item[0]] = item
+            self._dispatcher.submit(request)
         else:
-            self._unlined[index] = item
-            job.on_end = partial(self._ended, index)
+            self._line.append(item)
+            self._has_news.notify()
+        self._count += 1
+        self._room -= rows
 
     def _ended(self, index: int) -> None:
         self._line.append(self._unlined.pop(index))
-        self._wake_consumers()
+        self._has_news.notify()
 
 
 def _is_arrays(inputs: Any) -> bool:
@@ -200,22 +238,3 @@ def _is_arrays(inputs: Any) -> bool:
     if type(inputs) is dict:
         return set(map(type, inputs.values())) == {np.ndarray}
     return type(inputs) is np.ndarray
-
-
-@asynccontextmanager
-async def running(
-    results: Results, items: Iterable[Inputs] | AsyncIterable[Inputs]
-) -> AsyncIterator[Results]:
-    escaped: BaseException | None = None
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(results.feed, items)
-        try:
-            yield results
-        except anyio.get_cancelled_exc_class():
-            raise
-        except BaseException as error:  # The task group would wrap it in an ExceptionGroup.
-            escaped = error
-        finally:
-            results.stop()
-    if escaped is not None:
-        raise escaped

@@ -8,10 +8,11 @@ from contextlib import asynccontextmanager
 import anyio
 
 from asynctrt.backends.source import Model
+from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.execution.tracing import Tracer
+from asynctrt.model.loading import LoadedModel, Loader
 from asynctrt.pool import process
 from asynctrt.pool.closing import close
-from asynctrt.pool.dispatcher import Dispatcher
-from asynctrt.pool.loop import current_loop, result_of
 from asynctrt.pool.options import (
     CacheOption,
     PluginsOption,
@@ -24,9 +25,8 @@ from asynctrt.pool.options import (
     check_seconds,
 )
 from asynctrt.pool.pool import Pool
-from asynctrt.pool.serving import Loader, Served
-from asynctrt.pool.threads import Threads
-from asynctrt.pool.tracing import Tracer
+from asynctrt.runtime.loop import current_loop, result_of
+from asynctrt.runtime.threads import Threads
 from asynctrt.spec import Buckets
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ async def open_pool(
     watchdog = check_seconds("watchdog", watchdog)
     check_flag("nvtx", nvtx)
 
-    def load() -> tuple[Served, Tracer | None]:
+    def load() -> tuple[LoadedModel, Tracer | None]:
         tracer = Tracer() if nvtx else None
         with options.progress.shown(progress):
             return loader.load(model, options), tracer
@@ -125,9 +125,9 @@ async def open_pool(
     thread = Threads(1, "asynctrt-open")
     loading = thread.submit(load)
     try:
-        served, tracer = await result_of(loop, loading)
-        watchdog = watchdog or (GPU_WATCHDOG if served.backend.gpu else math.inf)
-        dispatcher = Dispatcher(loop, served, max_queue, watchdog, tracer)
+        loaded, tracer = await result_of(loading)
+        watchdog = watchdog or (GPU_WATCHDOG if loaded.backend.gpu else math.inf)
+        dispatcher = Dispatcher(loop, loaded, max_queue, watchdog, tracer)
     except BaseException:
         options.progress.stop.set()
         unloading = thread.submit(loader.unload)
@@ -135,7 +135,7 @@ async def open_pool(
         # A build may take seconds to notice that it should stop, so a cancelled open does not wait.
         if loading.done():
             with anyio.CancelScope(shield=True):
-                await result_of(loop, unloading)
+                await result_of(unloading)
         raise
 
     process.open_pools.add(dispatcher)
@@ -143,9 +143,9 @@ async def open_pool(
         pool = Pool(dispatcher, loader)
         logger.info("opened %s", repr(pool))
         yield pool
-        if not dispatcher.disowned:
+        if not dispatcher.is_disowned and loop.is_current():
             with anyio.move_on_after(grace):
-                await dispatcher.drain()
+                await dispatcher.finish()
     except BaseException as error:
         if abandoned := await close(dispatcher, loader, thread):
             error.add_note(str(abandoned))

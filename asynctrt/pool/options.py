@@ -9,6 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from asynctrt.admission.checking import as_float
 from asynctrt.backends.cache import DEFAULT_LIMIT, default_folder
 from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.errors import InputError
@@ -84,10 +85,10 @@ def check_seconds(name: str, value: Any, *, zero: bool = False) -> float | None:
     if (
         isinstance(value, bool)
         or not isinstance(value, Real)
-        or not (float(value) > 0 or (zero and not value))
+        or not (as_float(value) > 0 or (zero and not value))
     ):
         raise InputError(f"{name} must be None or a positive number of seconds, not {value!r}")
-    return float(value)
+    return as_float(value)
 
 
 def check_count(name: str, value: Any, *, least: int = 1) -> int | None:
@@ -161,7 +162,7 @@ def _check_buckets(buckets: Any) -> Buckets | None:
                 name: tuple(map(operator.index, axes if isinstance(axes, Iterable) else [axes]))
                 for name, axes in buckets.trim.items()
             }
-        if lengths[0] > 0 and axis > 0 and pad and None not in pad.values():
+        if lengths[0] > 0 and axis >= 0 and pad and None not in pad.values():
             return Buckets(lengths, pad, axis, trim)
     except (AttributeError, IndexError, TypeError, ValueError):
         pass

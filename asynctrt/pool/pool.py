@@ -1,43 +1,32 @@
 """The pool as its users see it."""
 
-import math
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from numbers import Real
-from threading import get_ident
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, overload
 
 from anyio.lowlevel import checkpoint
 
+from asynctrt.admission.checking import Checker, Inputs
+from asynctrt.admission.selection import Names
 from asynctrt.backends.protocol import Backend
 from asynctrt.backends.source import Model
-from asynctrt.errors import InputError, RequestCancelledError
+from asynctrt.cuda.device import Device
+from asynctrt.errors import InputError
+from asynctrt.execution.dispatcher import Dispatcher
 from asynctrt.memory.tensor import Tensor
-from asynctrt.pool import describing
-from asynctrt.pool.arena import Arena
+from asynctrt.model import describing
+from asynctrt.model.loading import Loader
+from asynctrt.model.weights import Weights
 from asynctrt.pool.changes import Changes
-from asynctrt.pool.checking import Checker, Inputs
-from asynctrt.pool.dispatcher import Dispatcher
 from asynctrt.pool.health import Health
-from asynctrt.pool.job import Job
-from asynctrt.pool.layouts import Layouts
-from asynctrt.pool.mapping import Results, running
-from asynctrt.pool.refitting import Refit, Weights
-from asynctrt.pool.reporting import snapshot
+from asynctrt.pool.mapping import Items, Results
 from asynctrt.pool.request import Request
-from asynctrt.pool.selection import Names, Selector
-from asynctrt.pool.serving import Loader
-from asynctrt.pool.staging import LARGE_ALLOCATION, copy_cost
-from asynctrt.pool.statistics import Statistics
-from asynctrt.pool.swapping import Swap
+from asynctrt.pool.snapshots import Snapshots
+from asynctrt.pool.statistics import Statistics, Timing
 from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
 
 Outputs: TypeAlias = dict[str, Array]
-Items: TypeAlias = Iterable[Inputs] | AsyncIterable[Inputs]
-
-# `map` keeps one batch running and one waiting for each slot, and one more for its twin.
-_BATCHES_PER_SLOT = 2
 
 
 class Pool:
@@ -45,23 +34,18 @@ class Pool:
 
     def __init__(self, dispatcher: Dispatcher, loader: Loader) -> None:
         self._dispatcher = dispatcher
-        self._loader = loader
-        self._original = served = dispatcher.slots.served  # A swap keeps its interface.
-        backend = served.backend
-        self._max_batch = backend.profiles.max_rows
-        self._gpus = list(backend.gpus)
-        layouts = Layouts(backend.profiles, served.batching, served.bucketing)
-        self._checker = Checker(backend.profiles, layouts, self._gpus)
-        self._arenas = [Arena(gpu) for gpu in self._gpus[:1] for _ in self._checker.specs]
-        dispatcher.on_stop += [arena.close for arena in self._arenas]
-        self._changes = Changes(dispatcher)
-        self._inputs = MappingProxyType({spec.name: spec for spec in backend.profiles.inputs})
-        self._outputs = MappingProxyType({spec.name: spec for spec in backend.outputs})
-        self._selector = Selector(list(self._outputs), on_gpu=backend.gpu is not None)
+        model = dispatcher.model  # A swap keeps its interface.
+        self._profiles = model.profiles
+        self._checker = Checker(model.backend, model.batching, model.bucketing)
+        self._snapshots = Snapshots(self._checker, len(model.profiles.data))
+        dispatcher.on_stop(self._snapshots.close)
+        self._changes = Changes(dispatcher, self._checker, loader)
+        self._inputs = MappingProxyType({spec.name: spec for spec in model.profiles.inputs})
+        self._outputs = MappingProxyType({spec.name: spec for spec in model.backend.outputs})
 
     @property
     def _backend(self) -> Backend:
-        return self._dispatcher.slots.served.backend
+        return self._dispatcher.model.backend
 
     @property
     def inputs(self) -> Mapping[str, InputSpec]:
@@ -76,8 +60,9 @@ class Pool:
     @property
     def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
         """The inputs, as each optimization profile takes them. `inputs` spans them all."""
-        profiles = self._original.backend.profiles
-        return tuple(MappingProxyType({spec.name: spec for spec in p.inputs}) for p in profiles)
+        return tuple(
+            MappingProxyType({spec.name: spec for spec in p.inputs}) for p in self._profiles
+        )
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -92,7 +77,7 @@ class Pool:
     @property
     def devices(self) -> tuple[str, ...]:
         """Every device that the model runs on."""
-        return tuple(map(str, self._gpus)) or (self.device,)
+        return tuple(map(str, self._checker.gpus)) or (self.device,)
 
     @property
     def device_name(self) -> str:
@@ -107,12 +92,12 @@ class Pool:
     @property
     def max_batch(self) -> int:
         """The most rows in one launch."""
-        return self._max_batch
+        return self._profiles.max_rows
 
     @property
     def batching(self) -> Decision:
         """Whether requests are merged, split and padded, and why."""
-        return self._original.batching
+        return self._checker.batching
 
     @property
     def graphs(self) -> Decision:
@@ -127,7 +112,7 @@ class Pool:
     @property
     def health(self) -> Health:
         """True while the pool can serve; otherwise it says why not. Any thread may read it."""
-        return self._dispatcher.health()
+        return Health(*self._dispatcher.health())
 
     @overload
     async def infer(
@@ -178,17 +163,20 @@ class Pool:
         named ones stay where the model runs, as `Tensor`s. Cancelling the caller cancels the
         request.
         """
-        job = self._submit(inputs, timeout, priority, outputs, on_device)
-        if job.ended:  # Its launch failed at once.
+        dispatcher = self._dispatcher
+        dispatcher.check_open()
+        request = self._checker.check(inputs, timeout, priority, outputs, on_device)
+        dispatcher.submit(request)
+        if request.error is not None:  # Its launch failed at once.
             await checkpoint()
-            return job.answer()
-        waiter = job.caller = self._dispatcher.loop.waiter()
+            return request.answer()
+        waiter = request.caller = dispatcher.loop.waiter()
         try:
             await waiter
         except BaseException:
-            self._dispatcher.ledger.end(job, RequestCancelledError())
+            dispatcher.cancel(request)
             raise
-        return job.outputs if job.error is None else job.answer()
+        return request.outputs if request.error is None else request.answer()
 
     def submit(
         self,
@@ -200,8 +188,10 @@ class Pool:
         on_device: bool | Names = False,
     ) -> Request:
         """Start a request without waiting. Leave the inputs alone until it has `consumed` them."""
-        job = self._submit(inputs, timeout, priority, outputs, on_device)
-        return Request(self._dispatcher, job)
+        self._dispatcher.check_open()
+        request = self._checker.check(inputs, timeout, priority, outputs, on_device)
+        self._dispatcher.submit(request)
+        return Request(self._dispatcher, request)
 
     @overload
     def map(
@@ -259,18 +249,16 @@ class Pool:
                 f"map() takes an iterable of requests, not a {type(items).__name__}; "
                 "for one request, use infer()"
             )
-        batches = _BATCHES_PER_SLOT * len(self._backend.slots) + len(self._backend.twins)
-        results = Results(
+        return Results(
             self._dispatcher,
             self._checker,
-            self._arenas,
-            self._selector.select(outputs, on_device),
-            max_rows=self._max_batch,
-            window=batches * self._max_batch,
+            self._snapshots,
+            items,
+            self._checker.selector.select(outputs, on_device),
+            max_rows=self.max_batch,
             ordered=ordered,
             return_exceptions=return_exceptions,
         )
-        return running(results, items)
 
     async def refit(self, weights: Weights) -> None:
         """Replace some or all weights under load. Each request sees the old ones or the new.
@@ -279,7 +267,7 @@ class Pool:
         must have been opened, or its engine built, with `refittable=True`.
         """
         self._dispatcher.check_open()
-        await self._changes.run(Refit(self._dispatcher, weights))
+        await self._changes.refit(weights)
 
     async def swap(self, model: Model) -> None:
         """Replace the model under load. Each request is answered wholly by the old or the new.
@@ -289,11 +277,18 @@ class Pool:
         has finished its batches and has been freed.
         """
         self._dispatcher.check_open()
-        await self._changes.run(Swap(self._dispatcher, self._loader, model, self._original))
+        await self._changes.swap(model)
 
     def statistics(self) -> Statistics:
         """A snapshot of the counters. It works from any thread, and after the pool has closed."""
-        return snapshot(self._dispatcher, self._max_batch)
+        counts, timings = self._dispatcher.statistics()
+        counts |= {name: Timing(**timing) for name, timing in timings.items()}
+        return Statistics(
+            **counts,
+            invalid=self._checker.invalid,
+            fill=min(counts["rows"] / (max(counts["batches"], 1) * self.max_batch), 1.0),
+            memory=self.memory,
+        )
 
     def __repr__(self) -> str:
         if health := self.health:
@@ -319,37 +314,11 @@ class Pool:
         )
         return f"{self!r}\n{body}"
 
-    def _submit(
-        self,
-        inputs: Inputs,
-        timeout: float | None,
-        priority: float,
-        outputs: Names | None,
-        on_device: bool | Names,
-    ) -> Job:
-        dispatcher, convert = self._dispatcher, None
-        if dispatcher.refusal is not None or get_ident() != dispatcher.thread:
-            dispatcher.check_open()
-        try:
-            if timeout is not None:
-                timeout = _number("timeout", timeout)
-            job = self._checker.check(inputs)
-            job.priority = priority if type(priority) is int else _number("priority", priority)
-            if outputs is not None or on_device is not False:
-                self._checker.select(job, self._selector.select(outputs, on_device))
-            if job.foreign:
-                if copy_cost(job.sources) > LARGE_ALLOCATION:
-                    convert = self._checker.convert
-                else:
-                    job.sources = self._checker.convert(job.sources)
-        except InputError:
-            dispatcher.ledger.invalid += 1
-            raise
-        dispatcher.submit(job, timeout, convert)
-        return job
+
+def dispatcher_of(pool: Pool) -> Dispatcher:
+    """For the blocking client."""
+    return pool._dispatcher
 
 
-def _number(name: str, value: object) -> float:
-    if not (type(value) is float or isinstance(value, Real)) or math.isnan(value):
-        raise InputError(f"{name} must be a number, not {value!r}")
-    return float(value)
+def gpus_of(pool: Pool) -> Sequence[Device]:
+    return pool._checker.gpus

@@ -5,7 +5,7 @@ import os
 
 from asynctrt.cuda import fault
 from asynctrt.errors import AsyncTRTError, PoolClosedError
-from asynctrt.pool.dispatcher import Dispatcher
+from asynctrt.execution.dispatcher import Dispatcher
 
 open_pools: set[Dispatcher] = set()
 

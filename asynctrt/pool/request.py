@@ -1,49 +1,48 @@
 """A caller's ticket for a submitted request."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from asynctrt.errors import RequestCancelledError
-from asynctrt.pool.dispatcher import Dispatcher
-from asynctrt.pool.job import Job
-from asynctrt.pool.loop import wait_until
+from asynctrt.admission.state import RequestState
+from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.runtime.loop import Condition
 
 
 class Request:
     """Returned by `Pool.submit`. The request runs whether or not anyone waits for it."""
 
-    __slots__ = ("_dispatcher", "_job")
+    __slots__ = ("_dispatcher", "_state")
 
-    def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
+    def __init__(self, dispatcher: Dispatcher, state: RequestState) -> None:
         self._dispatcher = dispatcher
-        self._job = job
+        self._state = state
 
     async def result(self) -> dict[str, Any]:
         """Wait for the outputs. Cancelling this wait leaves the request running."""
-        job = self._job
-        self._dispatcher.check_thread()
-        await self._wait(lambda: job.ended)
-        return job.answer()
+        await self._wait(lambda: self._state.ended)
+        return self._state.answer()
 
     async def consumed(self) -> None:
         """Wait until the inputs are no longer read, whether the request succeeds or not."""
-        job = self._job
-        self._dispatcher.check_thread()
-        await self._wait(lambda: job.consumed)
+        await self._wait(lambda: self._state.consumed)
 
     def cancel(self) -> bool:
         """End the request with `RequestCancelledError`. Returns False if it had already ended."""
-        self._dispatcher.check_thread()
-        return self._dispatcher.ledger.end(self._job, RequestCancelledError("cancel() was called"))
+        self._dispatcher.check_loop()
+        return self._dispatcher.cancel(self._state, "cancel() was called")
 
-    def _wait(self, condition: Callable[[], bool]) -> Awaitable[None]:
-        job = self._job
-        if job.waiters is None:
-            job.waiters = []
-        return wait_until(self._dispatcher.loop, job.waiters, condition)
+    async def _wait(self, is_true: Callable[[], bool]) -> None:
+        self._dispatcher.check_loop()
+        changed = self._state.changed = self._state.changed or Condition()
+        await changed.wait_until(self._dispatcher.loop, is_true)
 
     def __repr__(self) -> str:
-        job = self._job
-        if not job.ended:
-            return f"<Request {'in flight' if job.taken else 'queued'}>"
-        return f"<Request {'answered' if job.error is None else type(job.error).__name__}>"
+        state = self._state
+        if state.error is not None:
+            return f"<Request {type(state.error).__name__}>"
+        return f"<Request {'in flight' if state.phase == 'running' else state.phase}>"
+
+
+def state_of(request: Request) -> RequestState:
+    """For the blocking client, which is told of the end by `on_end`, with no task."""
+    return request._state

@@ -1,85 +1,146 @@
-"""Private copies of a request's inputs, so that `map`'s source may reuse its buffers."""
+"""Private copies of a request's inputs, so that `map`'s source may reuse its buffers.
+
+On a GPU, host arrays are copied into pinned memory and uploaded from there. So an item is copied
+once on the host, as the input of `infer` is, and not twice.
+"""
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import anyio
 import numpy as np
 
+from asynctrt.admission.checking import Checker
+from asynctrt.admission.conversion import copy_cost
+from asynctrt.admission.produced import Produced, Source
+from asynctrt.admission.state import RequestState
 from asynctrt.cuda.device import Device
 from asynctrt.memory import blocks, operations, reclaim
+from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream
-from asynctrt.pool.arena import LARGEST_ITEM, SMALLEST_ITEM, Arena
-from asynctrt.pool.checking import Checker
-from asynctrt.pool.job import Job
-from asynctrt.pool.produced import Produced, Source
-from asynctrt.pool.routing import LARGE_KEEP
-from asynctrt.pool.staging import LARGE_ALLOCATION, copy_cost
+from asynctrt.scheduling.policy import POLICY
+from asynctrt.spec import Array
+
+_CHUNK = 8 << 20
+_MOST_CHUNKS = 32
 
 
 class Snapshots:
-    def __init__(self, checker: Checker, arenas: Sequence[Arena]) -> None:
+    def __init__(self, checker: Checker, inputs: int) -> None:
         self._checker = checker
-        self._arenas = arenas
-        self._full: Arena | None = None
+        self._arenas = [_Arena(gpu) for gpu in checker.gpus[:1] for _ in range(inputs)]
         self._streams: dict[Device, Stream] = {}
 
-    def take_at_once(self, job: Job) -> bool:
+    def take_at_once(self, request: RequestState) -> bool:
         """For plain arrays of the model's dtypes. Returns False where `take` is needed."""
-        arrays: Sequence[Any] = job.sources
-        cost = copy_cost(arrays)
-        if cost > LARGEST_ITEM:
+        arrays: Sequence[Any] = request.sources
+        if (cost := copy_cost(arrays)) > POLICY.large_allocation:
             return False
-        if cost >= SMALLEST_ITEM and self._arenas and not job.cut and job.rows <= job.room:
-            for arena, array in zip(self._arenas, arrays, strict=True):
-                if not arena.has_room(array.nbytes):
-                    break
-            else:
-                job.sources, job.spots = zip(*map(Arena.copy, self._arenas, arrays), strict=True)
-                return True
-            if arena.may_grow():
-                self._full = arena
+        if cost < POLICY.smallest_pinned_item or not self._suits_arenas(request):
+            self._checker.use_copies(request, [array.copy() for array in arrays], pinned=False)
+            return True
+        for arena, array in zip(self._arenas, arrays, strict=True):
+            if not arena.has_room(array.nbytes):
                 return False
-        job.sources = [array.copy() for array in arrays]
+        self._checker.use_copies(request, list(map(_Arena.copy, self._arenas, arrays)), pinned=True)
         return True
 
-    async def take(self, job: Job) -> None:
+    async def take(self, request: RequestState, *, is_plain: bool) -> None:
         """The originals are no longer read once this returns."""
-        while arena := self._full:
-            self._full = None
-            await arena.grow()
-            if self.take_at_once(job):
+        checker, sources = self._checker, request.sources
+        if is_plain and copy_cost(sources) <= POLICY.large_allocation:
+            for arena in self._arenas:
+                await arena.grow()
+            if self.take_at_once(request):
                 return
-        sources = job.sources
-        in_regions = job.in_place and any(type(source) is Region for source in sources)
-        if job.produced:
+        in_regions = any(type(source) is Region for source in sources)
+        if request.produced:
             sources = [await s.snapshot() if isinstance(s, Produced) else s for s in sources]
-            job.produced = any(isinstance(source, Produced) for source in sources)
-        if copy_cost(sources) > LARGE_ALLOCATION:
-            sources = await anyio.to_thread.run_sync(self._checker.convert, sources, True)
+        if copy_cost(sources) > POLICY.large_allocation:
+            sources = await anyio.to_thread.run_sync(checker.copy_arrays, sources)
         else:
-            sources = self._checker.convert(sources, True)
-        if job.in_place:
-            job.place = self._checker.place(sources)
-            if in_regions:
-                gpus = self._checker.gpus
-                gpu = next((g for g in gpus if g.ordinal == job.place), self._checker.any_gpu())
-                sources = await self._copy_on(gpu, sources)
-                job.place = self._checker.place(sources)
-            job.in_place = not all(isinstance(source, np.ndarray) for source in sources)
-        job.sources, job.pins = sources, ()
+            sources = checker.copy_arrays(sources)
+        if in_regions:
+            place = checker.place(sources)
+            gpu = next((gpu for gpu in checker.gpus if gpu.ordinal == place), checker.any_gpu())
+            sources = await self._copy_on(gpu, sources)
+        checker.use_copies(request, sources)
+
+    def close(self, reason: object) -> None:
+        for arena in self._arenas:
+            arena.close()
+        self._streams.clear()
+
+    def _suits_arenas(self, request: RequestState) -> bool:
+        return bool(self._arenas) and not request.padding and request.rows <= request.room
 
     async def _copy_on(self, gpu: Device, sources: Sequence[Source]) -> list[Source]:
-        if gpu not in self._streams:
-            self._streams[gpu] = await anyio.to_thread.run_sync(Stream, str(gpu))
-        stream = self._streams[gpu]
+        stream = self._streams.get(gpu) or await anyio.to_thread.run_sync(Stream, str(gpu))
+        self._streams[gpu] = stream
 
         def copy() -> list[Source]:
             return [operations.clone(s, gpu, stream) if type(s) is Region else s for s in sources]
 
         size = sum(source.nbytes for source in sources if type(source) is Region)
-        quick = gpu in blocks.heaps and size <= LARGE_KEEP and not reclaim.stalls
+        is_small = size <= POLICY.large_device_allocation
+        quick = gpu in blocks.heaps and is_small and not reclaim.stalls
         copies = copy() if quick else await anyio.to_thread.run_sync(copy)
         await stream
         return copies
+
+
+class _Arena:
+    """Pinned memory for one input. The regions in a chunk own it, and it goes with the last."""
+
+    def __init__(self, gpu: Device) -> None:
+        self._gpu = gpu
+        self._block: blocks.Block | None = None
+        self._bytes: Any = None
+        self._used = 0
+        self._blocks: WeakSet[blocks.Block] = WeakSet()
+        self._growing = anyio.Lock()
+        self._closed = False
+
+    def has_room(self, size: int) -> bool:
+        """Never blocks."""
+        if self._block is not None and self._used + size <= _CHUNK:
+            return True
+        block = blocks.spare_pinned_block(_CHUNK) if self._may_grow() else None
+        if block is not None:
+            self._begin(block)
+        return block is not None
+
+    async def grow(self) -> None:
+        def allocate() -> blocks.Block:
+            reclaim.start()
+            return blocks.pinned_block(self._gpu, _CHUNK)
+
+        async with self._growing:  # Another map may be doing the same.
+            if self._may_grow() and not self.has_room(POLICY.large_allocation):
+                block = await anyio.to_thread.run_sync(allocate)
+                if not block.pinned:  # The system will pin no more.
+                    self.close()
+                elif self._may_grow():
+                    self._begin(block)
+
+    def copy(self, array: Array) -> Region:
+        """After `has_room`."""
+        assert self._block is not None
+        start = self._used
+        self._used += array.nbytes
+        np.ndarray(array.shape, array.dtype, self._bytes, start)[...] = array
+        buffer = Buffer(self._block, self._block.address + start, array.nbytes)
+        return Region(buffer, array.shape, array.dtype)
+
+    def close(self) -> None:
+        self._block = self._bytes = None
+        self._closed = True
+
+    def _may_grow(self) -> bool:
+        return not self._closed and len(self._blocks) < _MOST_CHUNKS
+
+    def _begin(self, block: blocks.Block) -> None:
+        self._block, self._bytes, self._used = block, block.bytes(), 0
+        self._blocks.add(block)

@@ -1,1 +1,1 @@
-"""Who runs next, with whom, and when to look again. No I/O, threads or clock."""
+"""Every decision about who runs when and with whom. No I/O, threads, clock or tensors."""

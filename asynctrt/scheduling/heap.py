@@ -1,41 +1,44 @@
 """A heap whose items can be withdrawn."""
 
+from collections.abc import Hashable
 from heapq import heapify, heappop, heappush
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Hashable)
 
 _SLACK = 64
 
 
 class Heap(Generic[T]):
-    """Items by rank, lowest first, then by serial number. Amortised O(log n) throughout.
+    """Items by rank, lowest first, and then in order of arrival. Amortised O(log n) throughout.
 
-    A withdrawn item is let go at once. Its entry, two numbers, stays until it comes to the
-    top or such entries outnumber the live ones.
+    A withdrawn item is let go at once. Its empty entry stays until it comes to the top, or until
+    such entries outnumber the live ones.
     """
 
-    __slots__ = ("_entries", "items")
+    __slots__ = ("_entries", "_pushes", "items")
 
     def __init__(self) -> None:
-        self.items: dict[int, T] = {}
-        self._entries: list[tuple[float, int]] = []
+        self.items: dict[T, list[Any]] = {}  # Each item's entry: its rank, a serial, and itself.
+        self._entries: list[list[Any]] = []
+        self._pushes = 0
 
-    def push(self, rank: float, serial: int, item: T) -> None:
-        items = self.items
-        if len(self._entries) > 2 * len(items) + _SLACK:
-            self._entries = [entry for entry in self._entries if entry[1] in items]
+    def push(self, rank: object, item: T) -> None:
+        if len(self._entries) > 2 * len(self.items) + _SLACK:
+            self._entries = list(self.items.values())
             heapify(self._entries)
-        items[serial] = item
-        heappush(self._entries, (rank, serial))
+        self._pushes += 1
+        self.items[item] = entry = [rank, self._pushes, item]
+        heappush(self._entries, entry)
 
-    def withdraw(self, serial: int) -> None:
-        self.items.pop(serial, None)
+    def withdraw(self, item: T) -> None:
+        if entry := self.items.pop(item, None):
+            entry[2] = None
 
-    def first(self) -> tuple[float, T]:
-        """The lowest rank and its item. The heap must not be empty."""
-        entries, items = self._entries, self.items
-        while entries[0][1] not in items:
+    def first(self) -> T:
+        """The heap must not be empty."""
+        entries = self._entries
+        while entries[0][2] is None:
             heappop(entries)
-        rank, serial = entries[0]
-        return rank, items[serial]
+        item: T = entries[0][2]
+        return item

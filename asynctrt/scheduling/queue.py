@@ -1,228 +1,178 @@
-"""The waiting requests, and the rule that forms a batch from them.
+"""Waiting tickets, in order of priority and then of age.
 
-- A batch is formed for a place, which is a GPU, from tickets of one key that may run there.
-- The ticket of highest priority leads a batch, the oldest first among equals. Every eighth
-  batch of a place is led by its oldest ticket, so no priority starves.
-- Others of the leader's key fill the rest of the batch in the same order. The last ticket is cut
-  to fit, and keeps its turn for its remaining rows.
-
-Tickets that differ only in age wait in one line, and it is the lines that are ranked, once there
-are two. So the usual request costs an append and a pop, and the worst costs O(log n).
+Tickets that differ only in age wait in one line, and it is the lines that are ranked. So the usual
+request costs an append and a pop, and one with a priority or a shape of its own costs O(log n).
 """
 
-import math
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeAlias, TypeVar
 
 from asynctrt.scheduling.heap import Heap
 
-OLDEST_EVERY = 8
-
 Place: TypeAlias = int | None
-"""For a ticket, None is anywhere."""
+"""A GPU's number. For a ticket, None is anywhere."""
 
 
 class Ticket:
-    """All that scheduling knows of a request."""
+    """All that scheduling knows of a request. Only the queue changes `taken` and `turn`."""
 
-    __slots__ = ("key", "place", "priority", "room", "rows", "taken", "turn")
+    __slots__ = ("deadline", "in_bulk", "key", "place", "priority", "room", "rows", "taken", "turn")
+
+    key: Hashable
+    """Only tickets with equal keys share a batch."""
+    rows: int
+    room: int
+    """The most rows in a batch with this key."""
+    priority: float
+    place: Place
+    deadline: float
+    in_bulk: bool
+    """Whether it is one of a job's many items. Such a job limits itself, and brings company."""
+    taken: int
+    """How many of its rows have been given to batches."""
     turn: int
-
-    def __init__(
-        self, key: Hashable, rows: int, room: int, priority: float, place: Place = None
-    ) -> None:
-        self.key = key
-        self.rows = rows
-        self.room = room  # The most rows in a batch with this key.
-        self.priority = priority
-        self.place = place
-        self.taken = 0
 
 
 T = TypeVar("T", bound=Ticket)
 Part: TypeAlias = tuple[T, int, int]
-"""A ticket, and the start and stop of its rows in this batch."""
+"""A ticket, and the start and stop of its rows in one batch."""
 
 
 class _Line(Generic[T]):
     """It is ranked under the turn that its first ticket once had, which may be out of date."""
 
-    __slots__ = ("key", "place", "priority", "room", "tickets", "turn")
+    __slots__ = ("group", "key", "priority", "tickets", "turn")
 
-    def __init__(self, first: T) -> None:
-        self.key, self.priority, self.place = first.key, first.priority, first.place
-        self.room, self.turn = first.room, first.turn
+    def __init__(self, first: T, group: "_Group[T]") -> None:
+        self.key, self.priority, self.turn, self.group = (
+            first.key,
+            first.priority,
+            first.turn,
+            group,
+        )
         self.tickets: OrderedDict[T, None] = OrderedDict()
 
-    def first(self) -> T:
-        return next(iter(self.tickets))
 
+class _Group(Generic[T]):
+    """The lines of one key."""
 
-class BatchQueue(Generic[T]):
+    __slots__ = ("by_priority", "lines", "rows")
+
     def __init__(self) -> None:
-        self.count = 0
         self.rows = 0
-        self.cut: dict[T, None] = {}  # The tickets that have had some of their rows taken.
-        self._turns = 0
-        self._batches: Counter[Place] = Counter()
-        self._lines: dict[tuple[Hashable, float, Place], _Line[T]] = {}
+        self.lines: dict[float, _Line[T]] = {}
+        self.by_priority: Heap[_Line[T]] = Heap()
+
+
+class TicketQueue(Generic[T]):
+    def __init__(self, turns: Iterator[int]) -> None:
+        """Queues that share `turns` can compare their tickets' ages."""
+        self.count = 0
+        self._turns = turns
+        self._groups: dict[Hashable, _Group[T]] = {}
+        self._by_priority: Heap[_Line[T]] = Heap()
+        self._by_age: Heap[_Line[T]] = Heap()
         self._latest: _Line[T] | None = None
-        self._sole: _Line[T] | None = None  # It has never had a rival, and is in no heap.
-        self._by_priority: dict[Place, Heap[_Line[T]]] = {}
-        self._by_age: dict[Place, Heap[_Line[T]]] = {}
-        self._by_key: dict[Hashable, dict[Place, Heap[_Line[T]]]] = {}
+
+    def __iter__(self) -> Iterator[T]:
+        return (ticket for line in self._by_age.items for ticket in line.tickets)
 
     def add(self, ticket: T) -> None:
-        ticket.turn = self._turns = self._turns + 1
-        self.count += 1
-        self.rows += ticket.rows
-        line = self._latest
-        # Comparing with the latest line is quicker than hashing a key.
-        if (
-            line is None
-            or line.key is not ticket.key
-            or line.priority != ticket.priority
-            or line.place != ticket.place
-        ):
-            name = (ticket.key, ticket.priority, ticket.place)
-            line = self._lines.get(name)
-            if line is None:
-                line = self._lines[name] = _Line(ticket)
-                self._enter(line)
-            self._latest = line
+        """At the back."""
+        ticket.turn = next(self._turns)
+        line = self._latest  # Comparing with it is quicker than hashing a key.
+        if line is None or line.key is not ticket.key or line.priority != ticket.priority:
+            line = self._latest = self._line_of(ticket) or self._open_line(ticket)
         line.tickets[ticket] = None
+        line.group.rows += ticket.rows - ticket.taken
+        self.count += 1
 
-    def discard(self, ticket: T) -> None:
-        line = self._lines.get((ticket.key, ticket.priority, ticket.place))
-        if line is not None and ticket in line.tickets:
-            del line.tickets[ticket]
-            self.cut.pop(ticket, None)
-            self.count -= 1
-            self.rows -= ticket.rows - ticket.taken
-            if not line.tickets:
-                self._drop(line)
+    def remove(self, ticket: T) -> bool:
+        """Returns whether it was here."""
+        line = self._line_of(ticket)
+        if line is None or ticket not in line.tickets:
+            return False
+        del line.tickets[ticket]
+        line.group.rows -= ticket.rows - ticket.taken
+        self.count -= 1
+        if not line.tickets:
+            self._close_line(line)
+        return True
 
-    def offers(self, place: Place, *, only_cut: bool = False) -> bool:
-        if only_cut:
-            return any(ticket.place in (None, place) for ticket in self.cut)
-        if self._sole is not None:
-            return self._sole.place in (None, place)
-        return None in self._by_age or place in self._by_age
+    def rows(self, key: Hashable) -> int:
+        group = self._groups.get(key)
+        return 0 if group is None else group.rows
 
-    def take(
-        self, place: Place = None, enough: Callable[[Hashable], float] | None = None
-    ) -> list[Part[T]]:
-        """Form a batch for a place that it `offers` one.
-
-        No ticket joins once the batch has the rows that are `enough` for its key.
-        """
-        self._batches[place] += 1
-        by_age = not self._batches[place] % OLDEST_EVERY
-        line = self._sole or self._best(self._by_age if by_age else self._by_priority, place)[0]
-        key, room = line.key, line.room
-        parts: list[Part[T]] = []
-        spare = max(room - enough(key), 0) if enough else 0
-        # The leader goes alone at first if its line may not be the best of its key.
-        last_turn = math.inf if self._is_only_line_of_its_key(line) else line.turn
+    def first(self, *, by_age: bool) -> T:
+        """The oldest ticket of the highest priority, or of all. There must be one."""
         while True:
-            room = self._take_from(line, parts, room, spare, last_turn)
-            heaps = self._by_key.get(key, ())
-            if room <= spare or not (None in heaps or place in heaps):
-                return parts
-            line, last_turn = self._best(self._by_key[key], place)
+            line = (self._by_age if by_age else self._by_priority).first()
+            ticket = next(iter(line.tickets))
+            if ticket.turn == line.turn:
+                return ticket
+            self._unrank(line)
+            line.turn = ticket.turn
+            self._rank(line)
 
-    def take_cut(self, place: Place = None) -> list[Part[T]]:
-        """A batch of a cut ticket's next rows alone, which starts no other."""
-        ticket = next(ticket for ticket in self.cut if ticket.place in (None, place))
-        parts: list[Part[T]] = []
-        line = self._lines[ticket.key, ticket.priority, ticket.place]
-        self._take_from(line, parts, ticket.room, 0, ticket.turn)
-        return parts
+    def fill(self, parts: list[Part[T]], leader: T, rows: int, enough: int) -> int:
+        """Add tickets of the leader's key to a batch that has `rows`, and return how many it has.
 
-    def _is_only_line_of_its_key(self, line: _Line[T]) -> bool:
-        if line is self._sole:
-            return True
-        heaps = self._by_key[line.key]
-        return len(heaps) == len(heaps[line.place].items) == 1
+        None joins once there are `enough`, and the last is cut to fit the room. In an empty batch
+        the leader, which must be first in its line, goes ahead of higher priorities.
+        """
+        group = self._groups.get(leader.key)
+        if group is not None and not parts and len(group.lines) > 1:
+            rows = self._take(group.lines[leader.priority], parts, rows, 1, leader.room)
+        while group is not None and group.lines and rows < enough:
+            rows = self._take(group.by_priority.first(), parts, rows, enough, leader.room)
+        return rows
 
-    def _take_from(
-        self, line: _Line[T], parts: list[Part[T]], room: int, spare: float, last_turn: float
-    ) -> int:
-        """Returns the room that is left."""
-        tickets, before, emptied = line.tickets, room, 0
+    def _take(self, line: _Line[T], parts: list[Part[T]], rows: int, enough: int, room: int) -> int:
+        tickets, before, emptied = line.tickets, rows, 0
         for ticket in tickets:
-            if room <= spare or ticket.turn > last_turn:
-                break
             start, stop = ticket.taken, ticket.rows
-            if stop - start > room:
-                stop = start + room
-                self.cut[ticket] = None
+            if rows + stop - start > room:
+                stop = start + room - rows
             else:
                 emptied += 1
-                if start:
-                    del self.cut[ticket]
             ticket.taken = stop
-            room -= stop - start
             parts.append((ticket, start, stop))
+            rows += stop - start
+            if rows >= enough:
+                break
         self.count -= emptied
-        self.rows -= before - room
+        line.group.rows -= rows - before
         if emptied == len(tickets):
-            self._drop(line)
+            self._close_line(line)
         else:
             for _ in range(emptied):
                 tickets.popitem(False)
-        return room
+        return rows
 
-    def _best(self, heaps: dict[Place, Heap[_Line[T]]], place: Place) -> tuple[_Line[T], float]:
-        """The first line for a place, and the turn at which another of its rank comes first."""
-        if place is None or place not in heaps or None not in heaps:
-            return self._first(heaps, place if place in heaps else None)[2], math.inf
-        best, other = sorted([self._first(heaps, None), self._first(heaps, place)])
-        return best[2], other[1] if other[0] == best[0] else math.inf
+    def _line_of(self, ticket: T) -> _Line[T] | None:
+        group = self._groups.get(ticket.key)
+        return None if group is None else group.lines.get(ticket.priority)
 
-    def _first(
-        self, heaps: dict[Place, Heap[_Line[T]]], place: Place
-    ) -> tuple[float, int, _Line[T]]:
-        while True:
-            rank, line = heaps[place].first()
-            turn, stale = line.first().turn, line.turn
-            if turn == stale:
-                return rank, turn, line
-            line.turn = turn
-            self._rank(line)
-            for heap in self._heaps(line):
-                heap[line.place].withdraw(stale)
-
-    def _heaps(self, line: _Line[T]) -> tuple[dict[Place, Heap[_Line[T]]], ...]:
-        return self._by_age, self._by_priority, self._by_key.setdefault(line.key, {})
-
-    def _enter(self, line: _Line[T]) -> None:
-        if len(self._lines) == 1:
-            self._sole = line
-            return
-        if self._sole is not None:
-            self._rank(self._sole)
-            self._sole = None
+    def _open_line(self, ticket: T) -> _Line[T]:
+        group = self._groups.get(ticket.key) or self._groups.setdefault(ticket.key, _Group())
+        line = group.lines[ticket.priority] = _Line(ticket, group)
+        group.by_priority.push(-line.priority, line)
         self._rank(line)
+        return line
+
+    def _close_line(self, line: _Line[T]) -> None:
+        self._latest = None
+        self._unrank(line)
+        line.group.by_priority.withdraw(line)
+        del line.group.lines[line.priority]
+        if not line.group.lines:
+            del self._groups[line.key]
 
     def _rank(self, line: _Line[T]) -> None:
-        for heaps in self._heaps(line):
-            heap = heaps.get(line.place)
-            if heap is None:
-                heap = heaps[line.place] = Heap()
-            heap.push(0 if heaps is self._by_age else -line.priority, line.turn, line)
+        self._by_priority.push((-line.priority, line.turn), line)
+        self._by_age.push(line.turn, line)
 
-    def _drop(self, line: _Line[T]) -> None:
-        del self._lines[line.key, line.priority, line.place]
-        self._latest = None
-        if line is self._sole:
-            self._sole = None
-            return
-        for heaps in self._heaps(line):
-            heap = heaps[line.place]
-            heap.withdraw(line.turn)
-            if not heap.items:
-                del heaps[line.place]
-        if not heaps:
-            del self._by_key[line.key]
+    def _unrank(self, line: _Line[T]) -> None:
+        self._by_priority.withdraw(line)
+        self._by_age.withdraw(line)

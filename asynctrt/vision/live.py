@@ -1,11 +1,10 @@
 """`LiveSource`: where a camera leaves its newest frame for the task that runs the model."""
 
 import threading
-from functools import partial
 from typing import Generic, Self, TypeVar
 
 from asynctrt.errors import AsyncTRTError
-from asynctrt.pool.loop import Loop, Waiter, current_loop, wait_until, wake_all
+from asynctrt.runtime.loop import Condition, Loop, current_loop
 
 T = TypeVar("T")
 
@@ -23,7 +22,7 @@ class LiveSource(Generic[T]):
         self._received = self._dropped = 0
         self._closed = False
         self._loop: Loop | None = None
-        self._waiters: list[Waiter] = []
+        self._changed = Condition()
         self._takers = 0
 
     @property
@@ -62,7 +61,7 @@ class LiveSource(Generic[T]):
         self._loop = loop = current_loop()
         self._takers += 1
         try:
-            await wait_until(loop, self._waiters, lambda: bool(self._held) or self._closed)
+            await self._changed.wait_until(loop, lambda: bool(self._held) or self._closed)
         finally:
             self._takers -= 1
         with self._lock:
@@ -75,4 +74,4 @@ class LiveSource(Generic[T]):
 
     def _wake(self) -> None:
         if self._takers and self._loop is not None:
-            self._loop.call_from_thread(partial(wake_all, self._waiters))
+            self._loop.call_from_thread(self._changed.notify)

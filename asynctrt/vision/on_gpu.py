@@ -6,7 +6,7 @@ from asynctrt.cuda.device import Device
 from asynctrt.memory import blocks
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.pool.routing import LARGE_KEEP
+from asynctrt.scheduling.policy import POLICY
 from asynctrt.vision import kernel, scratch
 from asynctrt.vision.frame import Frame
 from asynctrt.vision.history import Entry
@@ -32,7 +32,7 @@ def is_quick(device: Device, warps: Sequence[Warp]) -> bool:
             kept += style.image_size
     if entries and not entries.issuperset(_unwarped_before(warps)):
         return False
-    if kept and (device not in blocks.heaps or kept > LARGE_KEEP):
+    if kept and (device not in blocks.heaps or kept > POLICY.large_device_allocation):
         return False
     return not uploads or scratch.is_quick(device, list(uploads.values()))
 

@@ -5,6 +5,7 @@ from typing import Self
 
 import anyio
 
+from asynctrt.admission.produced import Produced, Source
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.memory import pins
@@ -14,7 +15,6 @@ from asynctrt.memory.region import Region
 from asynctrt.memory.streams import operation
 from asynctrt.memory.tensor import Tensor, wrap
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.pool.produced import Produced, Source
 from asynctrt.spec import Array, TensorSpec
 from asynctrt.vision import on_gpu, on_host
 from asynctrt.vision.warp import Warp

@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from asynctrt.admission.selection import Names
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
-from asynctrt.pool.pool import Pool
-from asynctrt.pool.selection import Names
+from asynctrt.pool.pool import Pool, gpus_of
 from asynctrt.spec import InputSpec
 from asynctrt.vision import matrices
 from asynctrt.vision.arguments import Size, whole
@@ -63,7 +63,7 @@ class Projector:
             raise InputError(f"input {spec.name!r}: {error}") from None
         self._pool = pool
         self._name = spec.name
-        self._gpus: list[Device] = list(pool._gpus)
+        self._gpus: list[Device] = list(gpus_of(pool))
         self._device = _choose_device(self._gpus, device)
         self._first_gpu = self._gpus[0] if self._gpus else None
         self._history: History | None = None

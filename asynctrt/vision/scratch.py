@@ -12,9 +12,9 @@ from asynctrt.cuda.device import Device
 from asynctrt.memory import blocks, reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.pool.routing import LARGE_KEEP
+from asynctrt.scheduling.policy import POLICY
 
-SMALL, LARGE = LARGE_KEEP, 128 << 20
+SMALL, LARGE = POLICY.large_device_allocation, 128 << 20
 _KEPT = 2
 
 _large: defaultdict[Device, deque[Buffer]] = defaultdict(lambda: deque(maxlen=_KEPT))

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from asynctrt.admission.layouts import fits_but_for_rows
 from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import DType
-from asynctrt.pool.layouts import fits
+from asynctrt.signature import Axes
 from asynctrt.spec import InputSpec, Shape, format_range
 from asynctrt.vision.arguments import Size, as_size, one_of, real_array
 
@@ -83,7 +84,7 @@ def choose_style(
                 raise InputError(f"size must be even for channels='yuv420', not {size}")
             size = size[0] // 2, size[1] // 2
     shape, (width, height), channels_last = _arrange(spec, planes * frames, layout, size)
-    if not fits(spec, shape, 1):
+    if not fits_but_for_rows(spec, Axes(), shape):
         raise InputError(f"size= gives it shape {shape}, which is outside {_range(spec)}")
     return _shared_style(
         shape,

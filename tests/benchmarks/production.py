@@ -7,17 +7,19 @@ import time
 from collections import deque
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 
 import asynctrt
 from asynctrt.cli.measuring.load import arrivals
-from asynctrt.pool.alarm import make_alarm
-from asynctrt.pool.loop import current_loop
+from asynctrt.runtime.loop import current_loop
+from asynctrt.runtime.timer import make_timer
 from tests import models
 from tests.benchmarks.assets import resnet_images, resnet_plan
 from tests.benchmarks.integrity import memory_in_use, resident
 from tests.benchmarks.rounds import CALLERS, heartbeat, interleave, throughput
+from tests.stepped import counted_batch
 
 MAX_QUEUE, OVERLOAD_SECONDS, SWAPS = 512, 1.0, 10
 TICK = 500e-6
@@ -38,9 +40,9 @@ async def flood(pool, images, rate, latencies):
             except asynctrt.OverloadedError:
                 pass
         if (sent := due) < len(planned):
-            alarm.set(TICK)
+            timer.set(TICK)
 
-    with closing(make_alarm(current_loop(), send_those_due)) as alarm:
+    with closing(make_timer(current_loop(), send_those_due)) as timer:
         start = time.perf_counter()
         send_those_due()
         while accepted or sent < len(planned):
@@ -151,16 +153,18 @@ async def metrics(report, folder):
 
 def _cost_of_a_request(pool, rate, batches=2000):
     """The clock readings and records of full batches, sorting included."""
-    meter, rows, clock = pool._dispatcher.relay.meter, range(pool.max_batch), time.monotonic
-
-    starts = itertools.count(clock(), len(rows) / rate)
+    metrics, clock = pool._dispatcher._metrics, time.perf_counter
+    rows = [SimpleNamespace(started=0.0) for _ in range(pool.max_batch)]
+    batch, starts = counted_batch(len(rows), 0), itertools.count(clock(), len(rows) / rate)
 
     def record():
         for _ in range(batches):
-            arrived = [clock() for _ in rows]
-            meter.started(len(rows), len(rows), True, next(starts))
-            meter.ran((clock(), clock(), clock(), clock()))
-            meter.answered(arrived[-1], clock(), arrived)
+            for request in rows:
+                request.arrived = clock()
+            batch.entered["gathering"] = next(starts)
+            metrics.started(batch)
+            metrics.ran([clock(), clock(), clock(), clock()])
+            metrics.answered(rows, clock())
 
     return min(_seconds(record) for _ in range(3)) / (batches * len(rows))
 

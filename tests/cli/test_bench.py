@@ -13,6 +13,7 @@ import pytest
 import asynctrt
 from asynctrt.cli.measuring import bounds
 from asynctrt.cli.samples import Sample
+from asynctrt.signature import Signature
 from tests import models
 from tests.cli.conftest import run, run_json
 from tests.models import rows
@@ -207,7 +208,7 @@ def test_the_floor_and_the_ceiling_of_slots_that_take_a_known_time(monkeypatch):
             now = max(now, self.ends)
 
     monkeypatch.setattr(bounds, "perf_counter", lambda: now)
-    sample, stop = Sample([rows(0)], ()), threading.Event()
+    sample, stop = Sample([rows(0)], (), Signature([], {})), threading.Event()
     assert bounds.floor(Slot(), sample, 10, stop) == 2
     # Only the last, partly filled turn of the eight keeps it under four a second.
     assert 3.9 < bounds.ceiling([Slot() for _ in range(8)], sample, 100, stop) <= 4

@@ -12,10 +12,10 @@ from asynctrt.cli.measuring import load
 
 @pytest.fixture
 def clock(monkeypatch):
-    """An alarm rings at the loop's next turn, having moved the clock on to its time."""
+    """An timer rings at the loop's next turn, having moved the clock on to its time."""
     clock = SimpleNamespace(now=100.0, closed=False)
 
-    def make_alarm(loop, ring):
+    def make_timer(loop, ring):
         def expire(due):
             clock.now = max(clock.now, due + 1e-9)
             ring()
@@ -26,7 +26,7 @@ def clock(monkeypatch):
         )
 
     monkeypatch.setattr(load, "perf_counter", lambda: clock.now)
-    monkeypatch.setattr(load, "make_alarm", make_alarm)
+    monkeypatch.setattr(load, "make_timer", make_timer)
     return clock
 
 

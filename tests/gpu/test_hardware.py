@@ -18,7 +18,7 @@ from asynctrt.memory.transfers import LockingStream
 from tests import models
 from tests.foreign import DLPackArray, InterfaceArray, latch, on_gpu
 from tests.models import D, rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, until
+from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, polled, until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
 
@@ -45,8 +45,7 @@ async def test_the_loop_runs_and_cancels_while_a_batch_is_held_on_the_gpu():
     async with open_pool(D, device="cuda", streams=1, max_batch=2) as pool:
         with latch(int(pool._backend.slots[0]._stream)):
             cancelled, kept, queued = (pool.submit(rows(value)) for value in range(3))
-            for _ in range(40):
-                await anyio.sleep(0.005)
+            await polled(pool)
             assert (pool.statistics().in_flight, pool.statistics().queued) == (2, 1)
             assert cancelled.cancel()
         assert_doubled(await kept.result(), rows(1))
@@ -68,7 +67,7 @@ async def test_a_free_that_waits_for_the_device_does_not_stop_the_loop():
             given = [rows(1), tensor, late.produce(1), ready]
             del doomed
             await until(lambda: reclaim.stalls)
-            await anyio.sleep(0.05)
+            await anyio.sleep(0.05)  # Nothing tells when the free has entered the driver.
             del loan
             requests = [pool.submit(value) for value in given]
             assert not await has_returned(requests[2].result)

@@ -12,6 +12,7 @@ from asynctrt import InputError, Stream, Tensor, pinned, pinned_empty
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api
 from asynctrt.memory import pins
+from asynctrt.memory.blocks import Block
 from asynctrt.memory.buffers import Buffer
 from tests.foreign import latch
 from tests.pool.checks import until
@@ -72,9 +73,10 @@ def test_a_read_only_file_can_be_pinned(gpu, tmp_path):
         assert Tensor.from_numpy(array).to("cuda")[-1].numpy() == 4999
 
 
-async def test_leaving_waits_for_a_copy_even_if_cancelled(gpu):
+async def test_leaving_waits_for_a_copy_even_if_cancelled(gpu, monkeypatch):
     array, stream, tensor = np.arange(4.0), Stream(), Tensor.zeros(4, np.float64, "cuda")
-    copying = asyncio.Event()
+    copying, waits, settle = asyncio.Event(), [], Block.settle
+    monkeypatch.setattr(Block, "settle", lambda block: (waits.append(1), settle(block)))
 
     async def upload():
         async with pinned(array):
@@ -84,7 +86,7 @@ async def test_leaving_waits_for_a_copy_even_if_cancelled(gpu):
     with latch(stream.handle):
         task = asyncio.create_task(upload())
         await copying.wait()
-        await asyncio.sleep(0.02)
+        await until(lambda: waits)
         assert not task.done()
         task.cancel()
         await asyncio.wait([task])

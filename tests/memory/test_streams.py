@@ -3,7 +3,6 @@
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import anyio
 import numpy as np
 import pytest
 
@@ -14,7 +13,7 @@ from asynctrt.cuda.stream import LEGACY_STREAM
 from asynctrt.memory import dlpack, reclaim
 from tests.foreign import DLPackArray, InterfaceArray, latch, raw_stream
 from tests.memory.views import assert_same, sample
-from tests.pool.checks import until
+from tests.pool.checks import has_returned, until
 
 pytestmark = pytest.mark.anyio
 
@@ -48,9 +47,7 @@ async def test_nothing_waits_and_everything_may_be_dropped_early(gpu):
             pageable += 10
         block = block_of(on_gpu)
         del on_gpu, pinned, source
-        with anyio.move_on_after(0.02) as wait:
-            await stream
-        assert wait.cancelled_caught
+        assert not await has_returned(lambda: stream)
         assert block() is not None
         assert not target.any()
     await stream
@@ -148,7 +145,10 @@ async def test_lent_memory_is_kept_until_the_consumers_work_has_ended(gpu, consu
             with gpu:
                 call("cuMemcpyDtoDAsync", result.address, address, 16, stream)
             del tensor, loan
-            await anyio.sleep(3 * reclaim._TICK)
+            rounds, catch_up = [], reclaim.catch_up
+            monkeypatch.setattr(reclaim, "catch_up", lambda *a: (catch_up(*a), rounds.append(1)))
+            # The thread that frees has done all that it will, or waits for the whole device.
+            await until(lambda: rounds[1:] or reclaim.stalls - {"a free"} or block() is None)
             assert block() is not None
     await until(lambda: block() is None)
     assert result.numpy().tolist() == [5] * 4

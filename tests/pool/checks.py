@@ -22,8 +22,36 @@ async def until(condition):
             await anyio.lowlevel.checkpoint()
 
 
-async def has_returned(wait):
-    """Whether a wait ends while the pool is given ample chance to end it."""
-    with anyio.move_on_after(0.02) as scope:
+async def draining(pool):
+    """Wait until a refit or a swap has been prepared, and waits for what has begun."""
+    await until(lambda: pool._dispatcher._on_drained)
+
+
+async def polled(pool):
+    """Wait until every batch has been launched, and have the pool poll them all once more."""
+    dispatcher = pool._dispatcher
+    await turns(dispatcher._steps.soon)
+    await until(lambda: all(b.phase == "running" for b in dispatcher._executor._launches))
+    await turns(dispatcher._steps.soon)
+
+
+async def turns(before_each=lambda: None):
+    """Enough turns of the loop for any chain of callbacks and woken tasks to run out."""
+    for _ in range(10):
+        before_each()
+        await anyio.lowlevel.checkpoint()
+
+
+async def has_returned(wait, after=turns):
+    """Whether a wait has ended by the time that `after` has."""
+    returned = []
+
+    async def run():
         await wait()
-    return not scope.cancelled_caught
+        returned.append(True)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        await after()
+        tasks.cancel_scope.cancel()
+    return bool(returned)

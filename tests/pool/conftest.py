@@ -5,7 +5,7 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 import asynctrt
-from asynctrt.pool import staging
+from asynctrt.execution import copy_workers
 from tests.models import D
 from tests.simulation.install import simulate
 from tests.stepped import SteppedBackend
@@ -21,6 +21,8 @@ def no_blocking_calls():
         locks = guard.functions["threading.Lock.acquire"]
         locks.can_block_in("logging/__init__.py", "handle")
         locks.can_block_in("tests/foreign.py", "off_the_loop")
+        # The one wait that the loop makes on purpose: invariant 9 in docs/design.md.
+        guard.functions["time.sleep"].can_block_in("runtime/gil.py", "pause_if_starved")
         yield
 
 
@@ -44,25 +46,22 @@ def open_pool(target):
 @pytest.fixture
 async def backend(monkeypatch):
     stepped = SteppedBackend()
-    monkeypatch.setattr("asynctrt.pool.serving.load_backend", stepped.load)
+    monkeypatch.setattr("asynctrt.model.loading.load_backend", stepped.load)
     return stepped
 
 
 @pytest.fixture
 def held_copy(monkeypatch):
-    """Two events: a thread has begun its share of a large copy, and it may go on."""
+    """Two events: a thread has begun a large copy, and it may go on."""
     copying, proceed = threading.Event(), threading.Event()
-    gather, loop = staging.gather, threading.current_thread()
+    copy = copy_workers.copy
 
     def held(*arguments):
-        if threading.current_thread() is not loop:
-            copying.set()
-            proceed.wait()
-        while not copying.is_set():  # Or the loop might do every share itself.
-            pass
-        gather(*arguments)
+        copying.set()
+        proceed.wait()
+        copy(*arguments)
 
-    monkeypatch.setattr(staging, "gather", held)
+    monkeypatch.setattr(copy_workers, "copy", held)
     yield copying, proceed
     proceed.set()
 

@@ -12,7 +12,7 @@ from asynctrt.backends.choice import load_backend
 from tests import models
 from tests.foreign import latch, on_gpu, values
 from tests.models import TRIPLE, D, rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned
+from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, polled
 from tests.pool.conftest import ON_A_GPU
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -38,7 +38,7 @@ async def test_one_queue_feeds_both(open_both, devices):
         with latch(int(pool._backend.slots[0]._stream)):
             held = pool.submit(rows(0, 4))
             await assert_all_doubled(pool, [rows(value) for value in range(20)])
-            assert not await has_returned(held.result)
+            assert not await has_returned(held.result, lambda: polled(pool))
         assert_doubled(await held.result(), rows(0, 4))
 
 
@@ -58,7 +58,7 @@ async def test_both_run_one_model_although_its_file_is_replaced_between_them(
         path.write_bytes(new)
         return backend
 
-    monkeypatch.setattr("asynctrt.pool.serving.load_backend", load_and_replace)
+    monkeypatch.setattr("asynctrt.model.loading.load_backend", load_and_replace)
     async with open_both(path) as pool:
         with latch(int(pool._backend.slots[0]._stream)):
             on_the_first = pool.submit(rows(0, 4))

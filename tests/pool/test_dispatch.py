@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import threading
 import time
 import weakref
 from contextlib import closing, suppress
@@ -12,10 +11,10 @@ import numpy as np
 import pytest
 
 from asynctrt import AsyncTRTError, DeviceError, InputError, OverloadedError, RequestCancelledError
-from asynctrt.pool.alarm import make_alarm
-from asynctrt.pool.loop import current_loop
+from asynctrt.runtime.loop import current_loop
+from asynctrt.runtime.timer import ThreadTimer, make_timer
 from tests.models import rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, until
+from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, until
 
 pytestmark = pytest.mark.anyio
 
@@ -216,10 +215,8 @@ async def test_consumed_waits_for_a_copy_that_is_under_way(open_stepped, backend
         request = pool.submit(np.zeros((1, 1 << 22), np.float32))
         await anyio.to_thread.run_sync(copying.wait)
         request.cancel()
-        with anyio.move_on_after(0.01) as scope:
-            await request.consumed()
+        assert not await has_returned(request.consumed)
         proceed.set()
-        assert scope.cancelled_caught
         await request.consumed()
     assert backend.launches == []
 
@@ -236,16 +233,19 @@ async def test_an_ended_request_is_let_go(open_stepped, backend):
         backend.finish()
 
 
-async def test_timeouts_in_flight_and_in_the_queue(open_stepped, backend):
+async def test_timeouts_in_flight_and_in_the_queue(open_stepped, backend, advance):
     async with open_stepped() as pool:
         with pytest.raises(TimeoutError):
             await pool.infer(rows(9), timeout=0)
         await occupy(pool, backend)
+        queued, slow = pool.submit(rows(8), timeout=1000), pool.submit(rows(1), timeout=9000)
+        advance(1000)
         with pytest.raises(TimeoutError):
-            await pool.infer(rows(8), timeout=0.005)
-        assert pool.statistics().queued == 0
-        slow = pool.submit(rows(1), timeout=0.3)
+            await queued.result()
+        assert pool.statistics().queued == 1
         backend.finish()
+        await backend.launched(2)
+        advance(8000)
         with pytest.raises(TimeoutError):
             await slow.result()
         backend.finish_everything()
@@ -319,25 +319,40 @@ async def test_an_idle_pool_takes_no_steps(open_stepped, backend):
     async with open_stepped() as pool:
         await pool.infer(rows(1))
         await anyio.wait_all_tasks_blocked()
-        dispatcher = pool._dispatcher
-        assert (dispatcher._stepper.is_due, dispatcher._stepper.alarm_time) == (False, float("inf"))
+        steps = pool._dispatcher._steps
+        assert (steps.is_due, steps._timer_at) == (False, float("inf"))
 
 
-@pytest.mark.parametrize("napping", [False, True])
-async def test_an_alarm_rings_once_and_not_early(napping):
+@pytest.mark.parametrize("make", [make_timer, ThreadTimer])
+async def test_a_timer_rings_at_its_latest_setting_and_not_before(make):
     rings = []
-    with closing(make_alarm(current_loop(), lambda: rings.append(time.monotonic()))) as alarm:
-        alarm.set(1e-4, napping)
-        due = time.monotonic() + 2e-3
-        alarm.set(2e-3 + 1e-6, napping)
-        await until(lambda: rings)
-        await anyio.sleep(5e-3)
-    assert [ring >= due for ring in rings] == [True]
+    with closing(make(current_loop(), lambda: rings.append(time.perf_counter()))) as timer:
+        for earlier in (1000, 1):
+            timer.set(earlier)
+            due = time.perf_counter() + 2e-3
+            timer.set(2e-3 + 1e-6)
+            await until(lambda: rings)
+            assert rings.pop() >= due
 
 
-async def test_steps_that_stop_after_each_leg_still_serve(open_stepped, backend, monkeypatch):
-    monkeypatch.setattr("asynctrt.pool.stepper._LONG_STEP", -1)
-    monkeypatch.setattr("asynctrt.pool.stepper._SHARE_OF_A_TURN", 0)
+@pytest.mark.parametrize(("step_time", "launches"), [(1000, 2), (-1, 1)])
+async def test_a_long_step_lets_its_callers_run_before_it_starts_a_batch(
+    open_stepped, backend, tune, step_time, launches, anyio_backend_name
+):
+    if anyio_backend_name == "trio":
+        pytest.skip("trio runs what is ready in any order")
+    tune(step_time=step_time, step_share=-1)
+    async with open_stepped(max_batch=1) as pool:
+        first = await occupy(pool, backend)
+        pool.submit(rows(1))
+        backend.finish()
+        await first.result()
+        assert len(backend.launches) == launches
+        backend.finish_everything()
+
+
+async def test_steps_that_always_give_way_still_serve(open_stepped, backend, tune):
+    tune(step_time=-1, step_share=-1)
     async with open_stepped() as pool:
         request = await occupy(pool, backend)
         with pytest.raises(TimeoutError):
@@ -347,27 +362,8 @@ async def test_steps_that_stop_after_each_leg_still_serve(open_stepped, backend,
         await assert_all_doubled(pool, [rows(n, 3, 1 << 18 >> n % 2 * 16) for n in range(9)])
 
 
-async def test_no_naps_are_taken_for_a_launch_in_a_thread(open_stepped, backend, monkeypatch):
-    naps, proceed = [], threading.Event()
-    backend.finish_everything()
-    async with open_stepped() as pool:
-        await pool.infer(rows(1))
-        monkeypatch.setattr(backend.slots[0], "launch_is_quick", lambda _: False)
-        monkeypatch.setattr(backend, "on_launch", lambda: (proceed.wait(), fail_with(OSError())()))
-        monkeypatch.setattr(
-            pool._dispatcher._stepper, "by", lambda _, napping: naps.append(napping)
-        )
-        request = pool.submit(rows(2))
-        proceed.set()
-        assert naps == [False]
-        with pytest.raises(AsyncTRTError):
-            await request.result()
-
-
 async def test_without_timerfd(open_stepped, backend, monkeypatch):
-    monkeypatch.setattr(
-        "asynctrt.pool.alarm.TimerfdAlarm.__init__", lambda *_: fail_with(OSError)()
-    )
+    monkeypatch.setattr("asynctrt.runtime.timer.Timerfd.__init__", lambda *_: fail_with(OSError)())
     async with open_stepped() as pool:
         request = await occupy(pool, backend)
         with pytest.raises(TimeoutError):

@@ -2,15 +2,14 @@
 
 import logging
 import threading
-import time
 
 import anyio
 import pytest
 
 from asynctrt import DeviceError, PoolClosedError
-from tests.foreign import latch, off_the_loop
+from tests.foreign import latch
 from tests.models import D, rows
-from tests.pool.checks import assert_doubled, until
+from tests.pool.checks import assert_doubled, draining, until
 from tests.pool.conftest import ON_A_GPU
 from tests.pool.test_dispatch import fail_with, occupy
 
@@ -73,11 +72,12 @@ async def test_a_slot_is_not_reused_until_it_has_recovered(open_stepped, backend
         assert pool.health.state == "ok"
 
 
-async def test_a_stuck_launch_is_reported_and_may_yet_end(open_stepped, backend, caplog):
-    async with open_stepped(streams=2, watchdog=0.02) as pool:
+async def test_a_stuck_launch_is_reported_and_may_yet_end(open_stepped, backend, caplog, advance):
+    async with open_stepped(streams=2, watchdog=1000) as pool:
         stuck = await occupy(pool, backend)
+        advance(1000)
         await until(lambda: not pool.health)
-        assert str(pool.health) == "stuck: a launch has not ended after 0.02 s"
+        assert str(pool.health) == "stuck: a launch has not ended after 1000 s"
         (record,) = [record for record in caplog.records if record.levelno == logging.ERROR]
         assert "((1, 4),)" in record.getMessage()
         other = pool.submit(rows(1))
@@ -89,22 +89,24 @@ async def test_a_stuck_launch_is_reported_and_may_yet_end(open_stepped, backend,
         assert pool.health.state == "ok"
 
 
-async def test_a_blocked_loop_makes_no_launch_stuck(open_stepped, backend, caplog):
-    async with open_stepped(streams=4, max_batch=1, watchdog=0.05) as pool:
+async def test_a_blocked_loop_makes_no_launch_stuck(open_stepped, backend, caplog, advance):
+    async with open_stepped(streams=4, max_batch=1, watchdog=1000) as pool:
         requests = [pool.submit(rows(value)) for value in range(4)]
         await backend.launched(4)
         backend.finish_everything()
-        off_the_loop(time.sleep, 0.1)
+        advance(2000)
     for value, request in enumerate(requests):
         assert_doubled(await request.result(), rows(value))
     assert "not ended" not in caplog.text
 
 
-async def test_a_batch_behind_another_is_timed_from_its_own_turn(open_stepped, backend):
-    backend.has_twins = True
-    async with open_stepped(max_batch=1, watchdog=0.05) as pool:
+async def test_a_batch_behind_another_is_timed_from_its_own_turn(open_stepped, backend, advance):
+    backend.has_second_slots = True
+    async with open_stepped(max_batch=1, watchdog=1000) as pool:
         first, second = pool.submit(rows(0)), pool.submit(rows(1))
-        await until(lambda: len(pool._dispatcher.slots.watchdog.stuck) == 2)
+        await backend.launched(2)
+        advance(1000)
+        await until(lambda: len(pool._dispatcher._scheduler.stuck) == 2)
         backend.finish()
         await first.result()
         assert pool.health.state == "ok"
@@ -113,18 +115,19 @@ async def test_a_batch_behind_another_is_timed_from_its_own_turn(open_stepped, b
 
 
 async def test_nothing_is_queued_behind_a_stuck_launch_and_no_refit_waits_for_it(
-    open_stepped, backend
+    open_stepped, backend, advance
 ):
-    backend.has_twins = True
-    async with open_stepped(streams=2, max_batch=1, watchdog=0.05) as pool:
+    backend.has_second_slots = True
+    async with open_stepped(streams=2, max_batch=1, watchdog=1000) as pool:
         await occupy(pool, backend)
+        advance(1000)
         await until(lambda: not pool.health)
         with pytest.raises(DeviceError, match="cannot refit: a launch has not ended"):
             await pool.refit({"one": 5})
         pool.submit(rows(1)), pool.submit(rows(2))
         await backend.launched(3)
         healthy = backend.slots[1]
-        assert backend.running[1:] == [healthy, backend.twins[healthy]]
+        assert backend.running[1:] == [healthy, backend.second_slots[healthy]]
         backend.finish_everything()
         await until(lambda: pool.health)
 
@@ -134,7 +137,7 @@ async def test_a_cancelled_refit_does_not_keep_the_pool_paused(open_stepped, bac
         await occupy(pool, backend)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(pool.refit, {"one": 5})
-            await until(lambda: pool._dispatcher._paused)
+            await draining(pool)
             tasks.cancel_scope.cancel()
         later = pool.submit(rows(1))
         await backend.launched(2)

@@ -1,6 +1,8 @@
 """Inputs that the GPU reads where they lie: its own arrays, and pinned ones."""
 
+import threading
 import weakref
+from functools import partial
 
 import anyio
 import numpy as np
@@ -19,7 +21,7 @@ from tests.foreign import (
     raw_stream,
 )
 from tests.models import D, rows
-from tests.pool.checks import assert_doubled, has_returned, until
+from tests.pool.checks import assert_doubled, has_returned, polled, until
 from tests.pool.conftest import ON_A_GPU
 
 pytestmark = pytest.mark.anyio
@@ -95,7 +97,7 @@ async def test_an_input_is_read_after_its_producer_and_kept_until_then(
         with raw_stream() as producer, latch(producer):
             request = pool.submit(array.produce(producer))
             del array
-            assert not await has_returned(request.consumed)
+            assert not await has_returned(request.consumed, partial(polled, pool))
             assert alive() is not None
         assert (await request.result())["y"].tolist() == [[15] * 4]
         assert alive() is None
@@ -129,27 +131,28 @@ async def test_consumed_comes_before_the_answer(open_pool, place, monkeypatch):
             monkeypatch.setattr(run, "launch", lambda s: (gate.hold_back(int(s)), launch(s)))
             request = pool.submit(value)
             await request.consumed()
-            assert not await has_returned(request.result)
+            assert not await has_returned(request.result, partial(polled, pool))
             Tensor.from_dlpack(value).fill(0, stream=stream)
         assert_doubled(await request.result(), rows(1))
 
 
 @ON_A_GPU
 @pytest.mark.parametrize("ending", ["cancel", "timeout"])
-async def test_consumed_waits_for_the_gpu_after_the_request_has_ended(open_pool, ending):
+async def test_consumed_waits_for_the_gpu_after_the_request_has_ended(open_pool, ending, advance):
     tensor = on_gpu(rows(1))
     async with open_pool(D, streams=1) as pool:
         with latch(first_stream(pool)):
-            request = pool.submit(tensor, timeout=0.2 if ending == "timeout" else None)
+            request = pool.submit(tensor, timeout=1000)
             await until(lambda: pool.statistics().in_flight)
             queued = pool.submit(tensor)
             assert queued.cancel()
             await queued.consumed()
             if ending == "cancel":
                 request.cancel()
+            advance(1000)
             with pytest.raises((TimeoutError, asynctrt.RequestCancelledError)):
                 await request.result()
-            assert not await has_returned(request.consumed)
+            assert not await has_returned(request.consumed, partial(polled, pool))
         await request.consumed()
 
 
@@ -160,10 +163,13 @@ async def test_consumed_waits_for_the_gpu_after_the_pool_has_failed_its_requests
         with latch(first_stream(pool)):
             request = pool.submit(tensor)
             await until(lambda: pool.statistics().in_flight)
+            await polled(pool)
+            slot, waiting = pool._backend.slots[0], threading.Event()
+            slot.wait = lambda wait=slot.wait: (waiting.set(), wait())
             pool._dispatcher.stop(PoolClosedError("as on leaving by an exception"))
             with pytest.raises(PoolClosedError):
                 await request.result()
-            assert not await has_returned(request.consumed)
+            assert not await has_returned(request.consumed, partial(until, waiting.is_set))
         await request.consumed()
 
 

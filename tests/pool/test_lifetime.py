@@ -9,6 +9,7 @@ import pytest
 
 import asynctrt
 from asynctrt import InputError, ModelError, PoolClosedError
+from asynctrt.runtime.loop import current_loop
 from tests import models
 from tests.models import D, rows
 from tests.pool.checks import assert_doubled, until
@@ -132,9 +133,9 @@ async def test_the_loop_runs_during_loading_and_inference(open_stepped, backend)
 
 
 async def test_a_cancelled_open_returns_at_once_and_rolls_back(open_stepped, backend):
-    loaded = threading.Event()
-    backend.on_load = loaded.wait
-    with anyio.move_on_after(0.01) as scope:
+    loaded, loop = threading.Event(), current_loop()
+    backend.on_load = lambda: (loop.call_from_thread(scope.cancel), loaded.wait())
+    with anyio.CancelScope() as scope:
         async with open_stepped():
             pass
     assert scope.cancelled_caught

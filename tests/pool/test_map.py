@@ -94,14 +94,14 @@ async def test_a_wide_item_with_an_empty_input(open_pool):
 
 @pytest.mark.parametrize("target", ["tensorrt"], indirect=True)
 async def test_maps_share_a_bounded_amount_of_pinned_memory(open_pool, monkeypatch):
-    monkeypatch.setattr("asynctrt.pool.arena._MOST_CHUNKS", 2)
+    monkeypatch.setattr("asynctrt.pool.snapshots._MOST_CHUNKS", 2)
     width, most = 1 << 17, 0
 
     async def run(pool, value):
         nonlocal most
         async with pool.map(rows(value, 1, width) for _ in range(8)) as results:
             async for outputs in results:
-                most = max(most, len(pool._arenas[0]._blocks))
+                most = max(most, len(pool._snapshots._arenas[0]._blocks))
                 assert_doubled(outputs, rows(value, 1, width))
 
     async with (
@@ -198,21 +198,6 @@ async def test_breaking_off_cancels_the_rest_and_closes_the_source(
         assert [outputs async for outputs in results] == []
         backend.finish_everything()
         assert_doubled(await pool.infer(rows(7)), rows(7))
-
-
-@pytest.mark.parametrize(("hold", "fills"), [(1000, True), (0, False)])
-async def test_an_idle_pool_waits_a_moment_for_a_map_to_fill_a_batch(
-    open_stepped, backend, monkeypatch, hold, fills
-):
-    monkeypatch.setattr("asynctrt.pool.slots.FEEDING_HOLD", hold)
-    monkeypatch.setattr("asynctrt.pool.mapping._TIME_SLICE", -1)
-    backend.finish_everything()
-    async with open_stepped() as pool:
-        await pool.infer(rows(0))
-        await anyio.wait_all_tasks_blocked()
-        async with pool.map(rows(value) for value in range(6)) as results:
-            assert len([outputs async for outputs in results]) == 6
-    assert (backend.batches[1] == [0, 1, 2, 3]) == fills
 
 
 async def test_a_stalled_source_holds_up_neither_results_nor_leaving(open_stepped, backend):

@@ -12,7 +12,7 @@ from asynctrt import AsyncTRTError, DeviceError, InputError, ModelError, PoolClo
 from tests import models
 from tests.foreign import off_the_loop, on_gpu
 from tests.models import rows
-from tests.pool.checks import assert_doubled, has_returned, until
+from tests.pool.checks import assert_doubled, draining, until
 from tests.pool.conftest import ON_A_GPU
 from tests.simulation import tensorrt as simulation
 
@@ -162,7 +162,7 @@ async def test_a_cut_request_ends_on_the_old_weights_and_the_next_waits(open_ste
         cut, later = pool.submit(rows(1, 6)), pool.submit(rows(2))
         await backend.launched(1)
         tasks.start_soon(pool.refit, {"one": 5})
-        await until(lambda: pool._dispatcher._paused)
+        await draining(pool)
         backend.finish()
         await backend.launched(2)
         assert (len(backend.launches[1]), backend.offset) == (2, 1)
@@ -177,7 +177,7 @@ async def test_a_cancelled_refit_lets_the_pool_go_on(open_stepped, backend):
         await backend.launched(1)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(pool.refit, {"one": 5})
-            await until(lambda: pool._dispatcher._paused)
+            await draining(pool)
             tasks.cancel_scope.cancel()
         backend.finish_everything()
         assert_doubled(await running.result(), rows(1))
@@ -193,10 +193,13 @@ async def test_closing_waits_for_a_refit_that_is_being_applied(open_stepped, bac
             await pool.refit({"one": 5})
         except AsyncTRTError as error:
             errors.append(type(error))
-        assert not await has_returned(lambda: until(backend.closed.is_set))
+        await until(joining.is_set)
+        assert not backend.closed.is_set()
         proceed.set()
 
     async with anyio.create_task_group() as tasks, open_stepped() as pool:
+        joining, join = threading.Event(), pool._dispatcher.wait_for_changes
+        pool._dispatcher.wait_for_changes = lambda: (joining.set(), join())
         tasks.start_soon(refit, pool)
         await until(applying.is_set)
     assert errors == [PoolClosedError]

@@ -52,14 +52,14 @@ async def test_batch_sizes_padding_and_graphs(open_pool, target):
     assert now.request_time.buckets[-1] == (math.inf, 2)
 
 
-async def test_each_phase_is_timed_by_itself(open_stepped, backend, monkeypatch):
+async def test_each_phase_is_timed_by_itself(open_stepped, backend, monkeypatch, tune):
+    tune(spin_slice=-1)  # On a clock that stands still, it would poll for ever.
     clock = SimpleNamespace(now=100.0)
 
     def advance(seconds):
         clock.now += seconds
 
-    for module in ("batch", "ledger", "relay"):
-        monkeypatch.setattr(f"asynctrt.pool.{module}.monotonic", lambda: clock.now)
+    monkeypatch.setattr("asynctrt.runtime.clock.now", lambda: clock.now)
     async with open_stepped() as pool:
         backend.on_stage = lambda: advance(2)
         request = pool.submit(rows(1))

@@ -25,7 +25,7 @@ def successor(monkeypatch):
     def make():
         new = SteppedBackend()
         new.offset = 5
-        monkeypatch.setattr("asynctrt.pool.serving.load_backend", new.load)
+        monkeypatch.setattr("asynctrt.model.loading.load_backend", new.load)
         return new
 
     return make
@@ -147,10 +147,9 @@ async def test_a_request_that_was_cut_stays_with_the_old_model(open_stepped, bac
         cut, waiting = pool.submit(rows(0, 10)), pool.submit(rows(1))
         await backend.launched(1)
         tasks.start_soon(pool.swap, D)
-        await until(lambda: pool._dispatcher._paused)
+        await waiting.result()  # The swap does not hold it meanwhile.
         backend.finish_everything()
         assert_doubled(await cut.result(), rows(0, 10))
-        await waiting.result()
     assert (backend.batches, new.batches) == ([[0] * 4, [0] * 4, [0] * 2], [[1]])
 
 

@@ -1,7 +1,6 @@
 """TensorRT-RTX's contexts share what they build for a shape, and must not meet it half built."""
 
 import threading
-import time
 
 import anyio
 import pytest
@@ -21,9 +20,11 @@ pytestmark = [
 
 
 @pytest.fixture
-async def pool(simulated):
+async def pool(simulated, arrivals):
     shapes = {"x": ((1, 2), (1, 16))}
     async with open_pool(models.double("1, w"), streams=4, shapes=shapes, graphs=False) as pool:
+        while arrivals.acquire(blocking=False):
+            pass
         yield pool
 
 
@@ -41,15 +42,44 @@ def before_launch(monkeypatch):
     return install
 
 
+@pytest.fixture
+def arrivals(monkeypatch):
+    """A semaphore that counts the launches of unknown shapes, as each comes to their lock."""
+    count, init = threading.Semaphore(0), first_runs.FirstRuns.__init__
+
+    class Counted:
+        lock = threading.Lock()
+
+        def __enter__(self):
+            count.release()
+            self.lock.acquire()
+
+        def __exit__(self, *_):
+            self.lock.release()
+
+    monkeypatch.setattr(
+        first_runs.FirstRuns,
+        "__init__",
+        lambda self: (init(self), setattr(self, "_lock", Counted()))[0],
+    )
+    return count
+
+
+def wait_for(arrivals, launches):
+    assert all(arrivals.acquire(timeout=30) for _ in range(launches))
+
+
 @pytest.mark.parametrize("widths", [[5, 5, 5, 5], [5, 6, 7, 8]])
-async def test_a_shapes_first_launch_has_no_other_new_shape_beside_it(pool, before_launch, widths):
+async def test_a_shapes_first_launch_has_no_other_new_shape_beside_it(
+    pool, before_launch, arrivals, widths
+):
     built, building = set(), threading.Lock()
 
     def build(width):
         if width not in built:
             if not building.acquire(blocking=False):
                 return False
-            time.sleep(0.02)
+            wait_for(arrivals, 0 if built else 4)
             built.add(width)
             building.release()
         return True
@@ -58,28 +88,30 @@ async def test_a_shapes_first_launch_has_no_other_new_shape_beside_it(pool, befo
     await assert_all_doubled(pool, [rows(value, 1, width) for value, width in enumerate(widths)])
 
 
-async def test_those_that_waited_for_it_launch_side_by_side(pool, before_launch):
+async def test_those_that_waited_for_it_launch_side_by_side(pool, before_launch, arrivals):
     seen, together = [], threading.Barrier(3, timeout=10)
-    before_launch(lambda _: together.wait() if seen else (time.sleep(0.02), seen.append(1)))
+    before_launch(lambda _: together.wait() if seen else (wait_for(arrivals, 4), seen.append(1)))
     await assert_all_doubled(pool, [rows(value, 1, 5) for value in range(4)])
 
 
 @pytest.mark.parametrize("is_forgotten", [False, True])
 async def test_only_a_known_shape_passes_one_that_is_being_built(
-    pool, before_launch, monkeypatch, is_forgotten
+    pool, before_launch, arrivals, monkeypatch, is_forgotten
 ):
     monkeypatch.setattr(first_runs, "_MOST_KNOWN", 2 if is_forgotten else 100)
     for width in (3, 4, 5):
         await pool.infer(rows(0, 1, width))
     building, proceed = threading.Event(), threading.Event()
-    before_launch(lambda width: width == 3 or building.set() or proceed.wait(10))
+    before_launch(lambda width: width == 3 or building.set() or proceed.wait(30))
     new = pool.submit(rows(1, 1, 9))
     await until(building.is_set)
     old = pool.submit(rows(2, 1, 3))
-    with anyio.move_on_after(0.05 if is_forgotten else 5) as waiting:
-        await until(lambda: pool.statistics().answered == 4)
+    if is_forgotten:
+        await anyio.to_thread.run_sync(wait_for, arrivals, 5)
+        assert pool.statistics().answered == 3
+    else:
+        await old.result()
     proceed.set()
-    assert waiting.cancelled_caught == is_forgotten
     assert_doubled(await new.result(), rows(1, 1, 9))
     assert_doubled(await old.result(), rows(2, 1, 3))
 

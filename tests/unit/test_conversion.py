@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 from asynctrt import InputError, TensorSpec
-from asynctrt.pool.conversion import check_kind, convert
+from asynctrt.admission.conversion import check_kind, convert
 
 TARGETS = [np.float32, np.float16, bfloat16, np.int8, np.uint8, np.int32, np.int64, np.bool_]
 NEAR_POWERS = st.builds(

@@ -3,7 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from asynctrt.backends.tensorrt import overlap
+from asynctrt.signature import Signature
 
+SIGNATURE = Signature([SimpleNamespace(name="x")], {})
 CAPTURED = [((rows, 4),) for rows in (1, 2, 4, 8, 16, 32)]
 
 
@@ -19,12 +21,12 @@ CAPTURED = [((rows, 4),) for rows in (1, 2, 4, 8, 16, 32)]
         (1e-3, 1e-3, 4, [], 1),
     ],
 )
-def test_a_wave_is_shared_only_where_that_is_no_slower(
+def test_a_few_rows_are_spread_only_where_that_is_no_slower(
     monkeypatch, whole, in_parts, streams, captured, expected
 ):
     monkeypatch.setattr(overlap, "_seconds", lambda slots, _: in_parts if slots[1:] else whole)
     slots = [SimpleNamespace(time_a_replay=lambda _: whole)] * streams
-    assert overlap.count_ways(slots, captured, 1) == expected
+    assert overlap.find_spread(slots, captured, SIGNATURE) == expected
 
 
 @pytest.mark.parametrize(
@@ -38,9 +40,9 @@ def test_a_wave_is_shared_only_where_that_is_no_slower(
         (2e-3, 3.6e-3, 6.5e-3, 4, 64, None),
     ],
 )
-def test_a_batch_is_heavy_if_two_run_as_fast_as_four(
+def test_a_batch_saturates_if_two_run_as_fast_as_four(
     monkeypatch, one, two, four, streams, full, expected
 ):
     monkeypatch.setattr(overlap, "_seconds", lambda slots, _: four if slots[2:] else two)
     slots = [SimpleNamespace(time_a_replay=lambda _: one)] * streams
-    assert overlap.find_heavy(slots, CAPTURED, full) == expected
+    assert overlap.find_saturating(slots, [s for s in CAPTURED if s[0][0] == full]) == expected

@@ -10,6 +10,7 @@ import pytest
 from asynctrt import InputError, OverloadedError, Stream, Tensor
 from asynctrt.vision import Frame, Projector, on_host
 from tests.foreign import latch, off_the_loop
+from tests.pool.checks import polled
 from tests.vision.conftest import ON_A_GPU, ON_THE_CPU, ONE_LOOP
 from tests.vision.pictures import SAME, echo, opencv_planes, places, plain, put, tilted
 
@@ -91,7 +92,7 @@ async def test_a_later_frame_waits_for_an_earlier_one_on_a_slower_stream(open_po
             late.fill(2, stream=stream)
             for frame in Frame.gray(late), third:
                 requests.append(pool.submit(projector.project(frame, SAME)))
-                await anyio.sleep(0.02)
+                await polled(pool)
         assert [seen(await request.result()) for request in requests] == [[1, 2], [2, 3]]
         assert pool.statistics().batches == 3
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from asynctrt import DeviceError, vision
+from asynctrt.admission.produced import Produced
 from asynctrt.cuda.nvrtc import compile_source
-from asynctrt.pool.produced import Produced
 from asynctrt.vision import kernel
 
 

@@ -22,6 +22,7 @@ from tests.foreign import (
     raw_stream,
     values,
 )
+from tests.pool.checks import polled
 from tests.vision.conftest import ON_A_GPU, ON_THE_CPU, ONE_LOOP, SIMULATED
 from tests.vision.pictures import SAME, echo, opencv_planes, places, plain, put, tilted
 
@@ -142,7 +143,7 @@ async def test_borrowed_memory_is_awaited_and_held_past_a_cancellation(open_pool
                     await anyio.lowlevel.checkpoint()
                 cancelled.cancel()
                 tasks.start_soon(note, cancelled)
-                await anyio.sleep(0.01)
+                await polled(pool)
                 assert alive() is not None
                 assert not consumed.is_set()
         assert ((await kept.result())["y"] == 7).all()
@@ -167,7 +168,7 @@ async def test_another_librarys_frame_is_read_after_its_stream(library):
             with latch(stream.cuda_stream if library == "torch" else stream.ptr):
                 pixels += 6
                 request = pool.submit(projector.project(frame, SAME))
-                await anyio.sleep(0.01)
+                await polled(pool)
         assert ((await request.result())["y"] == 7).all()
 
 
@@ -367,11 +368,11 @@ async def test_a_scratch_buffer_is_not_refilled_before_it_has_been_read(open_poo
             pixels.copy_from(nines, stream=stream)
             # The first is uploaded, and then its batch waits for the second.
             pair = [pool.submit(projector.project(f, SAME)) for f in (frames[3], late)]
-            await anyio.sleep(0.02)
+            await polled(pool)
             other = pool.submit(projector.project(frames[4], SAME))
-            await anyio.sleep(0.02)
+            await polled(pool)
             last = pool.submit(projector.project(frames[1], SAME))
-            await anyio.sleep(0.02)
+            await polled(pool)
         assert [(await r.result())["y"].mean() for r in (*pair, other, last)] == [3, 9, 4, 1]
 
 

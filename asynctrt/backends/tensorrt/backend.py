@@ -15,7 +15,7 @@ from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.loading import load
-from asynctrt.backends.tensorrt.overlap import count_ways, find_heavy
+from asynctrt.backends.tensorrt.overlap import find_saturating, find_spread
 from asynctrt.backends.tensorrt.refit import Refitting
 from asynctrt.backends.tensorrt.sizing import Survey, survey
 from asynctrt.backends.tensorrt.slot import GpuSlot
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # Four streams keep a GPU full; more cost memory and make batches smaller.
 DEFAULT_STREAMS = 4
 # Smaller buffers are filled before the GPU misses them, and larger ones are too dear to double.
-TWINNED_BUFFERS = range(1 << 20, 256 << 20)
+DOUBLED_BUFFERS = range(1 << 20, 256 << 20)
 _MOST_SHAPES_LISTED = 8
 _MOST_THREADS = 8
 
@@ -58,18 +58,21 @@ class TensorRTBackend:
             found = survey(engine, device, self.profiles, options)
             self.growing_outputs: Sequence[str] = found.growing
             buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
-            twinned = options.graphs and not found.growing and buffers in TWINNED_BUFFERS
-            self.memory = self._plan(engine, found, options, buffers, twinned=twinned)
+            doubled = options.graphs and not found.growing and buffers in DOUBLED_BUFFERS
+            self.memory = self._plan(engine, found, options, buffers, doubled=doubled)
             self.slots = [
                 GpuSlot(stack, device, engine, self.profiles, found)
                 for _ in range(self.memory.streams)
             ]
             self._in_every_slot(lambda slot: slot.warm_up(found.valid))
             self.graphs = self._decide_graphs(found, options)
-            doubled = self.slots if twinned else []
-            self.twins: Mapping[Slot, Slot] = {slot: slot.make_twin(stack) for slot in doubled}
-            self.ways = count_ways(self.slots, self.graph_shapes, len(self.profiles.data))
-            self.heavy = find_heavy(doubled, self.graph_shapes, self.profiles.max_rows)
+            firsts = self.slots if doubled else []
+            self.second_slots: Mapping[Slot, Slot] = {s: s.make_second(stack) for s in firsts}
+            signature, most = self.profiles.signature, self.profiles.max_rows
+            self.spread = find_spread(self.slots, self.graph_shapes, signature)
+            captured: Sequence[Shapes] = self.graph_shapes
+            full = [shapes for shapes in captured if signature.rows(shapes) == most]
+            self.saturating = find_saturating(firsts, full)
             if not self._kernels.were_restored:
                 self._kernels.save()
             self._stack = stack.pop_all()
@@ -97,10 +100,10 @@ class TensorRTBackend:
             finally:
                 with reclaim.stalling():
                     self._stack.close()
-        self.slots, self.twins = [], {}
+        self.slots, self.second_slots = [], {}
 
     def _plan(
-        self, engine: Engine, found: Survey, options: Options, buffers: int, *, twinned: bool
+        self, engine: Engine, found: Survey, options: Options, buffers: int, *, doubled: bool
     ) -> MemoryPlan:
         contexts = len(self.profiles) * (2 if options.graphs else 1)
         return plan_memory(
@@ -109,7 +112,7 @@ class TensorRTBackend:
             weights=engine.size,
             activations=found.activations,
             buffers=buffers,
-            pinned=buffers * (2 if twinned else 1),
+            pinned=buffers * (2 if doubled else 1),
             contexts=contexts * found.context_size,
         )
 
@@ -165,5 +168,6 @@ class TensorRTBackend:
 
         with ThreadPoolExecutor(_MOST_THREADS, "asynctrt-warm") as threads:
             errors = list(threads.map(run, self.slots[1:]))
-        if error := next(filter(None, errors), None):
-            raise error
+        for error in errors:
+            if error is not None:
+                raise error

@@ -131,7 +131,7 @@ class _Loader:
         if entry is None or entry[1] == self._refused:
             return None
         notes, plan = entry
-        profiles = _decode(notes["profiles"])
+        profiles = _decode(notes["profiles"], self._options)
         check_early(self._options, len(plan), profiles)
         try:
             kernels = self._load(plan, "a cached engine", profiles)
@@ -153,7 +153,8 @@ class _Loader:
     def _in_the_engines_order(self, profiles: Profiles) -> Profiles:
         place = {tensor.name: index for index, tensor in enumerate(self._engine.inputs)}
         numbered = enumerate(profiles)  # The builder never saw those that max_batch left out.
-        return Profiles({n: sorted(p.inputs, key=lambda s: place[s.name]) for n, p in numbered})
+        ordered = {n: sorted(p.inputs, key=lambda s: place[s.name]) for n, p in numbered}
+        return Profiles(ordered, self._options)
 
 
 def _digest(path: Path) -> str:
@@ -176,10 +177,10 @@ def _encode(profiles: Profiles) -> list[list[dict[str, Any]]]:
     return [[vars(s) | {"dtype": s.dtype.name} for s in profile.inputs] for profile in profiles]
 
 
-def _decode(encoded: list[list[dict[str, Any]]]) -> Profiles:
+def _decode(encoded: list[list[dict[str, Any]]], options: Options) -> Profiles:
     def decode(fields: dict[str, Any]) -> InputSpec:
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
         fields["dtype"] = BY_NAME[fields["dtype"]]
         return InputSpec(**fields)
 
-    return Profiles({number: list(map(decode, specs)) for number, specs in enumerate(encoded)})
+    return Profiles({n: list(map(decode, specs)) for n, specs in enumerate(encoded)}, options)

@@ -13,14 +13,14 @@ from asynctrt.spec import Array, Shape, TensorSpec
 
 class Pair:
     def __init__(
-        self, device: Device, spec: TensorSpec, size: int, twin: "Pair | None" = None
+        self, device: Device, spec: TensorSpec, size: int, shared: "Pair | None" = None
     ) -> None:
-        """It shares a twin's device buffer."""
+        """With `shared`, it uses that pair's device buffer."""
         self.spec = spec
         self.host = Buffer.pinned(device, size)
         try:
             self.device: Buffer = (
-                twin.device.view(0, size) if twin else Buffer.on_device(device, size)
+                shared.device.view(0, size) if shared else Buffer.on_device(device, size)
             )
         except BaseException:
             self.host.close()

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from asynctrt.backends.options import Options
-from asynctrt.backends.profiles import Profile, Profiles, row_limits, with_varying_rows
+from asynctrt.backends.profiles import Profile, Profiles
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.cuda.device import Device
@@ -118,8 +118,8 @@ def _corners(profile: Profile) -> Iterator[Shapes]:
 
 def _tuned(profile: Profile, buckets: Buckets | None, most: int) -> Iterator[Shapes]:
     """The opt shapes at a few batch sizes, for each bucket if there are any."""
-    low, high = row_limits(with_varying_rows(profile.data))
+    low, high = profile.row_limits if profile.rows_vary else (1, 1)
     for length in buckets.lengths if buckets else [0]:
         for rows in batch_sizes(max(low, 1), high, most):
-            if profile.fits(shapes := profile.tuned(rows, buckets, length)):
+            if profile.fits(shapes := profile.tuned(rows, length)):
                 yield shapes

@@ -1,7 +1,7 @@
 """A slot on a GPU: a stream, contexts, graphs, and a pair of buffers for each tensor.
 
-A slot may have a twin, which has pinned buffers of its own and shares all the rest. One of them is
-staged and launched while the other runs, and the stream keeps their work apart.
+A stream may have a second slot, which has pinned buffers of its own and shares all the rest. One
+is filled and launched while the other runs, and the stream keeps their work apart.
 """
 
 import copy
@@ -52,14 +52,15 @@ class GpuSlot:
         self._device = device
         self._engine = engine
         self._profiles = profiles
+        self._signature = profiles.signature
         self._shapes: Shapes = ()
         self._output_shapes: Shapes = ()
         self._graphs: dict[Shapes, _Captured] = {}
         self._sent: Fence | None = None
-        self._is_twin = False
-        self._launching = threading.Lock()  # Twins' launches must not interleave.
-        self._slow: set[int] = set()  # The twins that are about to launch from a thread.
-        self._last_launch: list[Fence] = []  # Of either twin.
+        self._is_second = False
+        self._launching = threading.Lock()  # Two slots' launches on one stream must not interleave.
+        self._slow: set[int] = set()  # The stream's slots that are about to launch from a thread.
+        self._last_launch: list[Fence] = []  # Of either slot.
 
         own = stack.enter_context
         self._work = own(closing(LockingStream(device)))
@@ -86,14 +87,14 @@ class GpuSlot:
         for pair in self._inputs:
             self._work.fill(pair.device, 0)
 
-    def make_twin(self, stack: ExitStack) -> "GpuSlot":
-        own, twin = stack.enter_context, copy.copy(self)
-        twin._is_twin = True
-        twin._work = own(closing(LockingStream(self._device, self._stream)))
+    def make_second(self, stack: ExitStack) -> "GpuSlot":
+        own, second = stack.enter_context, copy.copy(self)
+        second._is_second = True
+        second._work = own(closing(LockingStream(self._device, self._stream)))
         pairs = (*self._inputs, *self._outputs)
-        twin._adopt([own(closing(Pair(self._device, p.spec, p.host.size, p))) for p in pairs])
-        stack.callback(twin._drain)
-        return twin
+        second._adopt([own(closing(Pair(self._device, p.spec, p.host.size, p))) for p in pairs])
+        stack.callback(second._drain)
+        return second
 
     def stage(self, shapes: Shapes) -> Sequence[Array]:
         self._shapes = shapes
@@ -188,7 +189,7 @@ class GpuSlot:
             run = self._plain_run(self._plain[self._choose(self._shapes)])
         else:
             run, self._output_shapes = captured.run.launch, captured.output_shapes
-            if not self._is_twin and (rows is None or rows == self._shapes[0][0]):
+            if not self._is_second and rows in (None, self._signature.rows(self._shapes)):
                 whole = captured.with_copies
         self._work.lock(*self._buffers)
         if route is not None:
@@ -233,10 +234,10 @@ class GpuSlot:
 
     def _enqueue(self, run: Run, rows: int | None) -> None:
         for pair, shape in zip(self._inputs, self._shapes, strict=False):
-            self._work.copy(pair.device, pair.host, pair.size(self._unpadded(shape, rows)))
+            self._work.copy(pair.device, pair.host, self._size_in_use(pair, shape, rows))
         run(self._stream)
         for pair, shape in zip(self._outputs, self._output_shapes, strict=True):
-            self._work.copy(pair.host, pair.device, pair.size(self._unpadded(shape, rows)))
+            self._work.copy(pair.host, pair.device, self._size_in_use(pair, shape, rows))
 
     def _enqueue_routed(self, run: Run, route: Route) -> None:
         route.check(self._output_shapes)
@@ -257,11 +258,13 @@ class GpuSlot:
         context.bind(self._activations, self._tensors)
         return context
 
-    def _unpadded(self, shape: Shape, rows: int | None) -> Shape:
-        """The part of a tensor that is worth copying: all of it, unless it has the batch's rows."""
-        if rows is None or shape[:1] != self._shapes[0][:1]:
-            return shape
-        return (rows, *shape[1:])
+    def _size_in_use(self, pair: Pair, shape: Shape, rows: int | None) -> int:
+        """The bytes that are worth copying: all, unless the last of them are padding rows."""
+        size, axes = pair.size(shape), self._signature[pair.spec.name]
+        if rows is None or not axes.rows_are_contiguous(shape):
+            return size
+        launched = self._signature.rows(self._shapes)
+        return size // launched * rows if axes.rows(shape) == launched else size
 
     def _run_once(self, run: Run) -> None:
         self._work.lock(*self._buffers)

@@ -15,8 +15,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from asynctrt.pool.alarm import make_alarm
-from asynctrt.pool.loop import current_loop
+from asynctrt.runtime.loop import current_loop
+from asynctrt.runtime.timer import make_timer
 from asynctrt.spec import Array
 
 T = TypeVar("T")
@@ -133,10 +133,10 @@ async def poisson(
                 callers.append(loop.create_task(caller(sent)))
             sent += 1
         if sent < len(planned):
-            alarm.set(start + planned[sent] - perf_counter())
+            timer.set(start + planned[sent] - perf_counter())
 
     # The loop's own timers are late by up to a millisecond, which would count as latency.
-    with closing(make_alarm(current_loop(), send_those_due)) as alarm:
+    with closing(make_timer(current_loop(), send_those_due)) as timer:
         start, used = perf_counter(), process_time()
         try:
             send_those_due()

@@ -8,7 +8,7 @@ from asynctrt.cli.measuring.advice import quickest, recommend
 from asynctrt.cli.measuring.bounds import Bounds
 from asynctrt.cli.measuring.sweep import Point, Setting, Skipped
 from asynctrt.cli.measuring.workload import Workload
-from asynctrt.pool import describing
+from asynctrt.model import describing
 from asynctrt.spec import format_size
 
 _FEW_REQUESTS = 100

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from asynctrt.backends.profiles import Profiles, row_limits
+from asynctrt.admission.checking import Inputs
+from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.protocol import Backend
 from asynctrt.cli.checks import runnable
 from asynctrt.cli.samples import Sample, file_samples, random_sample
-from asynctrt.pool.checking import Inputs
-from asynctrt.pool.independence import decide_batching
+from asynctrt.model.independence import decide_batching
 from asynctrt.spec import Decision, Shape
 
 _MOST_DISTINCT = 256
@@ -33,22 +33,22 @@ class Workload:
         """The fewest and most requests that a launch has room for."""
         if not self.batching:
             return 1, 1
-        return len(self.smallest.arrays[0]), len(self.full.arrays[0])
+        return self.smallest.size, self.full.size
 
 
 def choose_workload(backend: Backend, inputs: Path | None) -> Workload:
     profiles, batching = backend.profiles, decide_batching(backend, None)
     if inputs is None:
         first = next(iter(profiles))
-        shapes = first.tuned(row_limits(first.data)[1]) if batching else first.opt
+        shapes = first.tuned(first.row_limits[1]) if batching else first.opt
         samples = runnable(backend, [random_sample(np.random.default_rng(0), profiles, shapes)])
     else:
-        samples = file_samples(inputs, profiles, batching)
+        samples = file_samples(inputs, backend, batching)
     smallest = full = samples[0]
-    if batching and full.shapes[0][0]:
+    if batching and full.size:
         lows, highs = zip(*profiles.row_ranges(full.key), strict=True)
         smallest, full = full.rows(0, max(min(lows), 1)), full.rows(0, max(highs))
-        rows = (sample.rows(row, 1) for sample in samples for row in range(sample.shapes[0][0]))
+        rows = (sample.rows(row, 1) for sample in samples for row in range(sample.size))
         samples = list(itertools.islice(rows, _MOST_DISTINCT))
     elif batching:
         batching = Decision(False, "the inputs have no rows")

@@ -1,0 +1,249 @@
+"""Checking what a caller sent, and making a `RequestState` of it. Nothing large is copied here."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from asynctrt.admission.conversion import check_kind, check_values, convert, copy_cost
+from asynctrt.admission.intake import Intake
+from asynctrt.admission.layouts import Layouts
+from asynctrt.admission.produced import Produced, Source
+from asynctrt.admission.selection import Names, Selection, Selector
+from asynctrt.admission.state import RequestState
+from asynctrt.backends.protocol import Backend
+from asynctrt.cuda.device import Device
+from asynctrt.errors import InputError
+from asynctrt.memory.operations import host_array
+from asynctrt.memory.pins import Pin, pins
+from asynctrt.memory.region import Region
+from asynctrt.model.buckets import Bucketing
+from asynctrt.runtime import clock
+from asynctrt.scheduling.policy import POLICY
+from asynctrt.spec import Decision, InputSpec, Shape, Shapes, format_range
+
+
+class _HasDLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+class _HasCudaInterface(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+Input: TypeAlias = ArrayLike | Produced | _HasDLPack | _HasCudaInterface
+Inputs: TypeAlias = Mapping[str, Input] | Input
+
+
+class Checker:
+    def __init__(self, backend: Backend, batching: Decision, bucketing: Bucketing | None) -> None:
+        self.invalid = 0  # How many it has refused.
+        self.gpus = gpus = backend.gpus
+        self.selector = Selector([spec.name for spec in backend.outputs], on_gpu=bool(gpus))
+        self._in_turn = itertools.cycle(gpus)
+        self._intake = Intake(gpus)
+        self._profiles = profiles = backend.profiles
+        self._bucketing = bucketing
+        self._inputs = inputs = profiles.inputs
+        self._names = [spec.name for spec in inputs]
+        self._only_dtype = inputs[0].dtype if len(inputs) == 1 and profiles.data else None
+        self._dtypes = [] if profiles.valued else [(spec.name, spec.dtype) for spec in inputs]
+        self.set_batching(batching)
+
+    def set_batching(self, batching: Decision) -> None:
+        self.batching = batching
+        self._layout = Layouts(self._profiles, batching, self._bucketing).of
+
+    def check(
+        self,
+        inputs: Inputs,
+        timeout: float | None = None,
+        priority: float = 0,
+        outputs: Names | None = None,
+        on_device: bool | Names = False,
+    ) -> RequestState:
+        try:
+            if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
+                request = RequestState([inputs], self._layout((inputs.shape,)))
+            else:
+                request = self._check_usual_dict(inputs) or self._check_each(inputs)
+            request.priority = priority if type(priority) is int else _number("priority", priority)
+            if timeout is not None:
+                request.deadline = clock.now() + _number("timeout", timeout)
+            if outputs is not None or on_device is not False:
+                self.select(request, self.selector.select(outputs, on_device))
+        except InputError:
+            self.count_invalid()
+            raise
+        return request
+
+    def select(self, request: RequestState, selection: Selection | None) -> None:
+        request.selection = selection
+        # An output that is kept lies on one GPU, however its request is cut.
+        is_free = request.rows > 1 and request.place is None and len(self.gpus) > 1
+        if selection and selection.kept and is_free:
+            request.place = self.any_gpu().ordinal
+
+    def lay_out_again(self, request: RequestState) -> None:
+        """For one that was checked before `set_batching`."""
+        shapes = tuple(source.shape for source in request.sources)
+        layout = self._layout(shapes, request.key[len(shapes) :])
+        request.key, request.rows, request.room, request.whole, request.padding = layout
+
+    def count_invalid(self) -> None:
+        self.invalid += 1
+
+    def use_copies(
+        self, request: RequestState, sources: Sequence[Source], pinned: bool | None = None
+    ) -> None:
+        """Give it private inputs of the model's dtypes. `pinned` says that all are on the host."""
+        if pinned is None:
+            request.converts, request.pins = False, ()
+            self._use(request, sources)
+        else:
+            request.sources, request.in_place = sources, pinned
+
+    def copy_arrays(self, sources: Sequence[Source]) -> list[Source]:
+        """Any thread may call this."""
+        pairs = zip(self._profiles.data, sources, strict=True)
+        return [convert(spec, s) if isinstance(s, np.ndarray) else s for spec, s in pairs]
+
+    def any_gpu(self) -> Device:
+        return next(self._in_turn)
+
+    def place(self, sources: Sequence[Source]) -> int | None:
+        """The GPU that a request must run on, where the pool has a choice."""
+        if len(self.gpus) < 2:
+            return None
+        found = {
+            spec.name: source.device
+            for spec, source in zip(self._profiles.data, sources, strict=True)
+            if not isinstance(source, np.ndarray) and source.device is not None
+        }
+        ordinals = {device.ordinal for device in found.values()}
+        if len(ordinals) > 1:
+            where = ", ".join(f"{name!r} is on {device}" for name, device in found.items())
+            raise InputError(f"a request's inputs must lie on one GPU, but {where}")
+        return ordinals.pop() if ordinals else None
+
+    def _check_usual_dict(self, inputs: Inputs) -> RequestState | None:
+        if type(inputs) is not dict or not 0 < len(inputs) == len(self._dtypes) or pins:
+            return None
+        arrays, shapes = [], []
+        for name, dtype in self._dtypes:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype:
+                return None
+            arrays.append(array)
+            shapes.append(array.shape)
+        return RequestState(arrays, self._layout(tuple(shapes)))
+
+    def _check_each(self, inputs: Inputs) -> RequestState:
+        sources = []
+        values: Shapes = ()
+        held: list[Pin] = []
+        converts = False
+        for spec, value in zip(self._inputs, self._in_order(inputs), strict=True):
+            if spec.min_values is not None:
+                values += (self._values(spec, value),)
+                continue
+            sources.append(source := self._intake.take(spec, value, held))
+            if isinstance(source, np.ndarray) and source.dtype != spec.dtype:
+                check_kind(spec, source)
+                converts = True
+        request = RequestState(sources, self._layout(tuple([s.shape for s in sources]), values))
+        request.pins = held
+        self._use(request, sources)
+        if request.produced:
+            self._check_produced(request)
+        if converts:
+            self._check_conversion(request)
+        return request
+
+    def _use(self, request: RequestState, sources: Sequence[Source]) -> None:
+        others = [type(s) is Region for s in sources if not isinstance(s, np.ndarray)]
+        request.sources, request.produced = sources, not all(others)
+        request.in_place = bool(others and self.gpus)
+        request.place = self.place(sources) if others else None
+
+    def _check_produced(self, request: RequestState) -> None:
+        signature = self._profiles.signature
+        for index, spec in enumerate(self._profiles.data):
+            if not isinstance(request.sources[index], Produced):
+                continue
+            if request.padding is not None and request.padding.values[index] is not None:
+                raise InputError(
+                    f"input {spec.name!r}: a projection is not padded to a bucket; give its "
+                    "Projector a bucket's size="
+                )
+            if not (request.whole or signature[spec.name].rows_are_contiguous(spec.max_shape)):
+                raise InputError(f"input {spec.name!r}: a projection needs the batch axis first")
+
+    def _check_conversion(self, request: RequestState) -> None:
+        """A bad value is refused here, where that is quick. Or else it fails the request later."""
+        cost = copy_cost(request.sources)
+        if cost <= POLICY.converted_at_once:
+            request.sources = self.copy_arrays(request.sources)
+        elif cost <= POLICY.large_allocation:
+            for spec, source in zip(self._profiles.data, request.sources, strict=True):
+                if isinstance(source, np.ndarray):
+                    check_values(spec, source)
+            request.converts = "checked"
+        else:
+            request.converts = "unchecked"
+
+    def _in_order(self, inputs: Any) -> Sequence[object]:
+        names = self._names
+        kind: Any = type(inputs)
+        if not _is_mapping(kind):
+            if len(names) > 1:
+                raise InputError(f"the model has the inputs {names}; pass a dict with those keys")
+            return (inputs,)
+        if len(inputs) == len(names) and all(name in inputs for name in names):
+            return [inputs[name] for name in names]
+        problems = [f"input {name!r} is missing" for name in names if name not in inputs]
+        problems += [f"there is no input {name!r}" for name in inputs if name not in names]
+        raise InputError(f"{', and '.join(problems)}; the model's inputs are {names}")
+
+    def _values(self, spec: InputSpec, value: object) -> Shape:
+        """A shape tensor's values, which become a part of the request's key."""
+        source = self._intake.take(spec, value, [])
+        if not isinstance(source, np.ndarray):
+            if isinstance(source, Produced) or source.device is not None:
+                raise InputError(f"input {spec.name!r} is a shape tensor, so pass it on the host")
+            source = host_array(source)
+        check_kind(spec, source)
+        low, high = spec.min_values or (), spec.max_values or ()
+        if source.shape != spec.shape:
+            raise InputError(f"input {spec.name!r}: got shape {source.shape}, not {spec.shape}")
+        values = tuple(map(int, source.flat))
+        if not all(a <= n <= b for a, n, b in zip(low, values, high, strict=True)):
+            raise InputError(
+                f"input {spec.name!r}: the values {values} are outside {format_range(low, high)}; "
+                "open with wider shapes="
+            )
+        return values
+
+
+@functools.lru_cache(64)
+def _is_mapping(kind: type) -> bool:
+    return issubclass(kind, Mapping)
+
+
+def as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def _number(name: str, value: object) -> float:
+    if not (type(value) is float or isinstance(value, Real)) or value != value:
+        raise InputError(f"{name} must be a number, not {value!r}")
+    return as_float(value)

@@ -1,0 +1,96 @@
+"""Checking a request's shapes, and working out how it is scheduled."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from asynctrt.backends.profiles import Profiles, within
+from asynctrt.errors import InputError
+from asynctrt.model.buckets import Bucketing, Padding
+from asynctrt.signature import Axes
+from asynctrt.spec import FREE, Decision, InputSpec, Shape, Shapes, format_range
+
+_CACHED = 1024
+
+
+class Layout(NamedTuple):
+    """Only requests with equal keys share a batch, which holds at most `room` rows.
+
+    A `whole` request is never merged, split or given more rows. Its key has its full shapes, and
+    it counts as a full batch.
+    """
+
+    key: Shapes
+    rows: int
+    room: int
+    whole: bool
+    padding: Padding | None
+
+
+class Layouts:
+    def __init__(self, profiles: Profiles, batching: Decision, bucketing: Bucketing | None) -> None:
+        self._profiles = profiles
+        self._specs = profiles.data
+        self._batching = batching
+        self._bucketing = bucketing
+        self._ties = profiles.tied_axes()
+        self.of = functools.lru_cache(_CACHED)(self._check)
+
+    def _check(self, shapes: Shapes, values: Shapes = ()) -> Layout:
+        profiles, signature, padding = self._profiles, self._profiles.signature, None
+        if self._bucketing is not None:
+            shapes, padding = self._bucketing.round_up(shapes)
+        whole = not self._batching or 0 in map(Axes.rows, signature.inputs, shapes)
+        for spec, axes, shape in zip(self._specs, signature.inputs, shapes, strict=True):
+            if not fits_but_for_rows(spec, Axes(None) if whole else axes, shape):
+                raise InputError(
+                    f"input {spec.name!r}: shape {shape} is outside "
+                    f"{format_range(spec.min_shape, spec.max_shape)}; "
+                    f"{self._advice(spec, axes, shape)}"
+                )
+        for tied in self._ties:
+            self._check_equal(shapes, tied, "the model gives these axes one name")
+        launch = (*shapes, *values)
+        if whole:
+            if profiles.choose(launch) is not None:
+                return Layout(launch, profiles.max_rows, profiles.max_rows, True, padding)
+        else:
+            remedy = "if they are not rows, open with batching=False"
+            self._check_equal(shapes, profiles.row_axes(), remedy)
+            key = signature.key(launch)
+            if room := max((high for _, high in profiles.row_ranges(key)), default=0):
+                return Layout(key, signature.rows(shapes), room, False, padding)
+        offered = (", ".join(map(format_range, p.low, p.high)) for p in profiles)
+        names = [spec.name for spec in (*self._specs, *profiles.valued)]
+        raise InputError(
+            f"inputs {names}: {', '.join(map(str, launch))} fits no one profile; "
+            f"they take {'; or '.join(offered)}"
+        )
+
+    def _check_equal(self, shapes: Shapes, axes: Sequence[tuple[int, int]], why: str) -> None:
+        if len({shapes[index][axis] for index, axis in axes}) > 1:
+            found = ", ".join(
+                f"{shapes[index][axis]} on axis {axis} of {self._specs[index].name!r}"
+                for index, axis in axes
+            )
+            raise InputError(f"inputs disagree in length: {found}; {why}")
+
+    def _advice(self, spec: InputSpec, axes: Axes, shape: Shape) -> str:
+        rank = len(spec.shape)
+        if len(shape) == rank - 1:
+            return (
+                f"for a single item, add the batch axis with array[{':, ' * (axes.batch or 0)}None]"
+            )
+        if len(shape) != rank:
+            return f"the model takes {rank} axes"
+        if not fits_but_for_rows(spec, axes, shape):
+            wider = FREE in axes.with_rows(spec.shape, 1)
+            return "resize it, or open with wider shapes=" if wider else "resize it"
+        if axes.rows(shape) == 0:
+            return "send at least one row"
+        return f"rows are neither split nor padded, because batching is {self._batching}"
+
+
+def fits_but_for_rows(spec: InputSpec, axes: Axes, shape: Shape) -> bool:
+    ends = (axes.with_rows(end, 1) for end in (shape, spec.min_shape, spec.max_shape))
+    return len(shape) == len(spec.shape) and within(*ends)

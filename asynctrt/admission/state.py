@@ -1,0 +1,71 @@
+"""The pool's record of one request, and the phases that it goes through."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from asynctrt.admission.layouts import Layout
+from asynctrt.admission.produced import Source
+from asynctrt.admission.selection import Selection
+from asynctrt.memory.pins import Lease, Pin
+from asynctrt.runtime.loop import Condition, Waiter
+from asynctrt.scheduling.queue import Ticket
+from asynctrt.spec import Shapes
+
+Phase: TypeAlias = Literal["checked", "queued", "running", "answered", "failed"]
+
+MOVES: Mapping[Phase, set[Phase]] = {
+    "checked": {"queued"},
+    "queued": {"running", "failed"},
+    "running": {"running", "answered", "failed"},  # A long request enters several batches.
+    "answered": set(),
+    "failed": set(),
+}
+
+
+class RequestState(Ticket):
+    __slots__ = (
+        *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
+        *("phase", "arrived", "started", "unanswered", "readers", "leases", "error"),
+        *("outputs", "caller", "changed", "on_end"),
+    )
+    key: Shapes
+    arrived: float
+    unanswered: int
+
+    def __init__(self, sources: Sequence[Source], layout: Layout) -> None:
+        # What was asked for. The Checker writes these.
+        self.key, self.rows, self.room, self.whole, self.padding = layout
+        self.sources = sources  # The data inputs, in the model's order, until they are consumed.
+        self.in_place = False  # Whether a GPU reads some of them where they lie.
+        self.produced = False
+        self.converts: Literal[False, "checked", "unchecked"] = False  # While it is gathered.
+        self.pins: Sequence[Pin] = ()
+        self.selection: Selection | None = None
+        self.priority, self.deadline, self.place, self.in_bulk = 0, math.inf, None, False
+
+        # What has become of it. The RequestTable writes these.
+        self.phase: Phase = "checked"
+        self.taken = self.readers = 0  # The readers are the batches that still need its inputs.
+        self.started = 0.0
+        self.leases: Sequence[Lease] = ()
+        self.error: BaseException | None = None
+        self.outputs: dict[str, Any] = {}  # Its batches fill this.
+
+        # Who is to be told. Each sets its own.
+        self.caller: Waiter | None = None  # The wait inside `infer`. Cancelling it cancels this.
+        self.changed: Condition | None = None  # A `Request`'s waits, for `ended` or `consumed`.
+        self.on_end: Callable[[], None] | None = None
+
+    @property
+    def ended(self) -> bool:
+        return not MOVES[self.phase]
+
+    @property
+    def consumed(self) -> bool:
+        return not self.readers and (self.taken == self.rows or self.ended)
+
+    def answer(self) -> dict[str, Any]:
+        if self.error is not None:
+            raise self.error.with_traceback(None)
+        return self.outputs

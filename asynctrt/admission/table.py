@@ -1,0 +1,141 @@
+"""Moving each open request through its phases, and telling the scheduler and the caller.
+
+Most methods take a batch's requests at once, since a call for each costs as much as the work.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from asynctrt.admission.state import MOVES, Phase, RequestState
+from asynctrt.errors import AsyncTRTError, InputError, RequestCancelledError
+from asynctrt.memory.pins import Lease
+from asynctrt.runtime import clock
+from asynctrt.runtime.failures import for_caller
+from asynctrt.runtime.loop import Condition
+from asynctrt.scheduling.scheduler import Scheduler
+from asynctrt.scheduling.streams import Launch
+
+Errors: TypeAlias = Mapping[RequestState, Exception]
+
+
+class RequestTable:
+    def __init__(self, scheduler: Scheduler[RequestState, Any]) -> None:
+        self.emptied = Condition()
+        self._scheduler = scheduler
+        self._open: set[RequestState] = set()
+        self._accepted = 0
+        self._ends = dict.fromkeys(("answered", "failed", "cancelled", "timed_out"), 0)
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def counts(self) -> dict[str, int]:
+        return {**self._ends, "requests": self._accepted}
+
+    def accept(self, request: RequestState) -> bool:
+        """Returns whether the scheduler wants to be asked at once."""
+        request.phase, request.arrived, request.unanswered = "queued", clock.now(), request.rows
+        self._accepted += 1
+        self._open.add(request)
+        if request.pins:
+            request.leases = [Lease(pin) for pin in request.pins]
+        return self._scheduler.add(request)
+
+    def begin(self, launch: Launch[RequestState, Any]) -> list[RequestState]:
+        """Returns the launch's requests, each of which must later be given to `release`."""
+        requests = [part[0] for part in launch.parts]
+        # A task learns that it was cancelled only at its next turn, but its wait shows it at once.
+        if cancelled := [r for r in requests if r.caller is not None and r.caller.done()]:
+            for request in cancelled:
+                self.fail(request, RequestCancelledError())
+            launch.keep_only([part for part in launch.parts if not part[0].ended])
+            requests = [part[0] for part in launch.parts]
+        _move(requests, "running")
+        for request in requests:
+            request.readers += 1
+            request.started = request.started or launch.started
+        return requests
+
+    def release(self, requests: Iterable[RequestState]) -> None:
+        """A batch no longer reads these requests' inputs."""
+        for request in requests:
+            request.readers -= 1
+            if not request.readers and (request.taken == request.rows or request.ended):
+                request.sources = ()
+                if request.leases:
+                    for lease in request.leases:
+                        lease.end()
+                    request.leases = request.pins = ()
+                if request.changed is not None:
+                    request.changed.notify()
+
+    def finish(self, launch: Launch[RequestState, Any], errors: Errors) -> list[RequestState]:
+        """The launch's slot is free. Returns the requests that now have all their rows."""
+        for request, error in errors.items():
+            self.fail(request, for_caller(error))
+        answered = []
+        for request, start, stop in launch.parts:
+            request.unanswered -= stop - start
+            if not request.unanswered and request.phase == "running":
+                answered.append(request)
+                if request.selection is not None:
+                    request.outputs = request.selection.present(request.outputs, request.padding)
+        _move(answered, "answered")
+        self._ends["answered"] += len(answered)
+        self._tell(answered)
+        self._scheduler.answered(answered)
+        self._scheduler.finished(launch, clock.now())
+        return answered
+
+    def fail(self, request: RequestState, error: BaseException) -> bool:
+        """Returns False if it had already ended. Rows of it that are in a slot run on, unseen."""
+        if request.ended:
+            return False
+        _move([request], "failed")
+        request.error, request.outputs = error, {}
+        if isinstance(error, RequestCancelledError):
+            self._ends["cancelled"] += 1
+        else:
+            self._ends["timed_out" if isinstance(error, TimeoutError) else "failed"] += 1
+        self._scheduler.remove(request)
+        request.readers += 1
+        self.release([request])
+        self._tell([request])
+        return True
+
+    def fail_all(self, reason: AsyncTRTError) -> None:
+        for request in list(self._open):
+            if not self.fail(request, for_caller(reason)):
+                self._tell([request])  # `finish` was interrupted, as by Ctrl-C.
+
+    def requeue(self, change: Callable[[RequestState], None]) -> None:
+        """Change each waiting request, keeping their order. None may have begun."""
+        for request in self._scheduler.waiting_tickets():
+            self._scheduler.remove(request)
+            try:
+                change(request)
+            except InputError as error:
+                self.fail(request, for_caller(error))
+            else:
+                request.unanswered = request.rows
+                self._scheduler.add(request)
+
+    def _tell(self, ended: list[RequestState]) -> None:
+        for request in ended:
+            if (caller := request.caller) is not None and not caller.done():
+                caller.set_result(None)
+            if request.changed is not None:
+                request.changed.notify()
+            if request.on_end is not None:
+                on_end, request.on_end = request.on_end, None
+                on_end()
+        self._open.difference_update(ended)
+        if not self._open:
+            self.emptied.notify()
+
+
+def _move(requests: list[RequestState], phase: Phase) -> None:
+    for request in requests:
+        if phase not in MOVES[request.phase]:
+            raise RuntimeError(f"a request that is {request.phase} cannot become {phase}")
+        request.phase = phase

@@ -1,0 +1,1 @@
+"""Carries out the schedule: gathering, launching, polling and scattering each batch."""

@@ -1,0 +1,105 @@
+"""One batch in one slot: its phases, and where each request's rows lie in the slot's buffers."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Literal, TypeAlias
+
+from asynctrt.admission.state import RequestState
+from asynctrt.backends.protocol import Slot
+from asynctrt.errors import ModelError
+from asynctrt.model.loading import LoadedModel
+from asynctrt.scheduling.queue import Part
+from asynctrt.signature import Axes
+from asynctrt.spec import Shape, Shapes
+
+Phase: TypeAlias = Literal[
+    "formed", "gathering", "launching", "running", "scattering", "recovering", "done", "abandoned"
+]
+
+MOVES: Mapping[Phase, set[Phase]] = {
+    "formed": {"gathering", "abandoned"},
+    "gathering": {"launching", "done", "abandoned"},  # Done, if no request wants it any more.
+    "launching": {"running", "recovering", "abandoned"},
+    "running": {"scattering", "abandoned"},
+    "scattering": {"done", "recovering", "abandoned"},
+    "recovering": {"done", "abandoned"},
+    "done": set(),
+    "abandoned": set(),  # The pool has stopped. The slot may still be running.
+}
+
+
+class Batch:
+    def __init__(
+        self,
+        model: LoadedModel,
+        slot: Slot,
+        parts: list[Part[RequestState]],
+        rows: int,
+        size: int,
+        sources: list[Sequence[Any]] | None = None,
+    ) -> None:
+        """`size` is the `rows` of the parts, with any padding up to a graph."""
+        self.model, self.slot, self.parts = model, slot, parts
+        self.requests = requests = [part[0] for part in parts]
+        first, start, stop = parts[0]
+        self.rows = None if first.whole else rows
+        self.shapes = first.key if first.whole else model.launch_shapes(first.key, size)
+        self.launched_rows = model.signature.rows(self.shapes)
+        # Such a request gets the outputs as they are, whether they have its rows or not.
+        self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
+        unusual = [r for r in requests if r.in_place or r.produced or r.converts or r.selection]
+        self.in_place = [request for request in unusual if request.in_place]
+        self.computed = [r for r in unusual if r.converts or (r.produced and not r.in_place)]
+        self.selections = [request.selection for request in unusual if request.selection]
+        self.errors: dict[RequestState, Exception] = {}  # Each fails only that request.
+        # Each part's rows of each input.
+        self.sources: list[Sequence[Any]] = sources or [
+            request.sources if stop - start == request.rows else self._cut(request, start, stop)
+            for request, start, stop in parts
+        ]
+
+        # The Executor writes these.
+        self.phase: Phase = "formed"
+        self.entered: dict[Phase, float] = {}
+        self.reading: list[RequestState] = []  # Those whose inputs it still needs.
+        self.failure = ""
+
+    def drop_sources(self, *, keep_in_place: bool) -> None:
+        """None takes their place, so that no caller's memory is held."""
+        nothing = [None] * len(self.sources[0])
+        if keep_in_place:
+            pairs = zip(self.requests, self.sources, strict=True)
+            self.sources = [sources if request.in_place else nothing for request, sources in pairs]
+        else:
+            self.sources = [nothing] * len(self.parts)
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The start and stop of each part's rows in the launch."""
+        return list(
+            pairwise(accumulate([stop - start for _, start, stop in self.parts], initial=0))
+        )
+
+    def indexes(self, axes: Axes) -> list[Any]:
+        """Each part's index in a tensor of the launch."""
+        return [...] if self.is_one_request else [axes.span(*span) for span in self.spans()]
+
+    def check_outputs(self, shapes: Shapes) -> None:
+        for name, shape in zip(self.model.output_names, shapes, strict=True):
+            if not (
+                self.is_one_request or self.model.signature[name].rows(shape) == self.launched_rows
+            ):
+                raise _not_by_row(name, f"shape {shape} for {self.launched_rows} rows")
+
+    def _cut(self, request: RequestState, start: int, stop: int) -> list[Any]:
+        inputs: Any = zip(self.model.signature.inputs, request.sources, strict=True)
+        return [source[axes.span(start, stop)] for axes, source in inputs]
+
+
+def check_joins(name: str, earlier: Shape, shape: Shape) -> None:
+    """For the output of a request that is cut across batches."""
+    if earlier != shape:
+        raise _not_by_row(name, f"rows that make both {earlier} and {shape}")
+
+
+def _not_by_row(name: str, found: str) -> ModelError:
+    return ModelError(f"output {name!r} has {found}, so it cannot be split; pass batching=False")

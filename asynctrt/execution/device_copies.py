@@ -1,0 +1,188 @@
+"""The copies of a batch in which some input is read in place, or some output is not downloaded.
+
+The other batches, which are the usual ones, copy each tensor whole, often inside their graph.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from asynctrt.admission.produced import Produced
+from asynctrt.admission.state import RequestState
+from asynctrt.backends.protocol import Port
+from asynctrt.cuda.device import Device
+from asynctrt.errors import DeviceError, InputError
+from asynctrt.execution.batch import Batch, check_joins
+from asynctrt.memory import blocks, copying, kernels, reclaim
+from asynctrt.memory.allocating import device_region
+from asynctrt.memory.buffers import Buffer
+from asynctrt.memory.region import Region
+from asynctrt.memory.transfers import LockingStream
+from asynctrt.scheduling.policy import POLICY
+from asynctrt.scheduling.queue import Part
+from asynctrt.signature import Axes
+from asynctrt.spec import Shapes
+
+# Every other source is produced. Asking an abstract class about an instance is slow.
+_STORED = (Region, np.ndarray, type(None))
+
+
+def needs_route(batch: Batch) -> bool:
+    return bool(batch.in_place) or any(selection.routed for selection in batch.selections)
+
+
+class DeviceCopies:
+    """A `Route`. Among the batch's sources, an array or None has been gathered into the slot."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._selections = [selection for selection in batch.selections if selection.routed]
+        self._spans = [(0, 1)] if batch.is_one_request else batch.spans()
+
+    def is_quick(self, device: Device, output_size: int) -> bool:
+        batch, keeps = self._batch, any(selection.kept for selection in self._selections)
+        if keeps and (device not in blocks.heaps or output_size > POLICY.large_device_allocation):
+            return False
+        if device not in kernels.modules and (keeps or self._sends_by_kernel()):
+            return False
+        produced: dict[type[Produced], list[Produced]] = {}
+        for request, sources in zip(batch.requests, batch.sources, strict=True):
+            for source in sources if request.produced else ():
+                if not isinstance(source, _STORED):
+                    produced.setdefault(type(source), []).append(source)
+        return all(kind.is_quick(device, rows) for kind, rows in produced.items())
+
+    def check(self, output_shapes: Shapes) -> None:
+        self._batch.check_outputs(output_shapes)
+
+    def send(self, work: LockingStream, ports: Sequence[Port]) -> None:
+        batch = self._batch
+        produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]]
+        produced = defaultdict(lambda: ([], []))
+        for index, (axes, port) in enumerate(zip(batch.model.signature.inputs, ports, strict=True)):
+            row, base = self._row_size(axes, port), port.device.address
+            if row is None:
+                work.copy(port.device, port.host)
+            uploads: list[list[Any]] = []
+            pieces: list[int] = []
+            for request, sources, span in zip(
+                batch.requests, batch.sources, self._spans, strict=True
+            ):
+                source, pad = sources[index], request.padding and request.padding.values[index]
+                offset, size = span[0] * (row or 0), (span[1] - span[0]) * (row or 0)
+                if type(source) is not Region:
+                    if size and isinstance(source, _STORED):
+                        _add_range(
+                            uploads, port.host.block, port.host.address + offset, offset, size
+                        )
+                    elif size:
+                        rows, targets = produced[type(source)]
+                        rows.append(source)
+                        targets.append(Buffer(port.device.block, base + offset, size))
+                elif row is None or pad is not None or not source.contiguous:
+                    _copy_strided(work, self._rows_of(axes, port, span), source, request, index)
+                elif size and source.buffer.block.device is None:
+                    _add_range(uploads, source.buffer.block, source.address, offset, size)
+                elif size:
+                    work.use(source.buffer)
+                    pieces += (base + offset, source.address, size)
+            kernels.copy_pieces(work, pieces)
+            for block, address, offset, size in uploads:
+                work.use(host := Buffer(block, address, size))
+                work.copy(port.device.view(offset, size), host)
+        for kind, (rows, targets) in produced.items():
+            kind.make(work, rows, targets)
+
+    def fetch(self, work: LockingStream, ports: Sequence[Port]) -> None:
+        reclaim.catch_up()
+        batch = self._batch
+        for name, port in zip(batch.model.output_names, ports, strict=True):
+            axes = batch.model.signature[name]
+            row = self._row_size(axes, port)
+            if not self._selections:
+                work.copy(port.host, port.device, None if row is None else self._spans[-1][1] * row)
+                continue
+            downloads: list[list[Any]] = []
+            pieces: list[int] = []
+            for part, span in zip(batch.parts, self._spans, strict=True):
+                request, selection = part[0], part[0].selection
+                offset, size = span[0] * (row or 0), (span[1] - span[0]) * (row or 0)
+                if selection is None or name in selection.downloaded:
+                    _add_range(downloads, None, offset, offset, size)
+                elif name in selection.kept and not request.ended:
+                    kept = self._keep(work, name, axes, port, part)
+                    if kept is not None and (row is None or not kept.contiguous):
+                        copying.copy_direct(work, kept, self._rows_of(axes, port, span))
+                    elif kept is not None and size:
+                        work.use(kept.buffer)
+                        pieces += (kept.address, port.device.address + offset, size)
+            work.lock(port.device)
+            kernels.copy_pieces(work, pieces)
+            for _, _, offset, size in downloads:
+                size = port.device.size if row is None else size
+                work.copy(port.host.view(offset, size), port.device.view(offset, size))
+
+    def _sends_by_kernel(self) -> bool:
+        batch = self._batch
+        return any(
+            type(source) is Region and (source.device or request.padding or axes.batch)
+            for request, sources in zip(batch.requests, batch.sources, strict=True)
+            for axes, source in zip(batch.model.signature.inputs, sources, strict=True)
+        )
+
+    def _row_size(self, axes: Axes, port: Port) -> int | None:
+        """The bytes for each step of a span, or None if a span is not one range of bytes."""
+        if self._batch.is_one_request:
+            return port.device.size
+        is_packed = axes.rows_are_contiguous(port.shape)
+        return port.device.size // self._batch.launched_rows if is_packed else None
+
+    def _rows_of(self, axes: Axes, port: Port, span: tuple[int, int]) -> Region:
+        whole = Region(port.device, port.shape, port.dtype)
+        return whole if self._batch.is_one_request else whole[axes.span(*span)]
+
+    def _keep(
+        self, work: LockingStream, name: str, axes: Axes, port: Port, part: Part[RequestState]
+    ) -> Region | None:
+        """Give the request an output of its own, and return the rows that this part fills."""
+        request, start, stop = part
+        shape = (
+            port.shape if self._batch.is_one_request else axes.with_rows(port.shape, request.rows)
+        )
+        joined: Region | None = request.outputs.get(name)
+        try:
+            if stop - start == request.rows:
+                request.outputs[name] = kept = device_region(work, shape, port.dtype)
+                return kept
+            if joined is None:  # Its other rows run on other streams, and setdefault is atomic.
+                fresh = device_region(work, shape, port.dtype)
+                fresh.buffer.block.fences.add(work.point())
+                joined = request.outputs.setdefault(name, fresh)
+        except (DeviceError, InputError) as error:
+            self._batch.errors[request] = DeviceError(f"output {name!r} of shape {shape}: {error}")
+            return None
+        check_joins(name, joined.shape, shape)
+        return joined[axes.span(start, stop)]
+
+
+def _copy_strided(
+    work: LockingStream, target: Region, source: Region, request: RequestState, index: int
+) -> None:
+    if request.padding is not None and (pad := request.padding.values[index]) is not None:
+        copying.fill(work, target, pad)
+        target = target[request.padding.filled[index]]
+    if source.nbytes:
+        copying.copy_direct(work, target, source)
+
+
+def _add_range(
+    ranges: list[list[Any]], block: object, address: int, offset: int, size: int
+) -> None:
+    """Neighbours, both by `address` on the host and by `offset` in the slot, become one."""
+    last = ranges[-1] if ranges else None
+    if last and last[0] is block and last[1] + last[3] == address and last[2] + last[3] == offset:
+        last[3] += size
+    else:
+        ranges.append([block, address, offset, size])

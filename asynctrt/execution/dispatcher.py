@@ -1,0 +1,313 @@
+"""The dispatcher: it tells the scheduler what has happened, and has the executor do what it says.
+
+Every method runs on the event loop and returns quickly. Slow work goes to a thread, and comes
+back as a callback. No caller's `await` is on this path, so cancelling one cannot lose a slot.
+"""
+
+import logging
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from asynctrt.admission.state import RequestState
+from asynctrt.admission.table import RequestTable
+from asynctrt.errors import (
+    AsyncTRTError,
+    DeviceError,
+    OverloadedError,
+    PoolClosedError,
+    RequestCancelledError,
+)
+from asynctrt.execution.executor import Executor
+from asynctrt.execution.metrics import Metrics
+from asynctrt.execution.tracing import Tracer
+from asynctrt.model.loading import LoadedModel
+from asynctrt.runtime import clock
+from asynctrt.runtime.failures import for_caller, unchain
+from asynctrt.runtime.gil import GilRelief
+from asynctrt.runtime.loop import Callback, Loop
+from asynctrt.runtime.threads import Then, Threads
+from asynctrt.runtime.timer import Wakeups
+from asynctrt.scheduling.policy import POLICY
+from asynctrt.scheduling.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        loop: Loop,
+        model: LoadedModel,
+        max_queue: int | None,
+        watchdog: float,
+        tracer: Tracer | None,
+    ) -> None:
+        self.loop = loop
+        self.watchdog = watchdog
+        self.complaint = f"a launch has not ended after {watchdog:g} s"
+        self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
+        self.is_stopped = self.is_disowned = False
+        self._max_queue = max_queue
+        self._overloaded = self._swaps = 0
+        self._scheduler: Scheduler[RequestState, LoadedModel]
+        self._scheduler = Scheduler(model, POLICY, max_queue, watchdog)
+        self._table = RequestTable(self._scheduler)
+        self._metrics = Metrics()
+        self._executor = Executor(model, self._table, self._metrics, tracer, self._post, watchdog)
+        self._background = Threads(2, "asynctrt-change", watchdog)  # And one to wait for slots.
+        self._gil = GilRelief(POLICY.gil_interval, POLICY.gil_pause)
+        self._listeners: dict[Callable[[AsyncTRTError], None], None] = {}
+        self._on_drained: Callable[[], None] | None = None
+        self._on_stuck: Callable[[], None] | None = None
+        self._has_collected = False
+        self._steps = Wakeups(loop, partial(self._guard, self._step))
+
+    @property
+    def model(self) -> LoadedModel:
+        return self._scheduler.model
+
+    # Requests
+
+    def check_loop(self) -> None:
+        if self.is_disowned:
+            self.check_open()
+        if not self.loop.is_current():
+            raise AsyncTRTError(
+                "a pool belongs to the event loop that opened it; from another thread, use "
+                "asynctrt.BlockingPool(pool), and on another loop, open a pool there"
+            )
+
+    def check_open(self) -> None:
+        if self.refusal is not None:
+            raise for_caller(self.refusal)
+        if not self.loop.is_current():
+            self.check_loop()
+
+    def submit(self, request: RequestState) -> None:
+        """After `check_open`."""
+        if self._max_queue is not None and not request.in_bulk and self._scheduler.is_full():
+            self._make_room()
+        if self._table.accept(request):
+            self._guard(self._start_and_plan)
+        elif not self._steps.is_due and (
+            request.deadline < math.inf or self._scheduler.has_free_slot()
+        ):
+            self._steps.soon()
+
+    def cancel(self, request: RequestState, why: str = "") -> bool:
+        """Returns False if it had already ended."""
+        if self.is_disowned or not self._table.fail(request, RequestCancelledError(why)):
+            return False
+        if self._on_drained or self.refusal:  # It may be what those were waiting for.
+            self._steps.soon()
+        return True
+
+    def _make_room(self) -> None:
+        """A burst arrives before the next step. It is no overload while streams stand idle."""
+        scheduler = self._scheduler
+        self._guard(self._expire)
+        while scheduler.is_full() and scheduler.has_idle_stream() and self._guard(self._start):
+            self._steps.soon()
+        self.check_open()
+        if not scheduler.has_room():
+            self._overloaded += 1
+            raise OverloadedError(
+                f"{scheduler.limited} requests are waiting, and max_queue={self._max_queue}; "
+                "try again later"
+            )
+
+    # Steps
+
+    def _step(self, waited: float) -> None:
+        """Answer one batch, and start one."""
+        began, collected = clock.now(), self._has_collected
+        self._has_collected = False
+        if not collected and self._executor.collect(may_spin=not self._scheduler.waiting):
+            collected = True
+            if not self._table and not self._scheduler.running and self._on_drained is None:
+                return None
+            if clock.now() > began + max(POLICY.step_time, waited * POLICY.step_share):
+                self._has_collected = True
+                return self._steps.soon()
+        if not collected:
+            for launch in self._scheduler.overdue(clock.now()):
+                shapes = launch.model.signature.with_rows(launch.key, launch.size)
+                logger.error("%s; its inputs have the shapes %s", self.complaint, shapes)
+        elif self._executor.is_polling():  # Another may have ended too.
+            self._steps.soon()
+        return self._start_and_plan()
+
+    def _start_and_plan(self) -> None:
+        scheduler = self._scheduler
+        self._expire()
+        self._start()
+        if self._on_drained is not None or self.refusal is not None:
+            self._tell_waiters()
+        when = math.inf
+        if self._executor.has_work_in_threads():
+            when = self._gil.pause_if_starved()
+        else:
+            self._gil.reset()
+        if not self._steps.is_due:
+            self._steps.by(min(when, scheduler.next_time(), self._executor.next_poll()))
+
+    def _start(self) -> bool:
+        launch = self._scheduler.schedule(clock.now())
+        if launch is not None:
+            self._executor.start(launch)
+        return launch is not None
+
+    def _expire(self) -> None:
+        for request in self._scheduler.expired(clock.now()):
+            self._table.fail(
+                request, TimeoutError("the request was not answered within its timeout")
+            )
+
+    def _tell_waiters(self) -> None:
+        if self._scheduler.stuck:
+            self._table.emptied.notify()
+        stuck = self._on_stuck if self._scheduler.stuck else None
+        if then := self._on_drained if self._scheduler.is_drained else stuck:
+            self._on_drained = self._on_stuck = None
+            then()
+
+    def _guard(self, action: Callable[..., Any], *arguments: object) -> Any:
+        """Whatever escapes here leaves the slots in an unknown state, and breaks the pool."""
+        handled = sys.exception()
+        try:
+            return action(*arguments)
+        except BaseException as error:
+            unchain(error, handled)
+            kind = DeviceError if isinstance(error, DeviceError) else AsyncTRTError
+            broken = kind(f"the pool is broken: {error if kind is DeviceError else repr(error)}")
+            broken.__cause__ = error
+            if isinstance(error, Exception):
+                logger.error("%s", broken, exc_info=None if kind is DeviceError else error)
+            self.stop(broken)
+            if not isinstance(error, Exception):
+                raise
+        return None
+
+    def _post(self, callback: Callback) -> None:
+        """How a thread comes back."""
+
+        def on_the_loop() -> None:
+            if not self.is_disowned:
+                self._gil.reset()
+                self._guard(callback)
+                self._steps.soon()
+
+        self.loop.call_from_thread(on_the_loop)
+
+    # Changing the model
+
+    def in_background(self, work: Callable[[], Any], then: Then) -> None:
+        """Run `work` in a thread that closing waits for. An error from `then` breaks the pool."""
+        if not self.is_stopped:
+            self._background.offload(work, then, self._post)
+
+    def pause(self, at_rest: Callback, stuck: Callback) -> None:
+        """Begin no request until `resume`. One of the two is called, once those under way end."""
+        self._scheduler.drain(None)
+        self._on_drained, self._on_stuck = at_rest, stuck
+        self._steps.soon()
+
+    def switch(self, model: LoadedModel, drained: Callback) -> None:
+        """Begin requests on this model. Call `resume` once the old one has `drained`."""
+        self._scheduler.drain(model)
+        self._on_drained = drained
+        self._swaps += 1
+        self._steps.soon()
+
+    def resume(self, change: Callable[[RequestState], None] | None = None) -> None:
+        """`change` is applied to each waiting request first."""
+        self._scheduler.end_drain()
+        self._on_drained = self._on_stuck = None
+        if change is not None:
+            self._table.requeue(change)
+        self._steps.soon()
+
+    # Reporting. Each value is read in one step, so any thread may ask.
+
+    def health(self) -> tuple[Any, str]:
+        """A state, and its reason."""
+        refusal = self.refusal
+        if refusal is not None and not isinstance(refusal, PoolClosedError):
+            return "broken", str(refusal)
+        if not self.is_stopped and self._scheduler.stuck:
+            return "stuck", self.complaint
+        if refusal is not None:
+            return "closed" if self.is_stopped else "closing", ""
+        failures = self._executor.failures()
+        return ("recovering", failures[0]) if failures else ("ok", "")
+
+    def statistics(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+        """The counts and the timings, by their public names."""
+        running = [] if self.is_stopped else self._scheduler.running
+        counts = {
+            **self._table.counts(),
+            **self._metrics.counts(),
+            "overloaded": self._overloaded,
+            "swaps": self._swaps,
+            "queued": self._scheduler.waiting,
+            "in_flight": len({part[0] for launch in running for part in launch.parts}),
+        }
+        return counts, self._metrics.timings()
+
+    # Closing
+
+    def on_stop(self, listener: Callable[[AsyncTRTError], None]) -> Callback:
+        """Returns the function that withdraws the listener."""
+
+        def withdraw() -> None:
+            self._listeners.pop(listener, None)
+
+        self._listeners[listener] = None
+        return withdraw
+
+    async def finish(self) -> None:
+        """Refuse new requests, and wait until the accepted ones have ended or never will."""
+        self.refusal = self.refusal or PoolClosedError("the pool is closed")
+        scheduler, table = self._scheduler, self._table
+        await table.emptied.wait_until(self.loop, lambda: not table or scheduler.is_stalled)
+        for launch in scheduler.stuck:
+            for request, _, _ in launch.parts:
+                table.fail(request, DeviceError(self.complaint))
+
+    def stop(self, reason: AsyncTRTError) -> None:
+        """Fail every request, and start nothing more. Slots may still be running."""
+        if self.is_stopped:
+            return
+        self.is_stopped, self.refusal = True, reason
+        self._steps.close()
+        is_reading = self._executor.abandon()
+        self._table.fail_all(reason)
+        while self._listeners:
+            self._listeners.popitem()[0](reason)
+        if is_reading:
+            self._background.start(self._executor.wait_for_slots)
+
+    def time_to_rest(self) -> float:
+        """After `stop`: how long until all that still runs should have ended."""
+        return self._scheduler.due() - clock.now()
+
+    def wait_for_slots(self) -> None:
+        """After `stop`. This and the next block."""
+        self._executor.wait_for_slots()
+
+    def wait_for_changes(self) -> None:
+        self._background.join()
+
+    def give_up(self, reason: AsyncTRTError) -> None:
+        """Something has not ended in time, and the process is not to wait for it at exit."""
+        self.refusal, self._background.patience = reason, 0
+        self._executor.stop_waiting_at_exit()
+
+    def disown(self, reason: AsyncTRTError) -> None:
+        """Stop without touching the loop, a thread or the GPU, none of which may be there."""
+        self.is_disowned = self.is_stopped = True
+        self.refusal = reason
+        self._steps.halt()

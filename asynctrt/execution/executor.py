@@ -1,0 +1,186 @@
+"""Taking each batch through its phases: gather, launch, poll for the end, scatter.
+
+The work of a phase is done on the event loop if it is quick, and otherwise in a thread, from which
+it comes back as a callback.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
+from threading import Lock
+
+from asynctrt.admission.state import RequestState
+from asynctrt.admission.table import RequestTable
+from asynctrt.cuda.graph import sparing_captures
+from asynctrt.errors import DeviceError, InputError
+from asynctrt.execution import scatter
+from asynctrt.execution.batch import MOVES, Batch, Phase
+from asynctrt.execution.completion import CompletionPoller
+from asynctrt.execution.copy_workers import CopyWorkers
+from asynctrt.execution.device_copies import DeviceCopies, needs_route
+from asynctrt.execution.metrics import Metrics
+from asynctrt.execution.recovery import recover
+from asynctrt.execution.tracing import Tracer
+from asynctrt.model.loading import LoadedModel
+from asynctrt.runtime import clock
+from asynctrt.runtime.failures import attempt, clear_frames
+from asynctrt.runtime.threads import Post, Threads
+from asynctrt.scheduling.streams import Launch
+
+logger = logging.getLogger(__name__)
+
+_TIMED: tuple[Phase, ...] = ("gathering", "launching", "scattering")
+
+
+class Executor:
+    def __init__(
+        self,
+        model: LoadedModel,
+        table: RequestTable,
+        metrics: Metrics,
+        tracer: Tracer | None,
+        post: Post,
+        patience: float,
+    ) -> None:
+        self._table, self._metrics, self._tracer, self._post = table, metrics, tracer, post
+        self._launches: dict[Batch, Launch[RequestState, LoadedModel]] = {}
+        self._poller = CompletionPoller(self._release)
+        gpu, slots = model.backend.gpu, sum(len(slots) for _, slots in model.streams)
+        self._sparing = sparing_captures() if gpu else nullcontext()
+        self._copy_workers = CopyWorkers(gpu, post, patience)
+        self._threads = Threads(2 * slots, "asynctrt-slot", patience)  # A swap doubles the slots.
+        self._waiting_for_slots = Lock()
+
+    def start(self, launch: Launch[RequestState, LoadedModel]) -> None:
+        if not (requests := self._table.begin(launch)):
+            self._table.finish(launch, {})
+            return
+        batch = Batch(launch.model, launch.slot, launch.parts, launch.rows, launch.size)
+        self._launches[batch], batch.reading = launch, requests
+        self._move(batch, "gathering")
+        self._copy_workers.gather(batch, partial(self._gathered, batch))
+        self._metrics.started(batch)  # After the launch, while the GPU works.
+
+    def collect(self, *, may_spin: bool) -> bool:
+        """Answer the oldest batch that has ended. Returns whether there was one."""
+        if not self._poller:
+            return False
+        with self._sparing:
+            batch = self._poller.poll(alone=len(self._launches) == 1, may_spin=may_spin)
+        if batch is None:
+            return False
+        self._move(batch, "scattering")
+        outputs = batch.slot.outputs()
+        work = partial(scatter.scatter, batch, outputs)
+        self._perform(batch, work, self._scattered, quick=scatter.is_quick(batch, outputs))
+        return True
+
+    def next_poll(self) -> float:
+        return self._poller.next_poll(alone=len(self._launches) == 1)
+
+    def is_polling(self) -> bool:
+        return bool(self._poller)
+
+    def has_work_in_threads(self) -> bool:
+        return bool(self._threads.unfinished or self._copy_workers.threads.unfinished)
+
+    def failures(self) -> list[str]:
+        """What went wrong with the batches that are recovering. Any thread may ask."""
+        return [batch.failure for batch in list(self._launches) if batch.phase == "recovering"]
+
+    def abandon(self) -> bool:
+        """Take no batch further. Returns whether some still need their requests' inputs."""
+        self._poller.clear()
+        for batch in self._launches:
+            self._move(batch, "abandoned")
+        return any(batch.reading for batch in self._launches)
+
+    def wait_for_slots(self) -> None:
+        """After `abandon`, in another thread. The GPU may still be reading inputs."""
+        with self._waiting_for_slots:
+            self._threads.join()
+            self._copy_workers.close()
+            for batch in sorted(self._launches, key=lambda batch: self._launches[batch].is_stuck):
+                with suppress(DeviceError):
+                    batch.slot.wait()
+                self._post(partial(self._release, batch))
+            self._launches = {}
+
+    def stop_waiting_at_exit(self) -> None:
+        self._threads.patience = self._copy_workers.threads.patience = 0
+
+    def _gathered(self, batch: Batch, error: Exception | None) -> None:
+        # Only what a GPU reads in place is needed from here on.
+        if batch.in_place:
+            gathered = [request for request in batch.reading if not request.in_place]
+            batch.reading = batch.in_place
+        else:
+            gathered, batch.reading = batch.reading, []
+        batch.drop_sources(keep_in_place=bool(batch.reading))
+        try:
+            if batch.phase == "abandoned":
+                return None
+            if error is not None:
+                batch.errors = dict.fromkeys(batch.requests, error)
+            if all(request.ended or request in batch.errors for request in batch.requests):
+                return self._finish(batch)
+            self._move(batch, "launching")
+            route = DeviceCopies(batch) if needs_route(batch) else None
+            work = partial(batch.slot.launch, batch.rows, route)
+            self._perform(batch, work, self._launched, quick=batch.slot.launch_is_quick(route))
+        finally:
+            self._table.release(gathered)
+
+    def _launched(self, batch: Batch) -> None:
+        self._move(batch, "running")
+        self._poller.add(batch)
+
+    def _scattered(self, batch: Batch) -> None:
+        self._metrics.ran([*map(batch.entered.__getitem__, _TIMED), clock.now()])
+        self._finish(batch)
+
+    def _finish(self, batch: Batch) -> None:
+        self._release(batch)
+        self._move(batch, "done")
+        if self._launches[batch].is_stuck:
+            logger.warning("a launch that seemed stuck has moved on")
+        now = batch.entered["done"]
+        self._metrics.answered(self._table.finish(self._launches.pop(batch), batch.errors), now)
+
+    def _release(self, batch: Batch) -> None:
+        if batch.reading:
+            reading, batch.reading = batch.reading, []
+            batch.drop_sources(keep_in_place=False)
+            self._table.release(reading)
+
+    def _perform(
+        self, batch: Batch, work: Callable[[], None], then: Callable[[Batch], None], *, quick: bool
+    ) -> None:
+        if quick:
+            self._performed(batch, then, *attempt(work))
+        else:
+            self._threads.offload(work, partial(self._performed, batch, then), self._post)
+
+    def _performed(
+        self, batch: Batch, then: Callable[[Batch], None], _: None, error: Exception | None
+    ) -> None:
+        if batch.phase == "recovering" and error is not None:
+            raise error  # The slot could not be brought to rest.
+        if batch.phase == "abandoned":
+            return None
+        if error is None:
+            return then(batch)
+        clear_frames(error)
+        batch.failure = f"a batch failed: {error}"
+        level = logging.INFO if isinstance(error, InputError) else logging.WARNING
+        logger.log(level, "%s", batch.failure)
+        self._move(batch, "recovering")
+        return self._perform(batch, partial(recover, batch, error), self._finish, quick=False)
+
+    def _move(self, batch: Batch, phase: Phase) -> None:
+        if phase not in MOVES[batch.phase]:
+            raise RuntimeError(f"a batch that is {batch.phase} cannot become {phase}")
+        batch.phase, batch.entered[phase] = phase, clock.now()
+        if self._tracer:
+            self._tracer.moved(batch)

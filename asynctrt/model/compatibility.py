@@ -1,0 +1,59 @@
+"""Whether one model can stand in for another, for every request that the pool would accept."""
+
+from collections.abc import Iterator, Sequence
+
+from asynctrt.backends.profiles import Profile
+from asynctrt.errors import ModelError
+from asynctrt.model.loading import LoadedModel
+from asynctrt.spec import FREE, TensorSpec, format_range
+
+
+def check_replacement(old: LoadedModel, new: LoadedModel, name: object) -> None:
+    if problem := next(_problems(old, new), None):
+        raise ModelError(f"{name} cannot be swapped in: {problem}")
+
+
+def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
+    before, after = old.profiles, new.profiles
+    yield from _differences("input", before.inputs, after.inputs)
+    yield from _differences("output", old.backend.outputs, new.backend.outputs)
+    if [spec.name for spec in before.valued] != [spec.name for spec in after.valued]:
+        yield "other inputs of it are shape tensors"
+    for profile in before:
+        if not any(other.fits(profile.low) and other.fits(profile.high) for other in after):
+            yield (
+                f"the pool takes inputs of {_ranges(profile)}, but it takes only "
+                f"{'; or '.join(map(_ranges, after))}; build it for those, or open the pool with "
+                "max_batch= and shapes= that suit both"
+            )
+    ties = [set(group) for group in before.tied_axes()]
+    if old.batching:
+        ties.append(set(before.row_axes()))
+    named = all(spec.axis_names for spec in before.data)  # An engine does not tell its own.
+    for group in after.tied_axes() if named else ():
+        if not any(tie.issuperset(group) for tie in ties):
+            names = sorted({after.data[index].name for index, _ in group})
+            yield f"it needs axes of the inputs {names} to be equal, which the pool does not"
+    if old.batching and not new.batching:
+        yield f"the pool merges requests, but {new.batching.reason}"
+    if old.bucketing and new.bucketing and old.bucketing.trims != new.bucketing.trims:
+        yield "other axes of its outputs follow the padded length"
+    for spec, other in zip(old.backend.outputs, new.backend.outputs, strict=True):
+        shape = old.signature[spec.name].with_rows(spec.shape, FREE) if old.batching else spec.shape
+        if any(a != b and FREE not in (a, b) for a, b in zip(shape, other.shape, strict=True)):
+            yield f"output {spec.name!r} has shape {other.shape}, not {spec.shape}"
+
+
+def _differences(kind: str, old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> Iterator[str]:
+    names, new_names = [spec.name for spec in old], [spec.name for spec in new]
+    if names != new_names:
+        yield f"its {kind}s are {new_names}, not {names}"
+    for spec, other in zip(old, new, strict=True):
+        if spec.dtype != other.dtype:
+            yield f"{kind} {spec.name!r} has dtype {other.dtype}, not {spec.dtype}"
+        if len(spec.shape) != len(other.shape):
+            yield f"{kind} {spec.name!r} has shape {other.shape}, not {spec.shape}"
+
+
+def _ranges(profile: Profile) -> str:
+    return ", ".join(map(format_range, profile.low, profile.high))

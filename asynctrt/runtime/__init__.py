@@ -1,0 +1,1 @@
+"""What the pool needs of its process: an event loop, a clock, a timer and threads."""

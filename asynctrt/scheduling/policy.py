@@ -1,0 +1,86 @@
+"""The tuned numbers, each with its reason. Times are in seconds, and sizes in bytes.
+
+A name in brackets is the row of `python -m tests.benchmarks DIR --only policy` that shows what a
+rule is worth.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Policy:
+    # Fairness
+
+    oldest_every: int = 8
+    """Every this many batches the oldest request leads, so that no priority or shape starves."""
+    batches_per_turn: int = 4
+    """A request of more batches than this then goes to the back, and lets the others have a turn.
+    Shorter ones keep their order, since sharing would make all of them late."""
+    late_factor: float = 2
+    """A request with less time left than this many batches take goes to the back. Otherwise an
+    overloaded pool launches only those that are about to time out. [late requests last]"""
+    second_look: float = 0.05
+    """If the loop was blocked, an overdue batch may have ended unseen. It has this long to show."""
+
+    # The loop's time
+
+    step_time: float = 120e-6
+    """A step that has spent this long on answers lets other tasks run before it starts a batch.
+    That halves their delay. [step limit]"""
+    step_share: float = 1 / 4
+    """Where those tasks take long, giving way costs as much, so a step may take this share of
+    their last turn. [step limit]"""
+    map_time_slice: float = 400e-6
+    """Neither a map's source nor its consumer need ever await, so both give way this often."""
+    gil_interval: float = 5e-3
+    """A busy loop pauses when no thread has come back for Python's own switch interval. [pause]"""
+    gil_pause: float = 100e-6
+    """Long enough for a thread to wake. [pause]"""
+
+    # Copies on the host
+
+    converted_at_once: int = 4 << 10
+    """An input this small is converted as it arrives. The copy costs about what a ticket does."""
+    small_copy: int = 3 << 19
+    """A gather of up to this much takes less time than a trip to a thread. [copy workers]"""
+    large_copy: int = 8 << 20
+    """One of more would stall the loop for over a millisecond, so it goes to the workers."""
+    copy_load: float = 0.55
+    """One in between goes to them once copying takes this share of a core, since the requests'
+    other work needs the rest. Until then the loop is quicker, and cheaper. [copy workers]"""
+    copy_load_window: float = 20e-3
+    """That share is measured over some ten batches."""
+    conversion_cost: int = 4
+    """Converting an array takes about this many times as long as copying it."""
+    short_row: int = 2048
+    """Rows this short are padded together, since a call for each costs more than a second copy."""
+    copy_piece: int = 16 << 20
+    """A gather is divided among as many workers as it has pieces of this size."""
+    copy_workers: int = 4
+    """Enough to keep up with PCIe where one core copies 5 GB a second."""
+    large_allocation: int = 2 << 20
+    """Fresh memory faults as it is filled, so more than this is filled in a thread."""
+    recycled_allocation: int = 128 << 10
+    """malloc reuses blocks up to this size, so the loop fills twice as much of them."""
+    large_device_allocation: int = 32 << 20
+    """Finding this much new device memory can take a millisecond, so it is done in a thread."""
+    smallest_pinned_item: int = 32 << 10
+    """For a smaller item of a map, a second copy costs less than tracking it in pinned memory."""
+
+    # Polling for the end of a batch
+
+    wake_early: float = 60e-6
+    """The loop sleeps until this long before the expected end, which covers waking. [pacing]"""
+    watch_past: float = 100e-6
+    """It then polls closely until at least this long after the expected end."""
+    close_interval: float = 25e-6
+    """Polling closely means this often, or without pause for a batch that runs alone."""
+    backoff: float = 1 / 16
+    """After that it sleeps for this share of the time spent, which bounds the delay it adds."""
+    longest_sleep: float = 2e-3
+    """So that a batch which ends far earlier than expected is noticed."""
+    spin_slice: float = 100e-6
+    """The longest that it polls without letting other tasks run."""
+
+
+POLICY = Policy()

@@ -1,0 +1,318 @@
+"""The scheduler: it is told what has happened, and says which batch starts next, and where.
+
+The rules, in the order in which `schedule` applies them:
+
+1. The ticket of highest priority leads a batch, the oldest first among equals. Now and then the
+   oldest of all leads instead.
+2. The batch takes the first idle stream. With none idle, it is queued behind the oldest running
+   batch whose stream has a free slot, but only if the leader's key has rows to fill it.
+3. Batches that run side by side end together, and the GPU then idles while the host answers them.
+   So where two batches saturate it, and there are rows for three or more, one is queued behind
+   although a stream is idle.
+4. Tickets of the leader's key fill the batch, in the same order. A few rows are spread over several
+   streams if the model runs as fast that way, so that some run while others are answered.
+5. The last ticket is cut to fit, and keeps its turn for a few batches. All its rows run on one
+   model, with one set of weights.
+
+No batch ever waits for more rows while it could start.
+"""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Generic
+
+from asynctrt.scheduling.heap import Heap
+from asynctrt.scheduling.policy import Policy
+from asynctrt.scheduling.queue import Part, Place, T, TicketQueue
+from asynctrt.scheduling.streams import Launch, M, Stream, streams_of
+
+_RECENT_BATCHES = 8
+
+
+class _Service(Generic[T, M]):
+    """A model's streams, and the tickets that wait for them, by place."""
+
+    def __init__(
+        self, model: M, streams: list[Stream], queues: dict[Place, TicketQueue[T]]
+    ) -> None:
+        self.model, self.streams, self.queues = model, streams, queues
+        self.slots = sum(len(stream.slots) for stream in streams)
+
+    def queues_for(self, place: Place) -> list[TicketQueue[T]]:
+        return [q for own, q in self.queues.items() if q.count and own in (None, place)]
+
+
+class Scheduler(Generic[T, M]):
+    def __init__(self, model: M, policy: Policy, max_queue: int | None, watchdog: float) -> None:
+        self._policy = policy
+        self._max_queue = max_queue
+        self._watchdog = watchdog
+        self._turns = itertools.count()
+        self._current = self._service(model, streams_of(model))
+        self._draining: _Service[T, M] | None = None  # It has the tickets that were cut before.
+        self._serving = [self._current]
+        self._running: dict[Launch[T, M], None] = {}  # The oldest first.
+        self._limited: set[T] = set()  # The waiting tickets that count against max_queue.
+        self._deadlines: Heap[T] = Heap()
+        self._late: Heap[T] = Heap()
+        self._durations: deque[float] = deque([0], _RECENT_BATCHES)
+        self._batches = dict.fromkeys(self._current.queues, 0)  # So far, for each place.
+        self._expects_lone_caller = False
+
+    # What is so
+
+    @property
+    def model(self) -> M:
+        return self._current.model
+
+    @property
+    def waiting(self) -> int:
+        return sum([queue.count for queue in self._queues()])
+
+    @property
+    def limited(self) -> int:
+        return len(self._limited)
+
+    @property
+    def running(self) -> list[Launch[T, M]]:
+        return list(self._running)
+
+    @property
+    def stuck(self) -> list[Launch[T, M]]:
+        return [launch for launch in self.running if launch.is_stuck]
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether all that was under way at `drain` has ended."""
+        old = self._draining
+        return old is not None and not (
+            any(queue.count for queue in old.queues.values())
+            or any(stream.launches for stream in old.streams)
+        )
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether nothing more can happen unless a stuck launch ends."""
+        return 0 < len(self.stuck) == len(self._running) and self._choose() is None
+
+    def is_full(self) -> bool:
+        return self._max_queue is not None and len(self._limited) >= self._max_queue
+
+    def has_idle_stream(self) -> bool:
+        streams = self._current.streams if self._current in self._serving else ()
+        return not all(stream.launches for stream in streams)
+
+    def has_free_slot(self) -> bool:
+        return len(self._running) < self._current.slots or self._draining is not None
+
+    def has_room(self) -> bool:
+        """Whether one more request may be accepted."""
+        return not self.is_full() or (not self._limited and self.has_idle_stream())
+
+    def next_time(self) -> float:
+        """When to call `expired`, `overdue` and `schedule` again, if nothing happens before."""
+        if self._choose() is not None:
+            return -math.inf
+        when = min([launch.due for launch in self._running], default=math.inf)
+        for heap in (self._deadlines, self._late):
+            if heap.items:
+                when = min(when, heap.first().deadline)
+        return when
+
+    def due(self) -> float:
+        """By when all that runs should have ended. A batch behind another begins only after it."""
+        if self.stuck:
+            return -math.inf
+        ends = [
+            launch.due + (self._watchdog if launch is not launch.stream.launches[0] else 0)
+            for launch in self._running
+        ]
+        return max(ends, default=math.inf)
+
+    def waiting_tickets(self) -> list[T]:
+        return sorted(itertools.chain(*self._queues()), key=lambda ticket: ticket.turn)
+
+    # What has happened
+
+    def add(self, ticket: T) -> bool:
+        """Returns whether to schedule at once, and not after those that arrive with it.
+
+        If the last batch held one request, and none has come since, there is likely no company.
+        """
+        self._current.queues[ticket.place].add(ticket)
+        if self._max_queue is not None and not ticket.in_bulk:
+            self._limited.add(ticket)
+        if ticket.deadline < math.inf:
+            self._deadlines.push(ticket.deadline, ticket)
+        if self._expects_lone_caller:
+            self._expects_lone_caller = False
+            return not ticket.in_bulk
+        return False
+
+    def remove(self, ticket: T) -> None:
+        """It has ended without an answer. Rows of it that are in a batch run on."""
+        for queue in self._queues():
+            queue.remove(ticket)
+        self._limited.discard(ticket)
+        self.answered([ticket])
+
+    def answered(self, tickets: Iterable[T]) -> None:
+        for heap in (self._deadlines, self._late):
+            for ticket in tickets if heap.items else ():
+                heap.withdraw(ticket)
+
+    def finished(self, launch: Launch[T, M], now: float) -> None:
+        del self._running[launch]
+        launch.stream.launches.remove(launch)
+        self._durations.append(now - launch.started)
+        for behind in launch.stream.launches:  # Its own run begins only now.
+            behind.watch_until(now + self._watchdog)
+        self._expects_lone_caller = len(launch.parts) == 1 and not (self._running or self.waiting)
+
+    def drain(self, successor: M | None) -> None:
+        """Let the model finish only what it has begun. The rest go to `successor`, or else wait."""
+        old = self._current
+        self._draining = self._service(old.model, old.streams)
+        for place, queue in old.queues.items():
+            for ticket in [ticket for ticket in queue if ticket.taken]:
+                queue.remove(ticket)
+                self._draining.queues[place].add(ticket)
+        self._serving = [self._draining]
+        if successor is not None:
+            self._current = _Service(successor, streams_of(successor), old.queues)
+            self._serving.append(self._current)
+
+    def end_drain(self) -> None:
+        """With a successor, this must wait until `is_drained`."""
+        for queue in self._draining.queues.values() if self._draining else ():
+            for ticket in queue:
+                self._current.queues[ticket.place].add(ticket)
+        self._draining, self._serving = None, [self._current]
+
+    # What is to be done
+
+    def expired(self, now: float) -> list[T]:
+        """The tickets whose time is up. Those that would hardly make it go to the back."""
+        expired: list[T] = []
+        if self._deadlines.items:
+            too_soon = now + min(self._durations) * self._policy.late_factor
+            for ticket in _due(self._deadlines, too_soon):
+                self._late.push(ticket.deadline, ticket)
+                if not ticket.taken:
+                    self._send_to_back(ticket)
+        if self._late.items:
+            expired += _due(self._late, now)
+        return expired
+
+    def overdue(self, now: float) -> list[Launch[T, M]]:
+        """The launches that are stuck from now on. All must just have been seen unfinished."""
+        due = [launch for launch in self._running if launch.due <= now]
+        return [launch for launch in due if launch.strike(now + self._policy.second_look)]
+
+    def schedule(self, now: float) -> Launch[T, M] | None:
+        """The next batch to start. One at a time, so that whoever arrives meanwhile can join."""
+        if (choice := self._choose()) is None:
+            return None
+        service, stream, leader, waiting = choice
+        enough = self._enough(service.model, leader, waiting)
+        parts: list[Part[T]] = []
+        own = service.queues[leader.place]
+        rows = own.fill(parts, leader, 0, enough)
+        for queue in service.queues_for(stream.place) if rows < enough else ():
+            rows = queue.fill(parts, leader, rows, enough)
+
+        last, start, stop = parts[-1]
+        turn = self._policy.batches_per_turn * last.room
+        if stop < last.rows and stop // turn > start // turn:
+            self._send_to_back(last)
+        if self._limited:
+            self._limited.difference_update([t for t, _, stop in parts if stop == t.rows])
+        self._batches[stream.place] += 1
+        launch = Launch(service.model, stream, parts, rows, leader.priority, now)
+        launch.watch_until(now + self._watchdog)
+        stream.launches.append(launch)
+        self._running[launch] = None
+        return launch
+
+    def _choose(self) -> tuple[_Service[T, M], Stream, T, int] | None:
+        """A stream, the ticket that leads its next batch, and the rows that wait with that key."""
+        for service in self._serving:
+            if not any(queue.count for queue in service.queues.values()):
+                continue
+            found: dict[Place, tuple[T, int] | None] = {}
+            for stream in self._streams_with_a_free_slot(service):
+                if stream.place not in found:
+                    found[stream.place] = self._leader(service, stream.place)
+                if (led := found[stream.place]) is None:
+                    continue
+                leader, waiting = led
+                if (
+                    waiting >= leader.room
+                    if stream.launches
+                    else not self._is_crowded(service, *led)
+                ):
+                    return service, stream, leader, waiting
+        return None
+
+    def _streams_with_a_free_slot(self, service: _Service[T, M]) -> Iterator[Stream]:
+        """The idle ones in order, since TensorRT-RTX gives the first its best kernels."""
+        yield from (stream for stream in service.streams if not stream.launches)
+        for launch in self._running:
+            stream = launch.stream
+            is_free = len(stream.launches) < len(stream.slots) and not launch.is_stuck
+            if is_free and launch.model is service.model:
+                yield stream
+
+    def _leader(self, service: _Service[T, M], place: Place) -> tuple[T, int] | None:
+        if not (queues := service.queues_for(place)):
+            return None
+        by_age = (self._batches[place] + 1) % self._policy.oldest_every == 0
+        firsts = [queue.first(by_age=by_age) for queue in queues]
+        leader = min(firsts, key=lambda ticket: (0 if by_age else -ticket.priority, ticket.turn))
+        return leader, sum([queue.rows(leader.key) for queue in queues])
+
+    def _is_crowded(self, service: _Service[T, M], leader: T, waiting: int) -> bool:
+        if leader.key != service.model.saturating_key or self.is_full():
+            return False
+        alike = [
+            launch
+            for launch in self._running
+            if launch.key == leader.key
+            and launch.priority >= leader.priority
+            and not launch.is_stuck
+        ]
+        batches = (waiting + sum([launch.rows for launch in alike])) // leader.room
+        abreast = {launch.stream for launch in alike if launch.size == leader.room}
+        return len(abreast) >= max(batches - 1, 2) and batches > 2
+
+    def _enough(self, model: M, leader: T, waiting: int) -> int:
+        """The rows after which no further ticket joins: a size that has a graph, if possible."""
+        if model.spread == 1 or self.is_full():
+            return leader.room
+        running = sum([launch.rows for launch in self._running])
+        share = min(waiting, math.ceil((waiting + running) / model.spread))
+        sizes = model.graph_sizes.get(leader.key, ())
+        index = bisect_left(sizes, share)
+        return min(sizes[index], leader.room) if index < len(sizes) else leader.room
+
+    def _send_to_back(self, ticket: T) -> None:
+        for queue in self._queues():
+            if queue.remove(ticket):
+                queue.add(ticket)
+
+    def _queues(self) -> list[TicketQueue[T]]:
+        draining = self._draining
+        return [*self._current.queues.values(), *(draining.queues.values() if draining else ())]
+
+    def _service(self, model: M, streams: list[Stream]) -> _Service[T, M]:
+        places = {None, *(stream.place for stream in streams)}
+        return _Service(model, streams, {place: TicketQueue(self._turns) for place in places})
+
+
+def _due(heap: Heap[T], until: float) -> Iterator[T]:
+    while heap.items and (ticket := heap.first()).deadline <= until:
+        heap.withdraw(ticket)
+        yield ticket

@@ -1,0 +1,73 @@
+"""What the scheduler knows of a model: its streams, and the launches that hold their slots."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from asynctrt.scheduling.queue import Part, Place, T
+
+
+class Capacity(Protocol):
+    @property
+    def streams(self) -> Sequence[tuple[Place, Sequence[Any]]]:
+        """Each stream's GPU, and its one or two slots."""
+
+    @property
+    def graph_sizes(self) -> Mapping[Any, Sequence[int]]:
+        """For each key, the numbers of rows that have a CUDA graph, in rising order."""
+
+    @property
+    def spread(self) -> int:
+        """Over how many streams a few waiting rows are best spread."""
+
+    @property
+    def saturating_key(self) -> Hashable | None:
+        """The key of which two full batches all but fill the GPU."""
+
+
+M = TypeVar("M", bound=Capacity)
+
+
+class Stream:
+    __slots__ = ("launches", "place", "slots")
+
+    def __init__(self, place: Place, slots: Sequence[Any]) -> None:
+        self.place, self.slots = place, slots
+        self.launches: list[Launch[Any, Any]] = []  # The one that runs, and any behind it.
+
+
+def streams_of(model: Capacity) -> list[Stream]:
+    return [Stream(place, slots) for place, slots in model.streams]
+
+
+class Launch(Generic[T, M]):
+    """A batch as the scheduler sees it. It holds `slot` until the scheduler is told `finished`."""
+
+    def __init__(
+        self, model: M, stream: Stream, parts: list[Part[T]], rows: int, priority: float, now: float
+    ) -> None:
+        self.model, self.stream, self.priority, self.started = model, stream, priority, now
+        first, *second = stream.slots
+        self.slot: Any = (
+            second[0] if stream.launches and stream.launches[0].slot is first else first
+        )
+        self.key: Any = parts[0][0].key
+        self._hold(parts, rows)
+
+    def keep_only(self, parts: list[Part[T]]) -> None:
+        """For when some of its tickets turn out to have ended."""
+        self._hold(parts, sum(stop - start for _, start, stop in parts))
+
+    def watch_until(self, due: float) -> None:
+        self.due, self.is_stuck, self._is_overdue = due, False, False
+
+    def strike(self, second_look: float) -> bool:
+        """It is past `due`. The first time it gets until `second_look`, and then it is stuck."""
+        self.is_stuck, self._is_overdue = self._is_overdue, True
+        self.due = math.inf if self.is_stuck else second_look
+        return self.is_stuck
+
+    def _hold(self, parts: list[Part[T]], rows: int) -> None:
+        self.parts, self.rows = parts, rows
+        # The rows with the padding up to the nearest graph.
+        self.size = next((n for n in self.model.graph_sizes.get(self.key, ()) if n >= rows), rows)

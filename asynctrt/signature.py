@@ -1,0 +1,126 @@
+"""Where each tensor's rows lie, and which of its axes are padded.
+
+Whatever counts, joins or cuts rows asks a `Signature`, and assumes no axis of its own.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from asynctrt.errors import InputError
+from asynctrt.spec import FREE, Array, Buckets, InputSpec, Shape, Shapes, TensorSpec
+
+Index: TypeAlias = tuple[slice, ...]
+
+_ALL = slice(None)
+
+
+@dataclass(frozen=True, slots=True)
+class Axes:
+    """One tensor's. It has no rows if `batch` is None, or if its rank is too low for that axis."""
+
+    batch: int | None = 0
+    padded: tuple[int, ...] = ()
+
+    def rows(self, shape: Shape) -> int | None:
+        return shape[self.batch] if self.batch is not None and self.batch < len(shape) else None
+
+    def with_rows(self, shape: Shape, rows: int) -> Shape:
+        axis = self.batch
+        if axis is None or axis >= len(shape):
+            return shape
+        return (*shape[:axis], rows, *shape[axis + 1 :])
+
+    def with_length(self, shape: Shape, length: int) -> Shape:
+        return tuple(length if axis in self.padded else n for axis, n in enumerate(shape))
+
+    def rows_vary(self, spec: InputSpec) -> bool:
+        return self.rows(spec.min_shape) != self.rows(spec.max_shape)
+
+    def rows_are_contiguous(self, shape: Shape) -> bool:
+        """Whether a run of rows is one range of bytes, in a row-major tensor of this shape."""
+        return not self.batch or set(shape[: self.batch]) == {1}
+
+    def span(self, start: int, stop: int) -> Index:
+        """The index of these rows."""
+        return (_ALL,) * (self.batch or 0) + (slice(start, stop),)
+
+    def each_row(self, array: Array) -> Iterable[Array]:
+        """Views of one row each, which keep the batch axis. It is quicker than a `span` each."""
+        if not self.batch:
+            return array[:, None]
+        return np.moveaxis(np.expand_dims(array, self.batch + 1), self.batch, 0)
+
+    def unpadded(self, length: int) -> Index | None:
+        """The index of what is not padding, or None for a tensor that is never padded."""
+        axes = range(max(self.padded, default=-1) + 1)
+        return tuple(slice(length) if axis in self.padded else _ALL for axis in axes) or None
+
+
+_USUAL = Axes()
+
+
+class Signature:
+    """A model's axes, by the name of any input or output.
+
+    A launch's `Shapes` begin with those of the data inputs. What follows them has no rows.
+    """
+
+    def __init__(self, data_inputs: Sequence[TensorSpec], axes: Mapping[str, Axes]) -> None:
+        self._data_inputs = data_inputs
+        self._axes = axes
+        self.inputs = [self[spec.name] for spec in data_inputs]
+
+    @classmethod
+    def declared(
+        cls,
+        data_inputs: Sequence[TensorSpec],
+        batch_axes: Mapping[str, int | None],
+        buckets: Buckets | None = None,
+    ) -> "Signature":
+        """Rows lie on the first axis, except in the tensors that `batch_axes` names."""
+        axes = {name: Axes(axis) for name, axis in batch_axes.items()}
+        if buckets is None:
+            return cls(data_inputs, axes)
+        for name in buckets.pad:
+            batch = axes.get(name, _USUAL).batch
+            if batch == buckets.axis:
+                raise InputError(
+                    f"buckets= cannot pad axis {batch}, which holds the rows of {name!r}; "
+                    "pad another, usually one after the first"
+                )
+            axes[name] = Axes(batch, (buckets.axis,))
+        return cls(data_inputs, axes)
+
+    def __getitem__(self, name: str) -> Axes:
+        return self._axes.get(name, _USUAL)
+
+    def with_padded(self, padded: Mapping[str, Sequence[int]]) -> "Signature":
+        more = {name: Axes(self[name].batch, tuple(axes)) for name, axes in padded.items()}
+        return Signature(self._data_inputs, {**self._axes, **more})
+
+    def rows(self, shapes: Shapes) -> int:
+        """A launch's rows, by its first input that has any. With none, it counts as one row."""
+        for axes, shape in zip(self.inputs, shapes, strict=False):
+            if (rows := axes.rows(shape)) is not None:
+                return rows
+        return 1
+
+    def with_rows(self, shapes: Shapes, rows: int) -> Shapes:
+        data = [
+            axes.with_rows(shape, rows) for axes, shape in zip(self.inputs, shapes, strict=False)
+        ]
+        return (*data, *shapes[len(data) :])
+
+    def key(self, shapes: Shapes) -> Shapes:
+        """What requests must agree in to share a batch: everything but the number of rows."""
+        return self.with_rows(shapes, FREE)
+
+    def batch_sizes(self, launches: Iterable[Shapes]) -> dict[Shapes, list[int]]:
+        """For each key among these launches, their rows in rising order."""
+        sizes: dict[Shapes, list[int]] = {}
+        for shapes in sorted(launches, key=self.rows):
+            sizes.setdefault(self.key(shapes), []).append(self.rows(shapes))
+        return sizes

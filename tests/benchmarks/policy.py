@@ -1,0 +1,166 @@
+"""What each of the pool's rules is worth: a load's figure without it, over the figure with it."""
+
+import asyncio
+import itertools
+import math
+import time
+from contextlib import AsyncExitStack, nullcontext
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+
+import asynctrt
+from asynctrt.backends.tensorrt.slot import GpuSlot
+from asynctrt.cli.measuring.load import poisson
+from asynctrt.cuda.host_copies import HostCopier
+from asynctrt.scheduling.policy import POLICY
+from asynctrt.scheduling.scheduler import Scheduler
+from tests import models
+from tests.benchmarks.assets import minilm_feed, resnet_images, resnet_plan
+from tests.benchmarks.light import BUCKETS
+from tests.benchmarks.rounds import CALLERS, ROUNDS, Tally, heartbeat, latency
+
+SECONDS = 0.2
+
+
+def tuned(**numbers):
+    return partial(patch.dict, vars(POLICY), numbers)
+
+
+def first_slots_only(scheduler, service):
+    return (stream for stream in service.streams if not stream.launches)
+
+
+def never_at_once(scheduler, ticket, add=Scheduler.add):
+    return add(scheduler, ticket) and False
+
+
+def all_rows(slot, rows, route, launch=GpuSlot.launch):
+    launch(slot, None, route)
+
+
+RULES = {
+    "second slot": partial(patch.object, Scheduler, "_streams_with_a_free_slot", first_slots_only),
+    "spread": partial(patch.object, Scheduler, "_enough", lambda _, m, leader, w: leader.room),
+    "saturation": partial(patch.object, Scheduler, "_is_crowded", lambda *_: False),
+    "lone launch": partial(patch.object, Scheduler, "add", never_at_once),
+    "rows in use": partial(patch.object, GpuSlot, "launch", all_rows),
+    "pacing": tuned(longest_sleep=1e-3, wake_early=-1e-3),
+    "step limit": tuned(step_time=math.inf),
+    "copy workers": tuned(small_copy=math.inf),
+    "copies on the loop": tuned(copy_load=-1),
+    "driver's copies": partial(patch.object, HostCopier, "is_usable", lambda _: False),
+    "pause": tuned(gil_interval=math.inf),
+    "late requests last": tuned(late_factor=0),
+}
+# For each model and load, the rules that could bear on it.
+TRIED = {
+    ("ResNet-50", "256 callers"): ["second slot", "saturation", "copy workers", "copies on the loop"],
+    ("ResNet-50", "100 callers"): ["saturation", "copies on the loop", "step limit"],
+    ("ResNet-50", "16 callers"): ["spread"],
+    ("ResNet-50", "one caller's latency"): ["lone launch", "pacing"],
+    ("ResNet-50", "heartbeat's p99 lag"): ["step limit"],
+    ("ResNet-50", "overload with timeouts"): ["late requests last"],
+    ("fp32 images", "256 callers"): ["second slot", "copy workers", "driver's copies"],
+    ("fp32 images", "12 callers"): ["spread", "rows in use"],
+    ("fp32 images", "beside a busy task"): ["pause"],
+    ("MiniLM", "256 callers"): ["second slot", "step limit"],
+    ("MiniLM", "one caller's latency"): ["lone launch", "pacing"],
+    ("MiniLM", "heartbeat's p99 lag"): ["step limit"],
+    ("four floats", "256 callers"): ["second slot", "step limit"],
+    ("four floats", "one caller's latency"): ["lone launch", "pacing"],
+    ("four floats on the CPU", "beside a busy task"): ["pause"],
+}
+
+
+def workloads(folder):
+    """Each model, its options and its requests."""
+    ids = np.load(folder / "sentences.npy")
+    floats = [models.rows(value) for value in range(CALLERS)]
+    sentences = [minilm_feed(row[None, : np.count_nonzero(row)].copy()) for row in ids]
+    wide = resnet_images(folder, CALLERS, np.float32)
+    return {
+        "ResNet-50": (resnet_plan(folder), {}, resnet_images(folder, CALLERS)),
+        "fp32 images": (resnet_plan(folder, np.float32), {}, wide),
+        "MiniLM": (folder / "minilm.onnx", {"buckets": BUCKETS}, sentences),
+        "four floats": (models.D, {}, floats),
+        "four floats on the CPU": (models.D, {"device": "cpu"}, floats),
+    }
+
+
+async def callers(count, pool, requests, seconds=SECONDS):
+    tally, turns = Tally(), itertools.cycle(requests)
+
+    async def caller():
+        while tally.running:
+            await pool.infer(next(turns))
+            tally.answers += 1
+
+    return await tally.rate(asyncio.gather(*(caller() for _ in range(count))), seconds)
+
+
+async def lag(pool, requests):
+    async with heartbeat() as lags:
+        await callers(CALLERS, pool, requests, 2 * SECONDS)
+    return np.percentile(lags, 99) * 1e6
+
+
+async def beside_a_busy_task(pool, requests):
+    async def compute():
+        give_up = time.perf_counter() + 1
+        while (turn := time.perf_counter()) < give_up:
+            while time.perf_counter() < turn + 200e-6:
+                pass
+            await asyncio.sleep(0)
+
+    task = asyncio.create_task(compute())
+    try:
+        return await callers(32, pool, requests)
+    finally:
+        task.cancel()
+
+
+async def answers_in_time(pool, requests):
+    """Answers a second, under arrivals at 25,000 a second that each wait for 20 ms at most."""
+    answers = []
+
+    async def call(request):
+        try:
+            await pool.infer(request, timeout=0.02)
+        except TimeoutError:
+            return
+        answers.append(None)
+
+    await poisson(call, requests, rate=25_000, seconds=2 * SECONDS, patience=1)
+    return len(answers) / (2 * SECONDS)
+
+
+LOADS = {
+    **{f"{count} callers": partial(callers, count) for count in (12, 16, 100, 256)},
+    "one caller's latency": lambda pool, requests: latency(partial(pool.infer, requests[0])),
+    "heartbeat's p99 lag": lag,
+    "beside a busy task": beside_a_busy_task,
+    "overload with timeouts": answers_in_time,
+}
+
+
+async def run(report, folder):
+    report.heading("Each rule off, against all on: rates a second, and times in microseconds")
+    async with AsyncExitStack() as stack:
+        served = {
+            name: (await stack.enter_async_context(asynctrt.open_pool(model, **options)), requests)
+            for name, (model, options, requests) in workloads(folder).items()
+        }
+        for (model, load), rules in TRIED.items():
+            found = {rule: [] for rule in ("", *rules)}
+            await LOADS[load](*served[model])
+            for _, rule in itertools.product(range(ROUNDS), found):
+                with RULES.get(rule, nullcontext)():
+                    found[rule].append(await LOADS[load](*served[model]))
+            on = found.pop("")
+            usual = np.median(on)
+            report.figure(f"{model}, {load}", f"{usual:,.0f} ({min(on):,.0f} to {max(on):,.0f})")
+            for rule, values in found.items():
+                low, middle, high = np.percentile(values, [0, 50, 100]) / usual
+                report.figure(f"  without [{rule}]", f"{middle:.2f} ({low:.2f} to {high:.2f})")
