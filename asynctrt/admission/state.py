@@ -17,7 +17,7 @@ Phase: TypeAlias = Literal["checked", "queued", "running", "answered", "failed"]
 MOVES: Mapping[Phase, set[Phase]] = {
     "checked": {"queued"},
     "queued": {"running", "failed"},
-    "running": {"running", "answered", "failed"},  # A long request enters several batches.
+    "running": {"answered", "failed"},  # From when its first rows have a slot.
     "answered": set(),
     "failed": set(),
 }

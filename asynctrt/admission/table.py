@@ -6,7 +6,7 @@ Most methods take a batch's requests at once, since a call for each costs as muc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from asynctrt.admission.state import MOVES, Phase, RequestState
+from asynctrt.admission.state import MOVES, RequestState
 from asynctrt.errors import AsyncTRTError, InputError, RequestCancelledError
 from asynctrt.memory.pins import Lease
 from asynctrt.runtime import clock
@@ -43,17 +43,20 @@ class RequestTable:
 
     def begin(self, launch: Launch[RequestState, Any]) -> list[RequestState]:
         """Returns the launch's requests, each of which must later be given to `release`."""
-        requests = [part[0] for part in launch.parts]
-        # A task learns that it was cancelled only at its next turn, but its wait shows it at once.
-        if cancelled := [r for r in requests if r.caller is not None and r.caller.done()]:
+        requests, cancelled = [], []
+        for request, _, _ in launch.parts:
+            # A task learns that it was cancelled only at its next turn, but its wait shows it now.
+            if request.caller is not None and request.caller.done():
+                cancelled.append(request)
+                continue
+            requests.append(request)
+            request.readers += 1
+            if "running" in MOVES[request.phase]:
+                request.phase, request.started = "running", launch.started
+        if cancelled:
             for request in cancelled:
                 self.fail(request, RequestCancelledError())
             launch.keep_only([part for part in launch.parts if not part[0].ended])
-            requests = [part[0] for part in launch.parts]
-        _move(requests, "running")
-        for request in requests:
-            request.readers += 1
-            request.started = request.started or launch.started
         return requests
 
     def release(self, requests: Iterable[RequestState]) -> None:
@@ -76,11 +79,11 @@ class RequestTable:
         answered = []
         for request, start, stop in launch.parts:
             request.unanswered -= stop - start
-            if not request.unanswered and request.phase == "running":
-                answered.append(request)
+            if not request.unanswered and "answered" in MOVES[request.phase]:
                 if request.selection is not None:
                     request.outputs = request.selection.present(request.outputs, request.padding)
-        _move(answered, "answered")
+                request.phase = "answered"
+                answered.append(request)
         self._ends["answered"] += len(answered)
         self._tell(answered)
         self._scheduler.answered(answered)
@@ -89,10 +92,9 @@ class RequestTable:
 
     def fail(self, request: RequestState, error: BaseException) -> bool:
         """Returns False if it had already ended. Rows of it that are in a slot run on, unseen."""
-        if request.ended:
+        if "failed" not in MOVES[request.phase]:
             return False
-        _move([request], "failed")
-        request.error, request.outputs = error, {}
+        request.phase, request.error, request.outputs = "failed", error, {}
         if isinstance(error, RequestCancelledError):
             self._ends["cancelled"] += 1
         else:
@@ -132,10 +134,3 @@ class RequestTable:
         self._open.difference_update(ended)
         if not self._open:
             self.emptied.notify()
-
-
-def _move(requests: list[RequestState], phase: Phase) -> None:
-    for request in requests:
-        if phase not in MOVES[request.phase]:
-            raise RuntimeError(f"a request that is {request.phase} cannot become {phase}")
-        request.phase = phase

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
 
+from asynctrt.admission.selection import Selection
 from asynctrt.admission.state import RequestState
 from asynctrt.backends.protocol import Slot
 from asynctrt.errors import ModelError
+from asynctrt.model.buckets import Padding
 from asynctrt.model.loading import LoadedModel
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
@@ -40,23 +42,34 @@ class Batch:
     ) -> None:
         """`size` is the `rows` of the parts, with any padding up to a graph."""
         self.model, self.slot, self.parts = model, slot, parts
-        self.requests = requests = [part[0] for part in parts]
         first, start, stop = parts[0]
         self.rows = None if first.whole else rows
         self.shapes = first.key if first.whole else model.launch_shapes(first.key, size)
         self.launched_rows = model.signature.rows(self.shapes)
         # Such a request gets the outputs as they are, whether they have its rows or not.
         self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
-        unusual = [r for r in requests if r.in_place or r.produced or r.converts or r.selection]
-        self.in_place = [request for request in unusual if request.in_place]
-        self.computed = [r for r in unusual if r.converts or (r.produced and not r.in_place)]
-        self.selections = [request.selection for request in unusual if request.selection]
+        self.requests: list[RequestState] = []
+        self.in_place: list[RequestState] = []
+        self.computed: list[RequestState] = []  # Those that the host converts or produces.
+        self.selections: list[Selection] = []
         self.errors: dict[RequestState, Exception] = {}  # Each fails only that request.
         # Each part's rows of each input.
-        self.sources: list[Sequence[Any]] = sources or [
-            request.sources if stop - start == request.rows else self._cut(request, start, stop)
-            for request, start, stop in parts
-        ]
+        self.sources: list[Sequence[Any]] = []
+        self.has_cut_request = False
+        self.padding: Padding | None = None  # That of any request that is shorter than its bucket.
+        for request, start, stop in parts:
+            self.requests.append(request)
+            is_all = stop - start == request.rows
+            self.sources.append(request.sources if is_all else self._cut(request, start, stop))
+            if request.in_place:
+                self.in_place.append(request)
+            if request.converts or (request.produced and not request.in_place):
+                self.computed.append(request)
+            if request.selection is not None:
+                self.selections.append(request.selection)
+            if request.padding is not None:
+                self.padding = request.padding
+        self.sources = sources or self.sources
 
         # The Executor writes these.
         self.phase: Phase = "formed"
@@ -84,14 +97,15 @@ class Batch:
         return [...] if self.is_one_request else [axes.span(*span) for span in self.spans()]
 
     def check_outputs(self, shapes: Shapes) -> None:
-        for name, shape in zip(self.model.output_names, shapes, strict=True):
-            if not (
-                self.is_one_request or self.model.signature[name].rows(shape) == self.launched_rows
-            ):
+        for name, shape in (
+            () if self.is_one_request else zip(self.model.output_names, shapes, strict=True)
+        ):
+            if self.model.signature[name].rows(shape) != self.launched_rows:
                 raise _not_by_row(name, f"shape {shape} for {self.launched_rows} rows")
 
     def _cut(self, request: RequestState, start: int, stop: int) -> list[Any]:
-        inputs: Any = zip(self.model.signature.inputs, request.sources, strict=True)
+        self.has_cut_request = True
+        inputs: Any = zip(self.model.signature.inputs, request.sources, strict=False)
         return [source[axes.span(start, stop)] for axes, source in inputs]
 
 

@@ -28,11 +28,11 @@ class CopyWorkers:
 
     def gather(self, batch: Batch, then: Callable[[Exception | None], None]) -> None:
         """`then` is called on the loop, once nothing reads the batch's host inputs."""
-        needs_thread = any(request.produced and not request.in_place for request in batch.computed)
         is_tiny = sum(map(math.prod, batch.shapes)) * _DEAREST_ELEMENT <= POLICY.small_copy
-        cost = 0 if is_tiny else copy_cost(chain.from_iterable(batch.sources))
+        cost, needs_thread = 0 if is_tiny else copy_cost(chain.from_iterable(batch.sources)), False
         if batch.computed:
             cost *= POLICY.conversion_cost
+            needs_thread = any(r.produced and not r.in_place for r in batch.computed)
         if not needs_thread and cost <= POLICY.small_copy:
             return then(attempt(gather, batch)[1])
         if not needs_thread and cost <= POLICY.large_copy and self._load() < POLICY.copy_load:

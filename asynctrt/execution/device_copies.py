@@ -29,8 +29,9 @@ from asynctrt.spec import Shapes
 _STORED = (Region, np.ndarray, type(None))
 
 
-def needs_route(batch: Batch) -> bool:
-    return bool(batch.in_place) or any(selection.routed for selection in batch.selections)
+def route_for(batch: Batch) -> "DeviceCopies | None":
+    is_routed = batch.in_place or (batch.selections and any(s.routed for s in batch.selections))
+    return DeviceCopies(batch) if is_routed else None
 
 
 class DeviceCopies:

@@ -18,7 +18,7 @@ from asynctrt.execution import scatter
 from asynctrt.execution.batch import MOVES, Batch, Phase
 from asynctrt.execution.completion import CompletionPoller
 from asynctrt.execution.copy_workers import CopyWorkers
-from asynctrt.execution.device_copies import DeviceCopies, needs_route
+from asynctrt.execution.device_copies import route_for
 from asynctrt.execution.metrics import Metrics
 from asynctrt.execution.recovery import recover
 from asynctrt.execution.tracing import Tracer
@@ -29,8 +29,6 @@ from asynctrt.runtime.threads import Post, Threads
 from asynctrt.scheduling.streams import Launch
 
 logger = logging.getLogger(__name__)
-
-_TIMED: tuple[Phase, ...] = ("gathering", "launching", "scattering")
 
 
 class Executor:
@@ -123,10 +121,13 @@ class Executor:
                 return None
             if error is not None:
                 batch.errors = dict.fromkeys(batch.requests, error)
-            if all(request.ended or request in batch.errors for request in batch.requests):
+            for request in batch.requests:
+                if request.error is None and request not in batch.errors:
+                    break
+            else:
                 return self._finish(batch)
             self._move(batch, "launching")
-            route = DeviceCopies(batch) if needs_route(batch) else None
+            route = route_for(batch)
             work = partial(batch.slot.launch, batch.rows, route)
             self._perform(batch, work, self._launched, quick=batch.slot.launch_is_quick(route))
         finally:
@@ -137,7 +138,10 @@ class Executor:
         self._poller.add(batch)
 
     def _scattered(self, batch: Batch) -> None:
-        self._metrics.ran([*map(batch.entered.__getitem__, _TIMED), clock.now()])
+        times = batch.entered
+        self._metrics.ran(
+            [times["gathering"], times["launching"], times["scattering"], clock.now()]
+        )
         self._finish(batch)
 
     def _finish(self, batch: Batch) -> None:
@@ -157,10 +161,12 @@ class Executor:
     def _perform(
         self, batch: Batch, work: Callable[[], None], then: Callable[[Batch], None], *, quick: bool
     ) -> None:
-        if quick:
-            self._performed(batch, then, *attempt(work))
-        else:
+        if not quick:
             self._threads.offload(work, partial(self._performed, batch, then), self._post)
+        elif (error := attempt(work)[1]) is None:
+            then(batch)
+        else:
+            self._performed(batch, then, None, error)
 
     def _performed(
         self, batch: Batch, then: Callable[[Batch], None], _: None, error: Exception | None

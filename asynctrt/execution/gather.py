@@ -25,10 +25,8 @@ class Piece(NamedTuple):
 
 
 def gather(batch: Batch) -> None:
-    if batch.in_place or batch.computed:
-        return copy(batch, pieces(batch))
-    padding = next((r.padding for r in batch.requests if r.padding), None)
-    if padding and batch.rows != len(batch.parts):
+    padding = batch.padding
+    if batch.in_place or batch.computed or (padding and batch.rows != len(batch.parts)):
         return copy(batch, pieces(batch))
     # The usual batch takes one call for each input, and none for each request.
     buffers, columns = batch.slot.stage(batch.shapes), zip(*batch.sources, strict=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from asynctrt.errors import InputError, ModelError
 from asynctrt.execution.batch import Batch
-from asynctrt.execution.device_copies import DeviceCopies, needs_route
+from asynctrt.execution.device_copies import route_for
 from asynctrt.execution.gather import copy, pieces
 from asynctrt.execution.scatter import scatter
 from asynctrt.runtime.failures import attempt
@@ -58,7 +58,7 @@ def _each_part_alone(batch: Batch) -> list[Batch]:
 
 def _run(batch: Batch) -> None:
     copy(batch, pieces(batch))
-    route = DeviceCopies(batch) if needs_route(batch) else None
+    route = route_for(batch)
     batch.slot.launch_is_quick(route)  # If it is not, the loop must know to keep off this stream.
     batch.slot.launch(batch.rows, route)
     batch.slot.wait()

@@ -1,7 +1,6 @@
 """Giving each request of a batch a copy of its own rows of the outputs. Any thread may do it."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -21,18 +20,18 @@ def is_quick(batch: Batch, outputs: Sequence[Array]) -> bool:
 
 def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
     """A ModelError means that the outputs do not have the requests' rows."""
-    batch.check_outputs(tuple([output.shape for output in outputs]))
-    is_usual = (
-        not batch.is_one_request
-        and len(batch.parts) == batch.rows == sum([request.rows for request in batch.requests])
-        and not batch.selections
-    )
+    if not batch.is_one_request:
+        batch.check_outputs(tuple([output.shape for output in outputs]))
+    is_usual = len(batch.parts) == batch.rows and not (batch.has_cut_request or batch.selections)
     for name, output in zip(batch.model.output_names, outputs, strict=True):
         axes = batch.model.signature[name]
-        if is_usual:
-            with suppress(MemoryError):  # The way below finds out whose it is.
-                _give_one_row_each(batch.requests, name, axes, output)
+        try:
+            if is_usual:
+                rows = (output,) if batch.is_one_request else axes.each_row(output)
+                _give_one_row_each(batch.requests, name, rows)
                 continue
+        except MemoryError:
+            pass  # The way below finds out whose it is.
         for part, index in zip(batch.parts, batch.indexes(axes), strict=True):
             request = part[0]
             if not request.ended and (
@@ -41,8 +40,8 @@ def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
                 _give(batch, part, name, axes, output[index])
 
 
-def _give_one_row_each(requests: list[RequestState], name: str, axes: Axes, output: Array) -> None:
-    for request, row in zip(requests, axes.each_row(output), strict=False):
+def _give_one_row_each(requests: list[RequestState], name: str, rows: Iterable[Array]) -> None:
+    for request, row in zip(requests, rows, strict=False):
         own = request.padding and request.padding.kept.get(name)
         request.outputs[name] = (row[own] if own else row).copy()
 

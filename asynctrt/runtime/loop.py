@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from asyncio import _get_running_loop
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -97,10 +98,10 @@ class _AsyncioLoop:
     def __init__(self) -> None:
         self.thread = get_ident()
         self._loop = asyncio.get_running_loop()
-        self.waiter: Callable[[], Waiter] = partial(asyncio.Future, loop=self._loop)
+        self.waiter: Callable[[], Waiter] = asyncio.Future
 
     def is_current(self) -> bool:
-        running: object = asyncio._get_running_loop()
+        running: object = _get_running_loop()
         if running is self._loop:
             return True
         return running is None and get_ident() == self.thread and not self._loop.is_closed()

@@ -73,6 +73,7 @@ class TicketQueue(Generic[T]):
         self._groups: dict[Hashable, _Group[T]] = {}
         self._by_priority: Heap[_Line[T]] = Heap()
         self._by_age: Heap[_Line[T]] = Heap()
+        # The line last added to. It is left open when the whole queue empties, to be used again.
         self._latest: _Line[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
@@ -83,6 +84,8 @@ class TicketQueue(Generic[T]):
         ticket.turn = next(self._turns)
         line = self._latest  # Comparing with it is quicker than hashing a key.
         if line is None or line.key is not ticket.key or line.priority != ticket.priority:
+            if line is not None and not self.count:
+                self._close_line(line)
             line = self._latest = self._line_of(ticket) or self._open_line(ticket)
         line.tickets[ticket] = None
         line.group.rows += ticket.rows - ticket.taken
@@ -96,8 +99,7 @@ class TicketQueue(Generic[T]):
         del line.tickets[ticket]
         line.group.rows -= ticket.rows - ticket.taken
         self.count -= 1
-        if not line.tickets:
-            self._close_line(line)
+        self._close_if_empty(line)
         return True
 
     def rows(self, key: Hashable) -> int:
@@ -106,6 +108,8 @@ class TicketQueue(Generic[T]):
 
     def first(self, *, by_age: bool) -> T:
         """The oldest ticket of the highest priority, or of all. There must be one."""
+        if self._latest is not None and len(self._latest.tickets) == self.count:
+            return next(iter(self._latest.tickets))
         while True:
             line = (self._by_age if by_age else self._by_priority).first()
             ticket = next(iter(line.tickets))
@@ -124,7 +128,7 @@ class TicketQueue(Generic[T]):
         group = self._groups.get(leader.key)
         if group is not None and not parts and len(group.lines) > 1:
             rows = self._take(group.lines[leader.priority], parts, rows, 1, leader.room)
-        while group is not None and group.lines and rows < enough:
+        while group is not None and group.rows and rows < enough:
             rows = self._take(group.by_priority.first(), parts, rows, enough, leader.room)
         return rows
 
@@ -144,7 +148,8 @@ class TicketQueue(Generic[T]):
         self.count -= emptied
         line.group.rows -= rows - before
         if emptied == len(tickets):
-            self._close_line(line)
+            tickets.clear()
+            self._close_if_empty(line)
         else:
             for _ in range(emptied):
                 tickets.popitem(False)
@@ -161,8 +166,13 @@ class TicketQueue(Generic[T]):
         self._rank(line)
         return line
 
+    def _close_if_empty(self, line: _Line[T]) -> None:
+        if not line.tickets and (self.count or line is not self._latest):
+            self._close_line(line)
+
     def _close_line(self, line: _Line[T]) -> None:
-        self._latest = None
+        if line is self._latest:
+            self._latest = None
         self._unrank(line)
         line.group.by_priority.withdraw(line)
         del line.group.lines[line.priority]

@@ -33,16 +33,16 @@ _RECENT_BATCHES = 8
 
 
 class _Service(Generic[T, M]):
-    """A model's streams, and the tickets that wait for them, by place."""
+    """A model's streams, and the tickets that wait for them."""
 
     def __init__(
         self, model: M, streams: list[Stream], queues: dict[Place, TicketQueue[T]]
     ) -> None:
         self.model, self.streams, self.queues = model, streams, queues
         self.slots = sum(len(stream.slots) for stream in streams)
-
-    def queues_for(self, place: Place) -> list[TicketQueue[T]]:
-        return [q for own, q in self.queues.items() if q.count and own in (None, place)]
+        self.distinct = list(dict.fromkeys(queues.values()))
+        # For each place, the queues whose tickets may run there.
+        self.reach = {p: list(dict.fromkeys([queues[p], queues[None]])) for p in queues}
 
 
 class Scheduler(Generic[T, M]):
@@ -53,7 +53,7 @@ class Scheduler(Generic[T, M]):
         self._turns = itertools.count()
         self._current = self._service(model, streams_of(model))
         self._draining: _Service[T, M] | None = None  # It has the tickets that were cut before.
-        self._serving = [self._current]
+        self._serve(self._current)
         self._running: dict[Launch[T, M], None] = {}  # The oldest first.
         self._limited: set[T] = set()  # The waiting tickets that count against max_queue.
         self._deadlines: Heap[T] = Heap()
@@ -70,7 +70,10 @@ class Scheduler(Generic[T, M]):
 
     @property
     def waiting(self) -> int:
-        return sum([queue.count for queue in self._queues()])
+        count = 0
+        for queue in self._queues:
+            count += queue.count
+        return count
 
     @property
     def limited(self) -> int:
@@ -89,7 +92,7 @@ class Scheduler(Generic[T, M]):
         """Whether all that was under way at `drain` has ended."""
         old = self._draining
         return old is not None and not (
-            any(queue.count for queue in old.queues.values())
+            any(queue.count for queue in old.distinct)
             or any(stream.launches for stream in old.streams)
         )
 
@@ -116,7 +119,9 @@ class Scheduler(Generic[T, M]):
         """When to call `expired`, `overdue` and `schedule` again, if nothing happens before."""
         if self._choose() is not None:
             return -math.inf
-        when = min([launch.due for launch in self._running], default=math.inf)
+        when = math.inf
+        for launch in self._running:
+            when = min(when, launch.due)
         for heap in (self._deadlines, self._late):
             if heap.items:
                 when = min(when, heap.first().deadline)
@@ -133,7 +138,7 @@ class Scheduler(Generic[T, M]):
         return max(ends, default=math.inf)
 
     def waiting_tickets(self) -> list[T]:
-        return sorted(itertools.chain(*self._queues()), key=lambda ticket: ticket.turn)
+        return sorted(itertools.chain(*self._queues), key=lambda ticket: ticket.turn)
 
     # What has happened
 
@@ -154,15 +159,15 @@ class Scheduler(Generic[T, M]):
 
     def remove(self, ticket: T) -> None:
         """It has ended without an answer. Rows of it that are in a batch run on."""
-        for queue in self._queues():
+        for queue in self._queues:
             queue.remove(ticket)
         self._limited.discard(ticket)
         self.answered([ticket])
 
     def answered(self, tickets: Iterable[T]) -> None:
-        for heap in (self._deadlines, self._late):
-            for ticket in tickets if heap.items else ():
-                heap.withdraw(ticket)
+        for ticket in tickets if self._deadlines.items or self._late.items else ():
+            self._deadlines.withdraw(ticket)
+            self._late.withdraw(ticket)
 
     def finished(self, launch: Launch[T, M], now: float) -> None:
         del self._running[launch]
@@ -176,21 +181,22 @@ class Scheduler(Generic[T, M]):
         """Let the model finish only what it has begun. The rest go to `successor`, or else wait."""
         old = self._current
         self._draining = self._service(old.model, old.streams)
-        for place, queue in old.queues.items():
-            for ticket in [ticket for ticket in queue if ticket.taken]:
-                queue.remove(ticket)
-                self._draining.queues[place].add(ticket)
-        self._serving = [self._draining]
-        if successor is not None:
+        for ticket in [ticket for ticket in self.waiting_tickets() if ticket.taken]:
+            old.queues[ticket.place].remove(ticket)
+            self._draining.queues[ticket.place].add(ticket)
+        if successor is None:
+            self._serve(self._draining)
+        else:
             self._current = _Service(successor, streams_of(successor), old.queues)
-            self._serving.append(self._current)
+            self._serve(self._draining, self._current)
 
     def end_drain(self) -> None:
         """With a successor, this must wait until `is_drained`."""
-        for queue in self._draining.queues.values() if self._draining else ():
+        for queue in self._draining.distinct if self._draining else ():
             for ticket in queue:
                 self._current.queues[ticket.place].add(ticket)
-        self._draining, self._serving = None, [self._current]
+        self._draining = None
+        self._serve(self._current)
 
     # What is to be done
 
@@ -209,8 +215,8 @@ class Scheduler(Generic[T, M]):
 
     def overdue(self, now: float) -> list[Launch[T, M]]:
         """The launches that are stuck from now on. All must just have been seen unfinished."""
-        due = [launch for launch in self._running if launch.due <= now]
-        return [launch for launch in due if launch.strike(now + self._policy.second_look)]
+        later = now + self._policy.second_look
+        return [launch for launch in self._running if launch.due <= now and launch.strike(later)]
 
     def schedule(self, now: float) -> Launch[T, M] | None:
         """The next batch to start. One at a time, so that whoever arrives meanwhile can join."""
@@ -221,7 +227,7 @@ class Scheduler(Generic[T, M]):
         parts: list[Part[T]] = []
         own = service.queues[leader.place]
         rows = own.fill(parts, leader, 0, enough)
-        for queue in service.queues_for(stream.place) if rows < enough else ():
+        for queue in service.reach[stream.place] if rows < min(enough, waiting) else ():
             rows = queue.fill(parts, leader, rows, enough)
 
         last, start, stop = parts[-1]
@@ -239,14 +245,13 @@ class Scheduler(Generic[T, M]):
 
     def _choose(self) -> tuple[_Service[T, M], Stream, T, int] | None:
         """A stream, the ticket that leads its next batch, and the rows that wait with that key."""
-        for service in self._serving:
-            if not any(queue.count for queue in service.queues.values()):
-                continue
-            found: dict[Place, tuple[T, int] | None] = {}
+        for service in self._serving if self.waiting else ():
+            place: Place = -1  # That of no stream.
+            led = None
             for stream in self._streams_with_a_free_slot(service):
-                if stream.place not in found:
-                    found[stream.place] = self._leader(service, stream.place)
-                if (led := found[stream.place]) is None:
+                if stream.place != place:
+                    place, led = stream.place, self._leader(service, stream.place)
+                if led is None:
                     continue
                 leader, waiting = led
                 if (
@@ -259,7 +264,9 @@ class Scheduler(Generic[T, M]):
 
     def _streams_with_a_free_slot(self, service: _Service[T, M]) -> Iterator[Stream]:
         """The idle ones in order, since TensorRT-RTX gives the first its best kernels."""
-        yield from (stream for stream in service.streams if not stream.launches)
+        for stream in service.streams:
+            if not stream.launches:
+                yield stream
         for launch in self._running:
             stream = launch.stream
             is_free = len(stream.launches) < len(stream.slots) and not launch.is_stuck
@@ -267,15 +274,18 @@ class Scheduler(Generic[T, M]):
                 yield stream
 
     def _leader(self, service: _Service[T, M], place: Place) -> tuple[T, int] | None:
-        if not (queues := service.queues_for(place)):
-            return None
         by_age = (self._batches[place] + 1) % self._policy.oldest_every == 0
-        firsts = [queue.first(by_age=by_age) for queue in queues]
+        queues = service.reach[place]
+        firsts = [queue.first(by_age=by_age) for queue in queues if queue.count]
+        if not firsts:
+            return None
+        if len(queues) == 1:
+            return firsts[0], queues[0].rows(firsts[0].key)
         leader = min(firsts, key=lambda ticket: (0 if by_age else -ticket.priority, ticket.turn))
         return leader, sum([queue.rows(leader.key) for queue in queues])
 
     def _is_crowded(self, service: _Service[T, M], leader: T, waiting: int) -> bool:
-        if leader.key != service.model.saturating_key or self.is_full():
+        if len(self._running) < 2 or leader.key != service.model.saturating_key or self.is_full():
             return False
         alike = [
             launch
@@ -290,7 +300,7 @@ class Scheduler(Generic[T, M]):
 
     def _enough(self, model: M, leader: T, waiting: int) -> int:
         """The rows after which no further ticket joins: a size that has a graph, if possible."""
-        if model.spread == 1 or self.is_full():
+        if model.spread == 1 or waiting == 1 or self.is_full():
             return leader.room
         running = sum([launch.rows for launch in self._running])
         share = min(waiting, math.ceil((waiting + running) / model.spread))
@@ -299,17 +309,19 @@ class Scheduler(Generic[T, M]):
         return min(sizes[index], leader.room) if index < len(sizes) else leader.room
 
     def _send_to_back(self, ticket: T) -> None:
-        for queue in self._queues():
+        for queue in self._queues:
             if queue.remove(ticket):
                 queue.add(ticket)
 
-    def _queues(self) -> list[TicketQueue[T]]:
-        draining = self._draining
-        return [*self._current.queues.values(), *(draining.queues.values() if draining else ())]
+    def _serve(self, *services: _Service[T, M]) -> None:
+        self._serving = services
+        self._queues = self._current.distinct + (self._draining.distinct if self._draining else [])
 
     def _service(self, model: M, streams: list[Stream]) -> _Service[T, M]:
-        places = {None, *(stream.place for stream in streams)}
-        return _Service(model, streams, {place: TicketQueue(self._turns) for place in places})
+        places = {stream.place for stream in streams}
+        anywhere: TicketQueue[T] = TicketQueue(self._turns)
+        queues = {p: TicketQueue(self._turns) if len(places) > 1 else anywhere for p in places}
+        return _Service(model, streams, {**queues, None: anywhere})
 
 
 def _due(heap: Heap[T], until: float) -> Iterator[T]:

@@ -1,6 +1,7 @@
 """What the scheduler knows of a model: its streams, and the launches that hold their slots."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -47,10 +48,8 @@ class Launch(Generic[T, M]):
         self, model: M, stream: Stream, parts: list[Part[T]], rows: int, priority: float, now: float
     ) -> None:
         self.model, self.stream, self.priority, self.started = model, stream, priority, now
-        first, *second = stream.slots
-        self.slot: Any = (
-            second[0] if stream.launches and stream.launches[0].slot is first else first
-        )
+        is_first_taken = bool(stream.launches) and stream.launches[0].slot is stream.slots[0]
+        self.slot: Any = stream.slots[is_first_taken]
         self.key: Any = parts[0][0].key
         self._hold(parts, rows)
 
@@ -70,4 +69,5 @@ class Launch(Generic[T, M]):
     def _hold(self, parts: list[Part[T]], rows: int) -> None:
         self.parts, self.rows = parts, rows
         # The rows with the padding up to the nearest graph.
-        self.size = next((n for n in self.model.graph_sizes.get(self.key, ()) if n >= rows), rows)
+        sizes = self.model.graph_sizes.get(self.key, ())
+        self.size = sizes[bisect_left(sizes, rows)] if sizes and rows <= sizes[-1] else rows

@@ -56,7 +56,12 @@ RULES = {
 }
 # For each model and load, the rules that could bear on it.
 TRIED = {
-    ("ResNet-50", "256 callers"): ["second slot", "saturation", "copy workers", "copies on the loop"],
+    ("ResNet-50", "256 callers"): [
+        "second slot",
+        "saturation",
+        "copy workers",
+        "copies on the loop",
+    ],
     ("ResNet-50", "100 callers"): ["saturation", "copies on the loop", "step limit"],
     ("ResNet-50", "16 callers"): ["spread"],
     ("ResNet-50", "one caller's latency"): ["lone launch", "pacing"],
