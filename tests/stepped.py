@@ -119,6 +119,6 @@ class SteppedBackend:
 
 def counted_batch(rows, now):
     """As much of a batch as the metrics read."""
-    model = SimpleNamespace(backend=SteppedBackend)
+    model = SimpleNamespace(graph_shapes=())
     entered = {"gathering": now}
     return SimpleNamespace(model=model, rows=rows, launched_rows=rows, shapes=(), entered=entered)

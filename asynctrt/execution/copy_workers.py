@@ -1,62 +1,66 @@
-"""Who gathers a batch: the event loop if that is quick, and otherwise threads."""
+"""Who gathers a batch: the event loop, a share at each turn, or threads if that is too much."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from time import thread_time
+from typing import TypeAlias
 
 from asynctrt.admission.conversion import copy_cost
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.execution.batch import Batch
-from asynctrt.execution.gather import Piece, as_bytes, copy, divided, gather, pieces
+from asynctrt.execution.gather import Piece, as_bytes, copy, in_shares, pieces
 from asynctrt.runtime import clock
 from asynctrt.runtime.failures import attempt
-from asynctrt.runtime.threads import Post, Threads
+from asynctrt.runtime.threads import Post, Then, Threads
 from asynctrt.scheduling.policy import POLICY
+
+Gathered: TypeAlias = Callable[[Batch, Exception | None], None]
 
 _DEAREST_ELEMENT = 64  # In `copy_cost`: eight bytes, strided.
 
 
 class CopyWorkers:
-    def __init__(self, gpu: Device | None, post: Post, patience: float) -> None:
+    def __init__(self, gpu: Device | None, gathered: Gathered, post: Post, patience: float) -> None:
+        """`gathered` is called on the loop, once nothing reads a batch's host inputs."""
         self.threads = Threads(POLICY.copy_workers, "asynctrt-copy", patience)
+        self.on_the_loop: deque[tuple[Batch, list[Piece], Then]] = deque()
         self._copier = HostCopier(gpu) if gpu else None
-        self._post = post
+        self._gathered, self._post = gathered, post
         self._spent = self._spent_at = 0.0  # Recent CPU time in copying, which fades.
 
-    def gather(self, batch: Batch, then: Callable[[Exception | None], None]) -> None:
-        """`then` is called on the loop, once nothing reads the batch's host inputs."""
-        is_tiny = sum(map(math.prod, batch.shapes)) * _DEAREST_ELEMENT <= POLICY.small_copy
+    def gather(self, batch: Batch) -> None:
+        is_tiny = sum(map(math.prod, batch.shapes)) * _DEAREST_ELEMENT <= POLICY.share
         cost, needs_thread = 0 if is_tiny else copy_cost(chain.from_iterable(batch.sources)), False
         if batch.computed:
             cost *= POLICY.conversion_cost
             needs_thread = any(r.produced and not r.in_place for r in batch.computed)
-        if not needs_thread and cost <= POLICY.small_copy:
-            return then(attempt(gather, batch)[1])
-        if not needs_thread and cost <= POLICY.large_copy and self._load() < POLICY.copy_load:
-            began = thread_time()
-            _, error = attempt(gather, batch)
-            self._spend(thread_time() - began)
-            return then(error)
+        if cost <= POLICY.share and not needs_thread:
+            return self._gathered(batch, attempt(_gather_at_once, batch)[1])
         work, error = attempt(pieces, batch)
-        if error is not None or not work:
-            return then(error)
-        count = min(max(math.ceil(cost / POLICY.copy_piece), 1), POLICY.copy_workers)
-        lists = divided(work, count)
-        outcomes: list[Exception | None] = []
-
-        def copied(spent: float | None, error: Exception | None) -> None:
-            self._spend(spent or 0)
-            outcomes.append(error)
-            if len(outcomes) == len(lists):
-                then(next((error for error in outcomes if error is not None), None))
-
-        work = None
-        for some in lists:
-            self.threads.offload(partial(self._copy, batch, some), copied, self._post)
+        if error is not None:
+            return self._gathered(batch, error)
+        count = math.ceil(cost / POLICY.share)
+        is_too_much = len(self.on_the_loop) + count > POLICY.most_shares
+        if needs_thread or is_too_much or self._load() > POLICY.copy_load:
+            shares = in_shares(
+                work, min(math.ceil(cost / POLICY.worker_share), POLICY.copy_workers)
+            )
+            copied = self._counter(batch, len(shares))
+            for share in shares:
+                self.threads.offload(partial(_copy, batch, share, self._copier), copied, self._post)
+        else:
+            shares = in_shares(work, count)
+            copied = self._counter(batch, len(shares))
+            self.on_the_loop += [(batch, share, copied) for share in shares]
         return None
+
+    def copy_a_share(self) -> None:
+        batch, share, copied = self.on_the_loop.popleft()
+        copied(*attempt(_copy, batch, share, None))
 
     def close(self) -> None:
         """Blocks until no thread writes to a slot."""
@@ -64,17 +68,16 @@ class CopyWorkers:
         if self._copier:
             self._copier.close()
 
-    def _copy(self, batch: Batch, work: list[Piece]) -> float:
-        """Each time a thread takes the GIL it stalls a busy loop, so one call copies all it can."""
-        began, copier = thread_time(), self._copier
-        try:
-            if batch.phase == "gathering":
-                copies = as_bytes(work) if copier and copier.is_usable() else None
-                if not (copier and copies and copier.copy(copies)):
-                    copy(batch, work)
-        finally:
-            work.clear()  # Once told, a caller may close the mmap that its input lies in.
-        return thread_time() - began
+    def _counter(self, batch: Batch, shares: int) -> Then:
+        errors: list[Exception | None] = []
+
+        def copied(spent: float | None, error: Exception | None) -> None:
+            self._spend(spent or 0)
+            errors.append(error)
+            if len(errors) == shares:
+                self._gathered(batch, next((error for error in errors if error is not None), None))
+
+        return copied
 
     def _load(self) -> float:
         """The share of a core that copying has lately taken."""
@@ -85,3 +88,21 @@ class CopyWorkers:
         now = clock.now()
         fading = math.exp((self._spent_at - now) / POLICY.copy_load_window)
         self._spent, self._spent_at = self._spent * fading + seconds, now
+
+
+def _gather_at_once(batch: Batch) -> None:
+    copy(batch, pieces(batch))
+
+
+def _copy(batch: Batch, share: list[Piece], copier: HostCopier | None) -> float:
+    """Returns its CPU time. A thread stalls a busy loop whenever it takes the GIL back, so it
+    has the driver make all the copies in one call."""
+    began = thread_time()
+    try:
+        if batch.phase == "gathering":
+            copies = as_bytes(share) if copier and copier.is_usable() else None
+            if not (copier and copies and copier.copy(copies)):
+                copy(batch, share)
+    finally:
+        share.clear()  # Once told, a caller may close the mmap that its input lies in.
+    return thread_time() - began

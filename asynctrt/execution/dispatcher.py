@@ -62,7 +62,7 @@ class Dispatcher:
         self._listeners: dict[Callable[[AsyncTRTError], None], None] = {}
         self._on_drained: Callable[[], None] | None = None
         self._on_stuck: Callable[[], None] | None = None
-        self._has_collected = False
+        self._next_stage = 0
         self._steps = Wakeups(loop, partial(self._guard, self._step))
 
     @property
@@ -91,7 +91,7 @@ class Dispatcher:
         if self._max_queue is not None and not request.in_bulk and self._scheduler.is_full():
             self._make_room()
         if self._table.accept(request):
-            self._guard(self._start_and_plan)
+            self._guard(self._start_at_once)
         elif not self._steps.is_due and (
             request.deadline < math.inf or self._scheduler.has_free_slot()
         ):
@@ -122,28 +122,41 @@ class Dispatcher:
     # Steps
 
     def _step(self, waited: float) -> None:
-        """Answer one batch, and start one."""
-        began, collected = clock.now(), self._has_collected
-        self._has_collected = False
-        if not collected and self._executor.collect(may_spin=not self._scheduler.waiting):
-            collected = True
-            if not self._table and not self._scheduler.running and self._on_drained is None:
-                return None
-            if clock.now() > began + max(POLICY.step_time, waited * POLICY.step_share):
-                self._has_collected = True
-                return self._steps.soon()
-        if not collected:
-            for launch in self._scheduler.overdue(clock.now()):
+        """Answer one batch, start one, and copy one share. A long step gives way between these."""
+        stage, self._next_stage = self._next_stage, 0
+        give_way_at = clock.now() + max(POLICY.step_time, waited * POLICY.step_share)
+        if stage == 0 and not self._collect():
+            return None
+        if stage == 0 and clock.now() > give_way_at:
+            return self._give_way(1)
+        if stage <= 1:
+            self._expire()
+            if self._start() and clock.now() > give_way_at:
+                return self._give_way(2)
+        return self._copy_and_plan()
+
+    def _give_way(self, stage: int) -> None:
+        self._next_stage = stage
+        self._steps.soon()
+
+    def _collect(self) -> bool:
+        """Returns whether there is anything more to do."""
+        scheduler = self._scheduler
+        if not self._executor.collect(may_spin=not scheduler.waiting):
+            for launch in scheduler.overdue(clock.now()):
                 shapes = launch.model.signature.with_rows(launch.key, launch.size)
                 logger.error("%s; its inputs have the shapes %s", self.complaint, shapes)
         elif self._executor.is_polling():  # Another may have ended too.
             self._steps.soon()
-        return self._start_and_plan()
+        return bool(self._table or scheduler.running or self._on_drained)
 
-    def _start_and_plan(self) -> None:
-        scheduler = self._scheduler
+    def _start_at_once(self) -> None:
         self._expire()
         self._start()
+        self._copy_and_plan()
+
+    def _copy_and_plan(self) -> None:
+        self._executor.copy_a_share()
         if self._on_drained is not None or self.refusal is not None:
             self._tell_waiters()
         when = math.inf
@@ -152,7 +165,7 @@ class Dispatcher:
         else:
             self._gil.reset()
         if not self._steps.is_due:
-            self._steps.by(min(when, scheduler.next_time(), self._executor.next_poll()))
+            self._steps.by(min(when, self._scheduler.next_time(), self._executor.next_time()))
 
     def _start(self) -> bool:
         launch = self._scheduler.schedule(clock.now())

@@ -5,6 +5,7 @@ it comes back as a callback.
 """
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -46,7 +47,7 @@ class Executor:
         self._poller = CompletionPoller(self._release)
         gpu, slots = model.backend.gpu, sum(len(slots) for _, slots in model.streams)
         self._sparing = sparing_captures() if gpu else nullcontext()
-        self._copy_workers = CopyWorkers(gpu, post, patience)
+        self._copy_workers = CopyWorkers(gpu, self._gathered, post, patience)
         self._threads = Threads(2 * slots, "asynctrt-slot", patience)  # A swap doubles the slots.
         self._waiting_for_slots = Lock()
 
@@ -57,7 +58,7 @@ class Executor:
         batch = Batch(launch.model, launch.slot, launch.parts, launch.rows, launch.size)
         self._launches[batch], batch.reading = launch, requests
         self._move(batch, "gathering")
-        self._copy_workers.gather(batch, partial(self._gathered, batch))
+        self._copy_workers.gather(batch)
         self._metrics.started(batch)  # After the launch, while the GPU works.
 
     def collect(self, *, may_spin: bool) -> bool:
@@ -74,7 +75,14 @@ class Executor:
         self._perform(batch, work, self._scattered, quick=scatter.is_quick(batch, outputs))
         return True
 
-    def next_poll(self) -> float:
+    def copy_a_share(self) -> None:
+        if self._copy_workers.on_the_loop:
+            self._copy_workers.copy_a_share()
+
+    def next_time(self) -> float:
+        """When to `collect` or to `copy_a_share`."""
+        if self._copy_workers.on_the_loop:
+            return -math.inf
         return self._poller.next_poll(alone=len(self._launches) == 1)
 
     def is_polling(self) -> bool:
@@ -92,6 +100,8 @@ class Executor:
         self._poller.clear()
         for batch in self._launches:
             self._move(batch, "abandoned")
+        while self._copy_workers.on_the_loop:  # These are only counted off.
+            self._copy_workers.copy_a_share()
         return any(batch.reading for batch in self._launches)
 
     def wait_for_slots(self) -> None:

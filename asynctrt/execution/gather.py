@@ -1,11 +1,12 @@
 """Copying a batch's host inputs into its slot, converted and padded. Any thread may do it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from asynctrt.admission.conversion import check_values, convert_into, copy_cost
+from asynctrt.admission.conversion import check_values, convert_into
 from asynctrt.admission.state import RequestState
 from asynctrt.cuda.host_copies import Copy
 from asynctrt.errors import InputError
@@ -16,124 +17,158 @@ from asynctrt.spec import Array
 
 
 class Piece(NamedTuple):
-    """Some or all of what one request has for one input."""
+    """Some rows of one input's buffer, and the sources that fill them, one after another."""
 
-    request: RequestState
     input: int
+    axes: Axes
     target: Array
-    source: Any
-
-
-def gather(batch: Batch) -> None:
-    padding = batch.padding
-    if batch.in_place or batch.computed or (padding and batch.rows != len(batch.parts)):
-        return copy(batch, pieces(batch))
-    # The usual batch takes one call for each input, and none for each request.
-    buffers, columns = batch.slot.stage(batch.shapes), zip(*batch.sources, strict=True)
-    for index, (axes, column) in enumerate(zip(batch.model.signature.inputs, columns, strict=True)):
-        target = buffers[index][... if batch.is_one_request else axes.span(0, batch.rows or 0)]
-        if padding and padding.values[index] is not None:
-            _pad_rows(target, axes, column, padding.values[index])
-        elif len(column) == 1:
-            target[...] = column[0]
-        else:
-            np.concatenate(column, axes.batch, out=target, casting="no")
-    return None
+    sources: Sequence[Any]
+    request: RequestState | None = None
+    """Only where its one source needs more than a copy. The usual piece has many requests'."""
 
 
 def pieces(batch: Batch) -> list[Piece]:
-    """The work of `gather`. It leaves out what a GPU reads in place."""
-    found = []
-    for index, buffer in enumerate(batch.slot.stage(batch.shapes)):
-        column = [sources[index] for sources in batch.sources]
-        on_host = [
-            isinstance(source, np.ndarray) or not request.in_place
-            for request, source in zip(batch.requests, column, strict=True)
-        ]
-        if any(on_host):
-            indexes = batch.indexes(batch.model.signature.inputs[index])
-            found += [
-                Piece(request, index, buffer[where], source)
-                for request, where, source, wanted in zip(
-                    batch.requests, indexes, column, on_host, strict=True
+    """All that is to be copied. It leaves out what a GPU reads in place."""
+    is_usual = not (batch.in_place or batch.computed) and (
+        batch.padding is None or batch.rows == len(batch.parts) > 1
+    )
+    found, buffers = [], batch.slot.stage(batch.shapes)
+    for index, column in enumerate(zip(*batch.sources, strict=True)):
+        axes, buffer = batch.model.signature.inputs[index], buffers[index]
+        if is_usual:
+            is_full = batch.rows in (None, batch.launched_rows)
+            found.append(
+                Piece(
+                    index,
+                    axes,
+                    buffer if is_full else buffer[axes.span(0, batch.rows or 0)],
+                    column,
                 )
-                if wanted
-            ]
+            )
+        elif len(batch.in_place) < len(column) or np.ndarray in set(map(type, column)):
+            for request, where, source in zip(
+                batch.requests, batch.indexes(axes), column, strict=True
+            ):
+                if isinstance(source, np.ndarray) or not request.in_place:
+                    found.append(Piece(index, axes, buffer[where], [source], request))
     return found
 
 
-def divided(work: list[Piece], count: int) -> list[list[Piece]]:
-    """In up to `count` lists, which may be copied side by side."""
-    if count > 1 and len(work) < 2 * count:
-        work = [part for piece in work for part in _sliced(piece, count)]
-    return [some for some in (work[start::count] for start in range(count)) if some]
+def in_shares(work: list[Piece], count: int) -> list[list[Piece]]:
+    """About `count` lists of like size, which may be copied in any order or side by side."""
+    if count <= 1:
+        return [work]
+    size = max(sum([piece.target.nbytes for piece in work]) / count, 1)
+    shares: list[list[Piece]] = []
+    left = 0.0
+    for piece in (part for whole in work for part in _divided(whole, size)):
+        if left < piece.target.nbytes / 2 or not shares:
+            shares.append([])
+            left = size
+        shares[-1].append(piece)
+        left -= piece.target.nbytes
+    return shares
 
 
 def copy(batch: Batch, work: Sequence[Piece]) -> None:
-    """A request with a bad value fails alone. Its rows, and an ended one's, run as zeros."""
-    for request, index, target, source in work:
-        if not isinstance(source, np.ndarray):
-            source.fill(target)  # Even if it has ended, since later frames may build on it.
-            continue
-        if request.converts == "unchecked" and not (request.ended or request in batch.errors):
-            try:
-                check_values(batch.model.profiles.data[index], source)
-            except InputError as error:
-                batch.errors.setdefault(request, error)
-        if request.ended or request in batch.errors:
-            target[...] = 0
-            continue
-        if request.padding is not None and target.shape != source.shape:
-            target[...] = request.padding.values[index]
-            target = target[request.padding.filled[index]]
-        if request.converts:
-            convert_into(target, source)
+    masks: dict[tuple[int, ...], Array] = {}
+    for index, axes, target, sources, request in work:
+        if request is not None:
+            _copy_own(batch, request, index, target, sources[0])
+        elif batch.padding is not None and (pad := batch.padding.values[index]) is not None:
+            target[...] = pad
+            _copy_short_rows(target, axes, sources, masks)
+        elif len(sources) == 1:
+            target[...] = sources[0]
         else:
-            target[...] = source
+            np.concatenate(sources, axes.batch, out=target, casting="no")
 
 
 def as_bytes(work: Sequence[Piece]) -> list[Copy] | None:
     """The same work as copies of bytes, if that is all that it is."""
     copies = []
-    for _, _, target, source in work:
-        is_plain = (target.shape, target.dtype) == (source.shape, source.dtype)
+    for _, axes, target, sources, _ in work:
         if not (
-            isinstance(source, np.ndarray)
-            and is_plain
-            and source.flags.c_contiguous
-            and target.flags.c_contiguous
+            target.flags.c_contiguous
+            and (len(sources) == 1 or axes.rows_are_contiguous(target.shape))
         ):
             return None
-        if source.size:
-            copies.append((target.ctypes.data, source.ctypes.data, source.nbytes))
+        address = start = target.ctypes.data
+        for source in sources:
+            if not (
+                isinstance(source, np.ndarray)
+                and source.dtype == target.dtype
+                and source.flags.c_contiguous
+            ):
+                return None
+            if size := source.nbytes:
+                copies.append((address, source.ctypes.data, size))
+                address += size
+        if address - start != target.nbytes:
+            return None
     return copies
 
 
-def _sliced(piece: Piece, count: int) -> Iterator[Piece]:
-    request, index, target, source = piece
-    if copy_cost([source]) <= POLICY.small_copy or target.shape != source.shape:
-        yield piece
-        return
-    axis = next(axis for axis, length in enumerate(target.shape) if length > 1)
-    slices = (
-        np.array_split(array, min(count, target.shape[axis]), axis) for array in (target, source)
-    )
-    yield from (Piece(request, index, *pair) for pair in zip(*slices, strict=True))
-
-
-def _pad_rows(target: Array, axes: Axes, rows: Sequence[Array], value: Array | None) -> None:
-    target[...] = value
-    (axis,) = axes.padded
-    if (
-        len(rows) > 1
-        and axis == 1
-        and not axes.batch
-        and target.nbytes <= POLICY.short_row * len(rows)
+def _divided(piece: Piece, size: float) -> Iterator[Piece]:
+    """Into pieces of about this size, by its sources, or else along an axis."""
+    _, axes, target, sources, _ = piece
+    count = round(target.nbytes / size)
+    if count > 1 and len(sources) > 1:
+        step, row = math.ceil(len(sources) / count), 0
+        for first in range(0, len(sources), step):
+            some = sources[first : first + step]
+            rows = axes.span(row, row := row + sum([source.shape[axes.batch] for source in some]))
+            part = piece._replace(target=target[rows], sources=some)
+            yield from _divided(part, size) if step == 1 else [part]
+    elif (
+        count > 1
+        and target.size > 1
+        and isinstance(sources[0], np.ndarray)
+        and target.shape == sources[0].shape
     ):
-        lengths = np.array([row.shape[axis] for row in rows])
-        target[np.arange(target.shape[axis]) < lengths[:, None]] = np.concatenate(rows, axis)[0]
+        axis = next(axis for axis, length in enumerate(target.shape) if length > 1)
+        slices = (np.array_split(a, min(count, a.shape[axis]), axis) for a in (target, sources[0]))
+        for own, source in zip(*slices, strict=True):
+            part = piece._replace(target=own, sources=[source])
+            yield from _divided(part, size) if target.shape[axis] < count else [part]
     else:
-        for own, row in zip(
-            axes.each_row(target) if len(rows) > 1 else [target], rows, strict=True
-        ):
+        yield piece
+
+
+def _copy_own(batch: Batch, request: RequestState, index: int, target: Array, source: Any) -> None:
+    """A request with a bad value fails alone. Its rows, and an ended one's, run as zeros."""
+    if not isinstance(source, np.ndarray):
+        source.fill(target)  # Even if it has ended, since later frames may build on it.
+        return
+    if request.converts == "unchecked" and not (request.ended or request in batch.errors):
+        try:
+            check_values(batch.model.profiles.data[index], source)
+        except InputError as error:
+            batch.errors.setdefault(request, error)
+    if request.ended or request in batch.errors:
+        target[...] = 0
+        return
+    if request.padding is not None and target.shape != source.shape:
+        target[...] = request.padding.values[index]
+        target = target[request.padding.filled[index]]
+    if request.converts:
+        convert_into(target, source)
+    else:
+        target[...] = source
+
+
+def _copy_short_rows(
+    target: Array, axes: Axes, rows: Sequence[Array], masks: dict[tuple[int, ...], Array]
+) -> None:
+    """Each source is one row, or less. `masks` spares a request's inputs making the same one."""
+    (axis,) = axes.padded
+    if len(rows) == 1:
+        target[tuple(map(slice, rows[0].shape))] = rows[0]
+    elif (axes.batch, axis) == (0, 1) and target.nbytes <= POLICY.short_row * len(rows):
+        lengths = tuple([row.shape[axis] for row in rows])
+        if lengths not in masks:
+            masks[lengths] = np.arange(target.shape[axis]) < np.array(lengths)[:, None]
+        target[masks[lengths]] = np.concatenate(rows, axis)[0]
+    else:
+        for own, row in zip(axes.each_row(target), rows, strict=True):
             own[axes.unpadded(row.shape[axis])] = row

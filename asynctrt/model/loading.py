@@ -31,6 +31,7 @@ class LoadedModel:
 
         second = backend.second_slots
         self.streams = [(s.place, [s, second[s]] if s in second else [s]) for s in backend.slots]
+        self.graph_shapes = frozenset(backend.graph_shapes)
         self.graph_sizes = signature.batch_sizes(backend.graph_shapes if self.batching else ())
         self.spread = backend.spread
         full = backend.saturating

@@ -41,21 +41,21 @@ class Policy:
 
     converted_at_once: int = 4 << 10
     """An input this small is converted as it arrives. The copy costs about what a ticket does."""
-    small_copy: int = 3 << 19
-    """A gather of up to this much takes less time than a trip to a thread. [copy workers]"""
-    large_copy: int = 8 << 20
-    """One of more would stall the loop for over a millisecond, so it goes to the workers."""
+    share: int = 3 << 19
+    """The loop copies this much at a turn, which is a quarter of a millisecond's work. [shares]"""
+    most_shares: int = 6
+    """A batch that would leave it more to do than this goes to the workers. [copy workers]"""
     copy_load: float = 0.55
-    """One in between goes to them once copying takes this share of a core, since the requests'
-    other work needs the rest. Until then the loop is quicker, and cheaper. [copy workers]"""
+    """So does any of several shares, once copying takes this much of a core: the requests' other
+    work needs the rest. Until then the loop is quicker, and cheaper. [copies on the loop]"""
     copy_load_window: float = 20e-3
-    """That share is measured over some ten batches."""
+    """That load is measured over some ten batches."""
     conversion_cost: int = 4
     """Converting an array takes about this many times as long as copying it."""
     short_row: int = 2048
     """Rows this short are padded together, since a call for each costs more than a second copy."""
-    copy_piece: int = 16 << 20
-    """A gather is divided among as many workers as it has pieces of this size."""
+    worker_share: int = 24 << 20
+    """A gather is divided among as many workers as it has shares of this size."""
     copy_workers: int = 4
     """Enough to keep up with PCIe where one core copies 5 GB a second."""
     large_allocation: int = 2 << 20

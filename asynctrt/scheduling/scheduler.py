@@ -14,7 +14,8 @@ The rules, in the order in which `schedule` applies them:
 5. The last ticket is cut to fit, and keeps its turn for a few batches. All its rows run on one
    model, with one set of weights.
 
-No batch ever waits for more rows while it could start.
+A batch waits for more rows in one case only: the GPU has other work, only a job's items wait, and
+more have come since the last time of asking. So a quick job's batches are full.
 """
 
 import itertools
@@ -61,6 +62,8 @@ class Scheduler(Generic[T, M]):
         self._durations: deque[float] = deque([0], _RECENT_BATCHES)
         self._batches = dict.fromkeys(self._current.queues, 0)  # So far, for each place.
         self._expects_lone_caller = False
+        self._callers_wait = False  # Whether any ticket since the queue was last empty is no job's.
+        self._job_is_feeding = False
 
     # What is so
 
@@ -148,8 +151,12 @@ class Scheduler(Generic[T, M]):
         If the last batch held one request, and none has come since, there is likely no company.
         """
         self._current.queues[ticket.place].add(ticket)
-        if self._max_queue is not None and not ticket.in_bulk:
-            self._limited.add(ticket)
+        if ticket.in_bulk:
+            self._job_is_feeding = True
+        else:
+            self._callers_wait = True
+            if self._max_queue is not None:
+                self._limited.add(ticket)
         if ticket.deadline < math.inf:
             self._deadlines.push(ticket.deadline, ticket)
         if self._expects_lone_caller:
@@ -220,9 +227,13 @@ class Scheduler(Generic[T, M]):
 
     def schedule(self, now: float) -> Launch[T, M] | None:
         """The next batch to start. One at a time, so that whoever arrives meanwhile can join."""
+        is_fed, self._job_is_feeding = self._job_is_feeding and not self._callers_wait, False
         if (choice := self._choose()) is None:
+            self._callers_wait &= self.waiting > 0
             return None
         service, stream, leader, waiting = choice
+        if is_fed and waiting < leader.room and self._running:
+            return None
         enough = self._enough(service.model, leader, waiting)
         parts: list[Part[T]] = []
         own = service.queues[leader.place]
@@ -237,6 +248,7 @@ class Scheduler(Generic[T, M]):
         if self._limited:
             self._limited.difference_update([t for t, _, stop in parts if stop == t.rows])
         self._batches[stream.place] += 1
+        self._callers_wait &= self.waiting > 0
         launch = Launch(service.model, stream, parts, rows, leader.priority, now)
         launch.watch_until(now + self._watchdog)
         stream.launches.append(launch)

@@ -19,7 +19,7 @@ from asynctrt.scheduling.scheduler import Scheduler
 from tests import models
 from tests.benchmarks.assets import minilm_feed, resnet_images, resnet_plan
 from tests.benchmarks.light import BUCKETS
-from tests.benchmarks.rounds import CALLERS, ROUNDS, Tally, heartbeat, latency
+from tests.benchmarks.rounds import CALLERS, ROUNDS, Tally, heartbeat, latency, map_throughput
 
 SECONDS = 0.2
 
@@ -36,6 +36,11 @@ def never_at_once(scheduler, ticket, add=Scheduler.add):
     return add(scheduler, ticket) and False
 
 
+def never_fed(scheduler, now, schedule=Scheduler.schedule):
+    scheduler._job_is_feeding = False
+    return schedule(scheduler, now)
+
+
 def all_rows(slot, rows, route, launch=GpuSlot.launch):
     launch(slot, None, route)
 
@@ -48,7 +53,9 @@ RULES = {
     "rows in use": partial(patch.object, GpuSlot, "launch", all_rows),
     "pacing": tuned(longest_sleep=1e-3, wake_early=-1e-3),
     "step limit": tuned(step_time=math.inf),
-    "copy workers": tuned(small_copy=math.inf),
+    "shares": tuned(share=8 << 20, most_shares=1),
+    "copy workers": tuned(most_shares=math.inf, copy_load=math.inf),
+    "full batches for a job": partial(patch.object, Scheduler, "schedule", never_fed),
     "copies on the loop": tuned(copy_load=-1),
     "driver's copies": partial(patch.object, HostCopier, "is_usable", lambda _: False),
     "pause": tuned(gil_interval=math.inf),
@@ -65,7 +72,8 @@ TRIED = {
     ("ResNet-50", "100 callers"): ["saturation", "copies on the loop", "step limit"],
     ("ResNet-50", "16 callers"): ["spread"],
     ("ResNet-50", "one caller's latency"): ["lone launch", "pacing"],
-    ("ResNet-50", "heartbeat's p99 lag"): ["step limit"],
+    ("ResNet-50", "heartbeat's p99 lag"): ["step limit", "shares"],
+    ("ResNet-50", "map over a generator"): ["full batches for a job"],
     ("ResNet-50", "overload with timeouts"): ["late requests last"],
     ("fp32 images", "256 callers"): ["second slot", "copy workers", "driver's copies"],
     ("fp32 images", "12 callers"): ["spread", "rows in use"],
@@ -145,6 +153,9 @@ LOADS = {
     **{f"{count} callers": partial(callers, count) for count in (12, 16, 100, 256)},
     "one caller's latency": lambda pool, requests: latency(partial(pool.infer, requests[0])),
     "heartbeat's p99 lag": lag,
+    "map over a generator": lambda pool, requests: map_throughput(
+        pool, partial(itertools.cycle, requests), SECONDS
+    ),
     "beside a busy task": beside_a_busy_task,
     "overload with timeouts": answers_in_time,
 }

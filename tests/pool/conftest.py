@@ -54,11 +54,12 @@ async def backend(monkeypatch):
 def held_copy(monkeypatch):
     """Two events: a thread has begun a large copy, and it may go on."""
     copying, proceed = threading.Event(), threading.Event()
-    copy = copy_workers.copy
+    copy, loop = copy_workers.copy, threading.current_thread()
 
     def held(*arguments):
-        copying.set()
-        proceed.wait()
+        if threading.current_thread() is not loop:
+            copying.set()
+            proceed.wait()
         copy(*arguments)
 
     monkeypatch.setattr(copy_workers, "copy", held)

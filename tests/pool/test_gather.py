@@ -4,6 +4,7 @@ import threading
 import time
 import tracemalloc
 import weakref
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -13,6 +14,7 @@ import asynctrt
 from asynctrt import AsyncTRTError, InputError
 from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.execution import copy_workers, gather
+from asynctrt.signature import Axes
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, turns, until
@@ -32,19 +34,48 @@ async def test_large_copies_give_each_request_its_own_rows(open_pool, counts):
         await assert_all_doubled(pool, [x[:, ::-1] for x in given])
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, 4, 9])
+@pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize(
-    "shapes", [[(1, 3, 5, 7)], [(90,), ()], [(1, 1), (2, 0, 7), (2, 2, 2, 2)], [(3, 3)] * 9]
+    "columns",
+    [
+        [[(1, 3, 5, 7)]],
+        [[(90,)], [()]],
+        [[(1, 1)], [(2, 0, 7)], [(2, 2, 2, 2, 2, 2)]],
+        [[(1, 3), (40, 3), (1, 3), (2, 3)], [(1,), (40,), (1,), (2,)]],
+        [[(1, 8)] * 32],
+    ],
 )
-def test_divided_work_covers_every_input(shapes, count, tune):
-    tune(small_copy=64)
-    sources = [np.asarray(np.random.default_rng(0).random(shape), order="F") for shape in shapes]
-    work = [gather.Piece(None, 0, np.full(source.shape, np.nan), source) for source in sources]
-    lists = gather.divided(work, count)
-    assert 1 < len(lists) <= count
-    for piece in (piece for some in lists for piece in some):
-        piece.target[...] = piece.source
-    assert all(np.array_equal(piece.target, piece.source) for piece in work)
+def test_shares_cover_every_input(columns, order, count):
+    chance, work = np.random.default_rng(0), []
+    for shapes in columns:
+        sources = [np.asarray(chance.random(shape), order=order) for shape in shapes]
+        expected = np.concatenate(sources) if sources[1:] else sources[0]
+        work.append((gather.Piece(0, Axes(), np.full(expected.shape, np.nan), sources), expected))
+    shares = gather.in_shares([piece for piece, _ in work], count)
+    assert len(shares) > 1
+    for share in shares:
+        gather.copy(SimpleNamespace(padding=None), share)
+    assert all(np.array_equal(piece.target, expected) for piece, expected in work)
+
+
+async def test_the_loop_takes_a_turn_between_shares(open_stepped, backend, monkeypatch, tune):
+    tune(copy_load=1000)
+    copy, count, found = copy_workers.copy, [0], []
+
+    async def count_turns():
+        while True:
+            count[0] += 1
+            await anyio.lowlevel.checkpoint()
+
+    monkeypatch.setattr(copy_workers, "copy", lambda *a: (found.append(count[0]), copy(*a)))
+    backend.finish_everything()
+    async with open_stepped() as pool, anyio.create_task_group() as tasks:
+        tasks.start_soon(count_turns)
+        await assert_all_doubled(pool, [rows(value, 1, 2 * WIDTH) for value in range(4)])
+        tasks.cancel_scope.cancel()
+    assert len(found) == 8
+    assert len(set(found)) >= 4  # trio runs the two in either order.
 
 
 @pytest.mark.parametrize(
@@ -55,16 +86,18 @@ async def test_workers_take_large_copies_and_middling_ones_once_the_loop_is_busy
     open_stepped, backend, monkeypatch, tune, width, copy_load, on_the_loop
 ):
     tune(copy_load=copy_load)
-    by_workers, copy = [], copy_workers.copy
-    monkeypatch.setattr(copy_workers, "copy", lambda *a: (by_workers.append(1), copy(*a)))
+    threads, copy = set(), copy_workers.copy
+    monkeypatch.setattr(
+        copy_workers, "copy", lambda *a: (threads.add(threading.get_ident()), copy(*a))
+    )
     backend.finish_everything()
     async with open_stepped() as pool:
         await assert_all_doubled(pool, [rows(value, 1, width) for value in range(4)])
-    assert bool(by_workers) != on_the_loop
+    assert (threads == {threading.get_ident()}) == on_the_loop
 
 
 def test_the_load_of_copying_fades(monkeypatch):
-    workers, now = copy_workers.CopyWorkers(None, None, 0), [0.0]
+    workers, now = copy_workers.CopyWorkers(None, None, None, 0), [0.0]
     monkeypatch.setattr("asynctrt.runtime.clock.now", lambda: now[0])
     for _ in range(1000):
         now[0] += 1e-3
@@ -125,7 +158,7 @@ async def test_a_batch_keeps_its_slot_until_its_last_worker_has_ended(
 
     def hold_one(*arguments):
         (held if first.acquire(blocking=False) else gather.copy)(*arguments)
-        if fails:
+        if fails and arguments[0].rows > 1:
             raise MemoryError
 
     backend.finish_everything()
@@ -188,8 +221,8 @@ async def test_a_worker_copies_by_itself_where_the_driver_cannot(simulated, help
 )
 def test_bytes_are_copied_only_where_they_mean_the_same(source):
     target = np.zeros((2, 4))
-    assert len(gather.as_bytes([gather.Piece(None, 0, target, target.copy())])) == 1
-    assert gather.as_bytes([gather.Piece(None, 0, target, source)]) is None
+    assert len(gather.as_bytes([gather.Piece(0, Axes(), target, [target.copy()])])) == 1
+    assert gather.as_bytes([gather.Piece(0, Axes(), target, [source])]) is None
 
 
 async def test_closing_during_the_copies_lets_go_of_the_inputs(open_stepped, backend):
