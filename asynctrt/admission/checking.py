@@ -72,7 +72,7 @@ class Checker:
             if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
                 request = RequestState([inputs], self._layout((inputs.shape,)))
             else:
-                request = self._check_usual_dict(inputs) or self._check_each(inputs)
+                request = self._check_by_name(inputs)
             request.priority = priority if type(priority) is int else _number("priority", priority)
             if timeout is not None:
                 request.deadline = clock.now() + _number("timeout", timeout)
@@ -85,6 +85,7 @@ class Checker:
 
     def select(self, request: RequestState, selection: Selection | None) -> None:
         request.selection = selection
+        request.is_usual &= selection is None
         # An output that is kept lies on one GPU, however its request is cut.
         is_free = request.rows > 1 and request.place is None and len(self.gpus) > 1
         if selection and selection.kept and is_free:
@@ -107,7 +108,7 @@ class Checker:
             request.converts, request.pins = False, ()
             self._use(request, sources)
         else:
-            request.sources, request.in_place = sources, pinned
+            request.sources, request.in_place, request.is_usual = sources, pinned, not pinned
 
     def copy_arrays(self, sources: Sequence[Source]) -> list[Source]:
         """Any thread may call this."""
@@ -132,14 +133,14 @@ class Checker:
             raise InputError(f"a request's inputs must lie on one GPU, but {where}")
         return ordinals.pop() if ordinals else None
 
-    def _check_usual_dict(self, inputs: Inputs) -> RequestState | None:
+    def _check_by_name(self, inputs: Inputs) -> RequestState:
         if type(inputs) is not dict or not 0 < len(inputs) == len(self._dtypes) or pins:
-            return None
+            return self._check_each(inputs)
         arrays, shapes = [], []
         for name, dtype in self._dtypes:
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.dtype != dtype:
-                return None
+                return self._check_each(inputs)
             arrays.append(array)
             shapes.append(array.shape)
         return RequestState(arrays, self._layout(tuple(shapes)))
@@ -169,7 +170,7 @@ class Checker:
     def _use(self, request: RequestState, sources: Sequence[Source]) -> None:
         others = [type(s) is Region for s in sources if not isinstance(s, np.ndarray)]
         request.sources, request.produced = sources, not all(others)
-        request.in_place = bool(others and self.gpus)
+        request.in_place, request.is_usual = bool(others and self.gpus), not others
         request.place = self.place(sources) if others else None
 
     def _check_produced(self, request: RequestState) -> None:
@@ -194,9 +195,9 @@ class Checker:
             for spec, source in zip(self._profiles.data, request.sources, strict=True):
                 if isinstance(source, np.ndarray):
                     check_values(spec, source)
-            request.converts = "checked"
+            request.converts, request.is_usual = "checked", False
         else:
-            request.converts = "unchecked"
+            request.converts, request.is_usual = "unchecked", False
 
     def _in_order(self, inputs: Any) -> Sequence[object]:
         names = self._names

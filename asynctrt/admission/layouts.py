@@ -34,6 +34,8 @@ class Layouts:
         self._batching = batching
         self._bucketing = bucketing
         self._ties = profiles.tied_axes()
+        # The queue compares keys by identity first, which is far quicker.
+        self._same_object = functools.lru_cache(_CACHED)(lambda key: key)
         self.of = functools.lru_cache(_CACHED)(self._check)
 
     def _check(self, shapes: Shapes, values: Shapes = ()) -> Layout:
@@ -57,7 +59,7 @@ class Layouts:
         else:
             remedy = "if they are not rows, open with batching=False"
             self._check_equal(shapes, profiles.row_axes(), remedy)
-            key = signature.key(launch)
+            key = self._same_object(signature.key(launch))
             if room := max((high for _, high in profiles.row_ranges(key)), default=0):
                 return Layout(key, signature.rows(shapes), room, False, padding)
         offered = (", ".join(map(format_range, p.low, p.high)) for p in profiles)

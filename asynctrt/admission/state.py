@@ -26,6 +26,7 @@ MOVES: Mapping[Phase, set[Phase]] = {
 class RequestState(Ticket):
     __slots__ = (
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
+        "is_usual",
         *("phase", "arrived", "started", "unanswered", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
     )
@@ -42,6 +43,7 @@ class RequestState(Ticket):
         self.converts: Literal[False, "checked", "unchecked"] = False  # While it is gathered.
         self.pins: Sequence[Pin] = ()
         self.selection: Selection | None = None
+        self.is_usual = True  # Plain host arrays of the model's dtypes, and all the outputs.
         self.priority, self.deadline, self.place, self.in_bulk = 0, math.inf, None, False
 
         # What has become of it. The RequestTable writes these.

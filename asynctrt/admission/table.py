@@ -32,14 +32,17 @@ class RequestTable:
     def counts(self) -> dict[str, int]:
         return {**self._ends, "requests": self._accepted}
 
-    def accept(self, request: RequestState) -> bool:
-        """Returns whether the scheduler wants to be asked at once."""
+    def accept(self, request: RequestState) -> Launch[RequestState, Any] | None:
+        """Returns its launch, if it is to start at once."""
         request.phase, request.arrived, request.unanswered = "queued", clock.now(), request.rows
         self._accepted += 1
         self._open.add(request)
         if request.pins:
             request.leases = [Lease(pin) for pin in request.pins]
-        return self._scheduler.add(request)
+        if self._scheduler.expects_lone_caller:
+            return self._scheduler.add_alone(request, request.arrived)
+        self._scheduler.add(request)
+        return None
 
     def begin(self, launch: Launch[RequestState, Any]) -> list[RequestState]:
         """Returns the launch's requests, each of which must later be given to `release`."""

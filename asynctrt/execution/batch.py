@@ -15,11 +15,10 @@ from asynctrt.signature import Axes
 from asynctrt.spec import Shape, Shapes
 
 Phase: TypeAlias = Literal[
-    "formed", "gathering", "launching", "running", "scattering", "recovering", "done", "abandoned"
+    "gathering", "launching", "running", "scattering", "recovering", "done", "abandoned"
 ]
 
 MOVES: Mapping[Phase, set[Phase]] = {
-    "formed": {"gathering", "abandoned"},
     "gathering": {"launching", "done", "abandoned"},  # Done, if no request wants it any more.
     "launching": {"running", "recovering", "abandoned"},
     "running": {"scattering", "abandoned"},
@@ -48,43 +47,37 @@ class Batch:
         self.launched_rows = model.signature.rows(self.shapes)
         # Such a request gets the outputs as they are, whether they have its rows or not.
         self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
-        self.requests: list[RequestState] = []
-        self.in_place: list[RequestState] = []
-        self.computed: list[RequestState] = []  # Those that the host converts or produces.
-        self.selections: list[Selection] = []
+        self.requests = requests = [part[0] for part in parts]
         self.errors: dict[RequestState, Exception] = {}  # Each fails only that request.
+        self.has_cut_request = not self.is_one_request and rows != sum([r.rows for r in requests])
         # Each part's rows of each input.
-        self.sources: list[Sequence[Any]] = []
-        self.has_cut_request = False
+        self.sources: list[Sequence[Any]] = sources or (
+            list(map(self._cut, parts)) if self.has_cut_request else [r.sources for r in requests]
+        )
         self.padding: Padding | None = None  # That of any request that is shorter than its bucket.
-        for request, start, stop in parts:
-            self.requests.append(request)
-            is_all = stop - start == request.rows
-            self.sources.append(request.sources if is_all else self._cut(request, start, stop))
-            if request.in_place:
-                self.in_place.append(request)
-            if request.converts or (request.produced and not request.in_place):
-                self.computed.append(request)
-            if request.selection is not None:
-                self.selections.append(request.selection)
-            if request.padding is not None:
-                self.padding = request.padding
-        self.sources = sources or self.sources
+        if model.bucketing is not None:
+            self.padding = next((request.padding for request in requests if request.padding), None)
+        self.in_place: Sequence[RequestState] = ()
+        self.computed: Sequence[RequestState] = ()  # Those that the host converts or produces.
+        self.selections: Sequence[Selection] = ()
+        if unusual := [request for request in requests if not request.is_usual]:
+            self.in_place = [request for request in unusual if request.in_place]
+            self.computed = [r for r in unusual if r.converts or (r.produced and not r.in_place)]
+            self.selections = [request.selection for request in unusual if request.selection]
 
         # The Executor writes these.
-        self.phase: Phase = "formed"
+        self.phase: Phase = "gathering"
         self.entered: dict[Phase, float] = {}
-        self.reading: list[RequestState] = []  # Those whose inputs it still needs.
+        self.reading: Sequence[RequestState] = ()  # Those whose inputs it still needs.
         self.failure = ""
 
-    def drop_sources(self, *, keep_in_place: bool) -> None:
-        """None takes their place, so that no caller's memory is held."""
-        nothing = [None] * len(self.sources[0])
-        if keep_in_place:
-            pairs = zip(self.requests, self.sources, strict=True)
-            self.sources = [sources if request.in_place else nothing for request, sources in pairs]
-        else:
-            self.sources = [nothing] * len(self.parts)
+    def keep_sources_in_place(self) -> None:
+        """None takes the place of what has been gathered, so that no caller's memory is held."""
+        nothing, pairs = (
+            [None] * len(self.sources[0]),
+            zip(self.requests, self.sources, strict=True),
+        )
+        self.sources = [sources if request.in_place else nothing for request, sources in pairs]
 
     def spans(self) -> list[tuple[int, int]]:
         """The start and stop of each part's rows in the launch."""
@@ -103,9 +96,11 @@ class Batch:
             if self.model.signature[name].rows(shape) != self.launched_rows:
                 raise _not_by_row(name, f"shape {shape} for {self.launched_rows} rows")
 
-    def _cut(self, request: RequestState, start: int, stop: int) -> list[Any]:
-        self.has_cut_request = True
-        inputs: Any = zip(self.model.signature.inputs, request.sources, strict=False)
+    def _cut(self, part: Part[RequestState]) -> Sequence[Any]:
+        request, start, stop = part
+        if stop - start == request.rows:
+            return request.sources
+        inputs: Any = zip(self.model.signature.inputs, request.sources, strict=True)
         return [source[axes.span(start, stop)] for axes, source in inputs]
 
 

@@ -44,13 +44,15 @@ class CompletionPoller:
                 return batch
         return None
 
-    def next_poll(self, *, alone: bool) -> float:
-        when = math.inf
+    def next_poll(self, *, alone: bool) -> tuple[float, float]:
+        """When, and how long to sleep at a time until then."""
+        when = nap = math.inf
         for run in self._running.values():
-            when = min(when, self._pacer.next_poll(run, alone=alone))
+            if (own := self._pacer.next_poll(run, alone=alone)) < when:
+                when, nap = own, POLICY.nap if alone and run.is_short else math.inf
         for run in self._reading.values():
             when = min(when, self._pacer.next_poll(run, alone=False))
-        return when
+        return when, nap
 
     def clear(self) -> None:
         self._running.clear()

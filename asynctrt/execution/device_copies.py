@@ -5,6 +5,8 @@ The other batches, which are the usual ones, copy each tensor whole, often insid
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,7 @@ class DeviceCopies:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
+        self._sources = batch.sources or [[None] * len(batch.shapes)] * len(batch.parts)
         self._selections = [selection for selection in batch.selections if selection.routed]
         self._spans = [(0, 1)] if batch.is_one_request else batch.spans()
 
@@ -46,10 +49,10 @@ class DeviceCopies:
         batch, keeps = self._batch, any(selection.kept for selection in self._selections)
         if keeps and (device not in blocks.heaps or output_size > POLICY.large_device_allocation):
             return False
-        if device not in kernels.modules and (keeps or self._sends_by_kernel()):
+        if device not in kernels.modules and self._may_need_kernels:
             return False
         produced: dict[type[Produced], list[Produced]] = {}
-        for request, sources in zip(batch.requests, batch.sources, strict=True):
+        for request, sources in zip(batch.requests, self._sources, strict=True):
             for source in sources if request.produced else ():
                 if not isinstance(source, _STORED):
                     produced.setdefault(type(source), []).append(source)
@@ -60,6 +63,8 @@ class DeviceCopies:
 
     def send(self, work: LockingStream, ports: Sequence[Port]) -> None:
         batch = self._batch
+        if work.device not in kernels.modules and self._may_need_kernels:
+            kernels.load(work.device)
         produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]]
         produced = defaultdict(lambda: ([], []))
         for index, (axes, port) in enumerate(zip(batch.model.signature.inputs, ports, strict=True)):
@@ -69,7 +74,7 @@ class DeviceCopies:
             uploads: list[list[Any]] = []
             pieces: list[int] = []
             for request, sources, span in zip(
-                batch.requests, batch.sources, self._spans, strict=True
+                batch.requests, self._sources, self._spans, strict=True
             ):
                 source, pad = sources[index], request.padding and request.padding.values[index]
                 offset, size = span[0] * (row or 0), (span[1] - span[0]) * (row or 0)
@@ -125,13 +130,14 @@ class DeviceCopies:
                 size = port.device.size if row is None else size
                 work.copy(port.host.view(offset, size), port.device.view(offset, size))
 
-    def _sends_by_kernel(self) -> bool:
+    @cached_property
+    def _may_need_kernels(self) -> bool:
+        """Not for plain uploads from pinned memory, which are all that a map over arrays makes."""
         batch = self._batch
-        return any(
-            type(source) is Region and (source.device or request.padding or axes.batch)
-            for request, sources in zip(batch.requests, batch.sources, strict=True)
-            for axes, source in zip(batch.model.signature.inputs, sources, strict=True)
-        )
+        if self._selections or batch.padding or any(a.batch for a in batch.model.signature.inputs):
+            return True
+        sources = chain.from_iterable(self._sources)
+        return any(type(source) is Region and source.buffer.block.device for source in sources)
 
     def _row_size(self, axes: Axes, port: Port) -> int | None:
         """The bytes for each step of a span, or None if a span is not one range of bytes."""

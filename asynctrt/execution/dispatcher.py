@@ -32,6 +32,7 @@ from asynctrt.runtime.threads import Then, Threads
 from asynctrt.runtime.timer import Wakeups
 from asynctrt.scheduling.policy import POLICY
 from asynctrt.scheduling.scheduler import Scheduler
+from asynctrt.scheduling.streams import Launch
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +91,8 @@ class Dispatcher:
         """After `check_open`."""
         if self._max_queue is not None and not request.in_bulk and self._scheduler.is_full():
             self._make_room()
-        if self._table.accept(request):
-            self._guard(self._start_at_once)
+        if launch := self._table.accept(request):
+            self._guard(self._start_at_once, launch)
         elif not self._steps.is_due and (
             request.deadline < math.inf or self._scheduler.has_free_slot()
         ):
@@ -133,7 +134,8 @@ class Dispatcher:
             self._expire()
             if self._start() and clock.now() > give_way_at:
                 return self._give_way(2)
-        return self._copy_and_plan()
+        self._executor.copy_a_share()
+        return self._plan()
 
     def _give_way(self, stage: int) -> None:
         self._next_stage = stage
@@ -150,13 +152,11 @@ class Dispatcher:
             self._steps.soon()
         return bool(self._table or scheduler.running or self._on_drained)
 
-    def _start_at_once(self) -> None:
-        self._expire()
-        self._start()
-        self._copy_and_plan()
+    def _start_at_once(self, launch: Launch[RequestState, LoadedModel]) -> None:
+        self._executor.start(launch)
+        self._plan()
 
-    def _copy_and_plan(self) -> None:
-        self._executor.copy_a_share()
+    def _plan(self) -> None:
         if self._on_drained is not None or self.refusal is not None:
             self._tell_waiters()
         when = math.inf
@@ -165,7 +165,8 @@ class Dispatcher:
         else:
             self._gil.reset()
         if not self._steps.is_due:
-            self._steps.by(min(when, self._scheduler.next_time(), self._executor.next_time()))
+            poll, nap = self._executor.next_time()
+            self._steps.by(min(when, poll, self._scheduler.next_time()), nap)
 
     def _start(self) -> bool:
         launch = self._scheduler.schedule(clock.now())
@@ -211,7 +212,8 @@ class Dispatcher:
             if not self.is_disowned:
                 self._gil.reset()
                 self._guard(callback)
-                self._steps.soon()
+                if not self._steps.is_due:
+                    self._guard(self._plan)
 
         self.loop.call_from_thread(on_the_loop)
 

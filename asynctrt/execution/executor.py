@@ -56,8 +56,10 @@ class Executor:
             self._table.finish(launch, {})
             return
         batch = Batch(launch.model, launch.slot, launch.parts, launch.rows, launch.size)
+        batch.entered["gathering"] = launch.started
         self._launches[batch], batch.reading = launch, requests
-        self._move(batch, "gathering")
+        if self._tracer:
+            self._tracer.moved(batch)
         self._copy_workers.gather(batch)
         self._metrics.started(batch)  # After the launch, while the GPU works.
 
@@ -79,10 +81,10 @@ class Executor:
         if self._copy_workers.on_the_loop:
             self._copy_workers.copy_a_share()
 
-    def next_time(self) -> float:
-        """When to `collect` or to `copy_a_share`."""
+    def next_time(self) -> tuple[float, float]:
+        """When to `collect` or to `copy_a_share`, and how long to sleep at a time until then."""
         if self._copy_workers.on_the_loop:
-            return -math.inf
+            return -math.inf, math.inf
         return self._poller.next_poll(alone=len(self._launches) == 1)
 
     def is_polling(self) -> bool:
@@ -120,12 +122,14 @@ class Executor:
 
     def _gathered(self, batch: Batch, error: Exception | None) -> None:
         # Only what a GPU reads in place is needed from here on.
-        if batch.in_place:
-            gathered = [request for request in batch.reading if not request.in_place]
-            batch.reading = batch.in_place
+        gathered, batch.reading = batch.reading, batch.in_place
+        if not batch.in_place:
+            batch.sources = []
+        elif len(batch.in_place) < len(gathered):
+            gathered = [request for request in gathered if not request.in_place]
+            batch.keep_sources_in_place()
         else:
-            gathered, batch.reading = batch.reading, []
-        batch.drop_sources(keep_in_place=bool(batch.reading))
+            gathered = ()
         try:
             if batch.phase == "abandoned":
                 return None
@@ -164,8 +168,7 @@ class Executor:
 
     def _release(self, batch: Batch) -> None:
         if batch.reading:
-            reading, batch.reading = batch.reading, []
-            batch.drop_sources(keep_in_place=False)
+            reading, batch.reading, batch.sources = batch.reading, (), []
             self._table.release(reading)
 
     def _perform(

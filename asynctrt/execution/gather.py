@@ -23,6 +23,8 @@ class Piece(NamedTuple):
     axes: Axes
     target: Array
     sources: Sequence[Any]
+    first: int = 0
+    """The number of its first source among the batch's."""
     request: RequestState | None = None
     """Only where its one source needs more than a copy. The usual piece has many requests'."""
 
@@ -50,7 +52,7 @@ def pieces(batch: Batch) -> list[Piece]:
                 batch.requests, batch.indexes(axes), column, strict=True
             ):
                 if isinstance(source, np.ndarray) or not request.in_place:
-                    found.append(Piece(index, axes, buffer[where], [source], request))
+                    found.append(Piece(index, axes, buffer[where], [source], 0, request))
     return found
 
 
@@ -71,13 +73,13 @@ def in_shares(work: list[Piece], count: int) -> list[list[Piece]]:
 
 
 def copy(batch: Batch, work: Sequence[Piece]) -> None:
-    masks: dict[tuple[int, ...], Array] = {}
-    for index, axes, target, sources, request in work:
+    masks: dict[tuple[int, int], list[Array]] = {}
+    for index, axes, target, sources, first, request in work:
         if request is not None:
             _copy_own(batch, request, index, target, sources[0])
         elif batch.padding is not None and (pad := batch.padding.values[index]) is not None:
             target[...] = pad
-            _copy_short_rows(target, axes, sources, masks)
+            _copy_short_rows(target, axes, sources, masks.setdefault((first, len(sources)), []))
         elif len(sources) == 1:
             target[...] = sources[0]
         else:
@@ -87,7 +89,7 @@ def copy(batch: Batch, work: Sequence[Piece]) -> None:
 def as_bytes(work: Sequence[Piece]) -> list[Copy] | None:
     """The same work as copies of bytes, if that is all that it is."""
     copies = []
-    for _, axes, target, sources, _ in work:
+    for _, axes, target, sources, *_ in work:
         if not (
             target.flags.c_contiguous
             and (len(sources) == 1 or axes.rows_are_contiguous(target.shape))
@@ -111,14 +113,14 @@ def as_bytes(work: Sequence[Piece]) -> list[Copy] | None:
 
 def _divided(piece: Piece, size: float) -> Iterator[Piece]:
     """Into pieces of about this size, by its sources, or else along an axis."""
-    _, axes, target, sources, _ = piece
+    _, axes, target, sources, *_ = piece
     count = round(target.nbytes / size)
     if count > 1 and len(sources) > 1:
         step, row = math.ceil(len(sources) / count), 0
         for first in range(0, len(sources), step):
             some = sources[first : first + step]
             rows = axes.span(row, row := row + sum([source.shape[axes.batch] for source in some]))
-            part = piece._replace(target=target[rows], sources=some)
+            part = piece._replace(target=target[rows], sources=some, first=piece.first + first)
             yield from _divided(part, size) if step == 1 else [part]
     elif (
         count > 1
@@ -157,18 +159,16 @@ def _copy_own(batch: Batch, request: RequestState, index: int, target: Array, so
         target[...] = source
 
 
-def _copy_short_rows(
-    target: Array, axes: Axes, rows: Sequence[Array], masks: dict[tuple[int, ...], Array]
-) -> None:
-    """Each source is one row, or less. `masks` spares a request's inputs making the same one."""
+def _copy_short_rows(target: Array, axes: Axes, rows: Sequence[Array], mask: list[Array]) -> None:
+    """Each source is one row, or less. The same requests' other inputs share the `mask`."""
     (axis,) = axes.padded
     if len(rows) == 1:
         target[tuple(map(slice, rows[0].shape))] = rows[0]
     elif (axes.batch, axis) == (0, 1) and target.nbytes <= POLICY.short_row * len(rows):
-        lengths = tuple([row.shape[axis] for row in rows])
-        if lengths not in masks:
-            masks[lengths] = np.arange(target.shape[axis]) < np.array(lengths)[:, None]
-        target[masks[lengths]] = np.concatenate(rows, axis)[0]
+        if not mask:
+            lengths = np.array([row.shape[axis] for row in rows])
+            mask.append(np.arange(target.shape[axis]) < lengths[:, None])
+        target[mask[0]] = np.concatenate(rows, axis)[0]
     else:
         for own, row in zip(axes.each_row(target), rows, strict=True):
             own[axes.unpadded(row.shape[axis])] = row

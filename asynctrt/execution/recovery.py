@@ -44,7 +44,8 @@ def _can_run_otherwise(batch: Batch) -> bool:
 def _each_part_alone(batch: Batch) -> list[Batch]:
     """What was gathered is copied from the slot, because the callers may have reused theirs."""
     model, staged, batches = batch.model, batch.slot.stage(batch.shapes), []
-    for part, span, given in zip(batch.parts, batch.spans(), batch.sources, strict=True):
+    held = batch.sources or [staged] * len(batch.parts)
+    for part, span, given in zip(batch.parts, batch.spans(), held, strict=True):
         sources = [
             source
             if part[0].in_place and not isinstance(source, np.ndarray)

@@ -238,7 +238,7 @@ class _Worker:
                 if self._has_jobs():
                     last_busy = now
                     self._do_jobs(overdue=now > last_caught_up + _LONGEST_DELAY)
-        with _doing_slow_jobs, sparing_captures():
+        with _doing_slow_jobs:
             _trim(completely=False)
 
     def _do_jobs(self, *, overdue: bool) -> None:

@@ -24,7 +24,8 @@ _LONGEST = 3600.0
 
 
 class Timer(Protocol):
-    def set(self, delay: float) -> None: ...
+    def set(self, delay: float, nap: float = math.inf) -> None:
+        """Where it can, it wakes the loop's core every `nap` meanwhile."""
 
     def close(self) -> None: ...
 
@@ -52,13 +53,13 @@ class Wakeups:
             self.is_due, self._asked_at = True, clock.now()
             self._loop.call_soon(self._turn)
 
-    def by(self, when: float) -> None:
+    def by(self, when: float, nap: float) -> None:
         """At this time, or sooner."""
         if when <= (now := clock.now()):
             self.soon()
         elif when < self._timer_at and self._step:
             self._timer_at = when
-            self._timer.set(when - now)
+            self._timer.set(when - now, nap)
 
     def halt(self) -> None:
         """Make no further call. This does not touch the loop."""
@@ -87,13 +88,17 @@ class Timerfd:
         self._libc = ctypes.PyDLL(None, use_errno=True)
         self._ring = ring
         self._setting = (ctypes.c_long * 4)()  # An itimerspec: the interval, then the delay.
+        self._naps = 0  # How many more times it is to expire before it rings.
         flags = os.O_NONBLOCK | os.O_CLOEXEC
         self._fd = _check(self._libc.timerfd_create(time.CLOCK_MONOTONIC, flags))
         self._unwatch = loop.watch_readable(self._fd, self._expired)
 
-    def set(self, delay: float) -> None:
+    def set(self, delay: float, nap: float = math.inf) -> None:
         nanoseconds = max(int(min(delay, _LONGEST) * 1e9), 1)  # Zero would disarm it.
-        self._setting[2], self._setting[3] = divmod(nanoseconds, 10**9)
+        self._naps = int(delay / nap) + 1 if delay < 1 else 1
+        setting = self._setting
+        setting[2], setting[3] = divmod(nanoseconds // self._naps, 10**9)
+        setting[1] = setting[3] if self._naps > 1 else 0
         _check(self._libc.timerfd_settime(self._fd, 0, self._setting, None))
 
     def close(self) -> None:
@@ -102,10 +107,14 @@ class Timerfd:
 
     def _expired(self) -> None:
         try:
-            os.read(self._fd, 8)
+            self._naps -= int.from_bytes(os.read(self._fd, 8), sys.byteorder)
         except BlockingIOError:  # It was set again since it expired.
             return
-        self._ring()
+        if self._naps <= 0:
+            if self._setting[1]:
+                self._setting[1] = self._setting[3] = 0
+                _check(self._libc.timerfd_settime(self._fd, 0, self._setting, None))
+            self._ring()
 
 
 class ThreadTimer:
@@ -116,7 +125,7 @@ class ThreadTimer:
         self._setting: list[float] | None = []  # A new list for each setting; None once closed.
         threading.Thread(target=self._run, name="asynctrt-timer", daemon=True).start()
 
-    def set(self, delay: float) -> None:
+    def set(self, delay: float, nap: float = math.inf) -> None:
         self._setting = [time.perf_counter() + min(delay, _LONGEST)]
         self._changed.set()
 

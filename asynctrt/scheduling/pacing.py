@@ -23,6 +23,7 @@ class Run:
     started: float
     expected: float
     running_at: float
+    is_short: bool
 
 
 class Pacer:
@@ -37,17 +38,21 @@ class Pacer:
         while self._finished:
             self._learn(self._finished.pop())
         samples = sorted(self._durations.get(kind, (0.0,)))
-        return Run(kind, now, samples[len(samples) // 2], now)
+        expected = samples[len(samples) // 2]
+        return Run(kind, now, expected, now, expected < self._policy.nap_below)
 
     def next_poll(self, run: Run, *, alone: bool) -> float:
         """For a batch that runs `alone`, its caller's latency is all that matters."""
         policy, now, end = self._policy, run.running_at, run.started + run.expected
-        if now < end - policy.wake_early:
-            return min(end - policy.wake_early, now + policy.longest_sleep)
+        wake_at = end - (
+            policy.wake_early_from_nap if alone and run.is_short else policy.wake_early
+        )
+        if now < wake_at:
+            return min(wake_at, now + policy.longest_sleep)
         sleep = min((now - run.started) * policy.backoff, policy.longest_sleep)
         if now < end + policy.watch_past or (alone and now < end + sleep):
             return now if alone else now + policy.close_interval
-        return now + max(sleep, policy.close_interval)
+        return now + max(sleep, 2 * policy.close_interval)
 
     def finish(self, run: Run) -> None:
         """Callers are waiting now, so the learning is left until the next batch is running."""

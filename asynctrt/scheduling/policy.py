@@ -69,8 +69,14 @@ class Policy:
 
     # Polling for the end of a batch
 
-    wake_early: float = 60e-6
+    wake_early: float = 120e-6
     """The loop sleeps until this long before the expected end, which covers waking. [pacing]"""
+    nap: float = 175e-6
+    """A core that idles for longer sleeps deeply, and wakes late with cold caches. So beside a
+    batch that runs alone, it sleeps this long at a time. [naps]"""
+    nap_below: float = 3e-3
+    """For a longer batch, that is not worth the waking."""
+    wake_early_from_nap: float = 50e-6
     watch_past: float = 100e-6
     """It then polls closely until at least this long after the expected end."""
     close_interval: float = 25e-6

@@ -15,7 +15,7 @@ Place: TypeAlias = int | None
 
 
 class Ticket:
-    """All that scheduling knows of a request. Only the queue changes `taken` and `turn`."""
+    """All that scheduling knows of a request. Only scheduling changes `taken` and `turn`."""
 
     __slots__ = ("deadline", "in_bulk", "key", "place", "priority", "room", "rows", "taken", "turn")
 
@@ -133,18 +133,17 @@ class TicketQueue(Generic[T]):
         return rows
 
     def _take(self, line: _Line[T], parts: list[Part[T]], rows: int, enough: int, room: int) -> int:
-        tickets, before, emptied = line.tickets, rows, 0
+        tickets, before, earlier, is_cut = line.tickets, rows, len(parts), False
         for ticket in tickets:
             start, stop = ticket.taken, ticket.rows
-            if rows + stop - start > room:
-                stop = start + room - rows
-            else:
-                emptied += 1
+            rows += stop - start
+            if rows > room:
+                stop, rows, is_cut = stop - (rows - room), room, True
             ticket.taken = stop
             parts.append((ticket, start, stop))
-            rows += stop - start
             if rows >= enough:
                 break
+        emptied = len(parts) - earlier - is_cut
         self.count -= emptied
         line.group.rows -= rows - before
         if emptied == len(tickets):

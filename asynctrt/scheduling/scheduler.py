@@ -61,9 +61,13 @@ class Scheduler(Generic[T, M]):
         self._late: Heap[T] = Heap()
         self._durations: deque[float] = deque([0], _RECENT_BATCHES)
         self._batches = dict.fromkeys(self._current.queues, 0)  # So far, for each place.
-        self._expects_lone_caller = False
+        # The last batch held one request and none has come since: the next is likely alone too.
+        self.expects_lone_caller = False
+        self._is_settled = True  # Nothing can start, and nothing has happened since that was found.
+        self._next_due = math.inf  # No launch is due before this.
         self._callers_wait = False  # Whether any ticket since the queue was last empty is no job's.
-        self._job_is_feeding = False
+        self._latest_item: T | None = None  # Of a job, if one has come since the last `schedule`.
+        self._is_holding = False
 
     # What is so
 
@@ -120,15 +124,12 @@ class Scheduler(Generic[T, M]):
 
     def next_time(self) -> float:
         """When to call `expired`, `overdue` and `schedule` again, if nothing happens before."""
-        if self._choose() is not None:
+        if self._is_holding or not (self._is_settled or self._choose() is None):
             return -math.inf
-        when = math.inf
-        for launch in self._running:
-            when = min(when, launch.due)
-        for heap in (self._deadlines, self._late):
-            if heap.items:
-                when = min(when, heap.first().deadline)
-        return when
+        if not (self._deadlines.items or self._late.items):
+            return self._next_due
+        firsts = [heap.first().deadline for heap in (self._deadlines, self._late) if heap.items]
+        return min(self._next_due, *firsts)
 
     def due(self) -> float:
         """By when all that runs should have ended. A batch behind another begins only after it."""
@@ -145,30 +146,38 @@ class Scheduler(Generic[T, M]):
 
     # What has happened
 
-    def add(self, ticket: T) -> bool:
-        """Returns whether to schedule at once, and not after those that arrive with it.
-
-        If the last batch held one request, and none has come since, there is likely no company.
-        """
+    def add(self, ticket: T) -> None:
         self._current.queues[ticket.place].add(ticket)
+        self._is_settled = self.expects_lone_caller = False
         if ticket.in_bulk:
-            self._job_is_feeding = True
+            self._latest_item = ticket
         else:
             self._callers_wait = True
             if self._max_queue is not None:
                 self._limited.add(ticket)
         if ticket.deadline < math.inf:
             self._deadlines.push(ticket.deadline, ticket)
-        if self._expects_lone_caller:
-            self._expects_lone_caller = False
-            return not ticket.in_bulk
-        return False
+
+    def add_alone(self, ticket: T, now: float) -> Launch[T, M] | None:
+        """In place of `add`, when it `expects_lone_caller`: the ticket may skip the queue."""
+        self.expects_lone_caller = False
+        stream = self._current.streams[0]
+        is_simple = ticket.rows <= ticket.room and ticket.place in (None, stream.place)
+        if not is_simple or ticket.in_bulk or ticket.deadline <= now or self._draining:
+            self.add(ticket)
+            return None
+        if ticket.deadline < math.inf:
+            self._deadlines.push(ticket.deadline, ticket)
+        ticket.taken = ticket.rows
+        return self._launch(self._current, stream, [(ticket, 0, ticket.rows)], ticket.rows, now)
 
     def remove(self, ticket: T) -> None:
         """It has ended without an answer. Rows of it that are in a batch run on."""
         for queue in self._queues:
             queue.remove(ticket)
         self._limited.discard(ticket)
+        self._is_settled = False
+        self._callers_wait &= self.waiting > 0
         self.answered([ticket])
 
     def answered(self, tickets: Iterable[T]) -> None:
@@ -182,7 +191,11 @@ class Scheduler(Generic[T, M]):
         self._durations.append(now - launch.started)
         for behind in launch.stream.launches:  # Its own run begins only now.
             behind.watch_until(now + self._watchdog)
-        self._expects_lone_caller = len(launch.parts) == 1 and not (self._running or self.waiting)
+            self._next_due = min(self._next_due, behind.due)
+        self._is_settled = not self.waiting
+        if not self._running:
+            self._next_due = math.inf
+            self.expects_lone_caller = self._is_settled and len(launch.parts) == 1
 
     def drain(self, successor: M | None) -> None:
         """Let the model finish only what it has begun. The rest go to `successor`, or else wait."""
@@ -222,19 +235,25 @@ class Scheduler(Generic[T, M]):
 
     def overdue(self, now: float) -> list[Launch[T, M]]:
         """The launches that are stuck from now on. All must just have been seen unfinished."""
+        if now < self._next_due:
+            return []
         later = now + self._policy.second_look
-        return [launch for launch in self._running if launch.due <= now and launch.strike(later)]
+        stuck = [launch for launch in self._running if launch.due <= now and launch.strike(later)]
+        self._next_due = min([launch.due for launch in self._running], default=math.inf)
+        self._is_settled = False
+        return stuck
 
     def schedule(self, now: float) -> Launch[T, M] | None:
         """The next batch to start. One at a time, so that whoever arrives meanwhile can join."""
-        is_fed, self._job_is_feeding = self._job_is_feeding and not self._callers_wait, False
-        if (choice := self._choose()) is None:
-            self._callers_wait &= self.waiting > 0
+        item, self._latest_item = self._latest_item, None
+        is_fed = item is not None and not self._callers_wait
+        self._is_holding = False
+        if item is not None and is_fed and self._running:
+            self._is_holding = self._current.queues[item.place].rows(item.key) < item.room
+        if self._is_settled or self._is_holding or (choice := self._choose()) is None:
             return None
         service, stream, leader, waiting = choice
-        if is_fed and waiting < leader.room and self._running:
-            return None
-        enough = self._enough(service.model, leader, waiting)
+        enough = leader.room if is_fed else self._enough(service.model, leader, waiting)
         parts: list[Part[T]] = []
         own = service.queues[leader.place]
         rows = own.fill(parts, leader, 0, enough)
@@ -248,16 +267,23 @@ class Scheduler(Generic[T, M]):
         if self._limited:
             self._limited.difference_update([t for t, _, stop in parts if stop == t.rows])
         self._batches[stream.place] += 1
-        self._callers_wait &= self.waiting > 0
-        launch = Launch(service.model, stream, parts, rows, leader.priority, now)
-        launch.watch_until(now + self._watchdog)
+        if not self.waiting:
+            self._is_settled, self._callers_wait = True, False
+        return self._launch(service, stream, parts, rows, now)
+
+    def _launch(
+        self, service: _Service[T, M], stream: Stream, parts: list[Part[T]], rows: int, now: float
+    ) -> Launch[T, M]:
+        launch = Launch(service.model, stream, parts, rows, now, now + self._watchdog)
         stream.launches.append(launch)
         self._running[launch] = None
+        if launch.due < self._next_due:
+            self._next_due = launch.due
         return launch
 
     def _choose(self) -> tuple[_Service[T, M], Stream, T, int] | None:
         """A stream, the ticket that leads its next batch, and the rows that wait with that key."""
-        for service in self._serving if self.waiting else ():
+        for service in self._serving if self.has_free_slot() else ():
             place: Place = -1  # That of no stream.
             led = None
             for stream in self._streams_with_a_free_slot(service):
@@ -272,6 +298,7 @@ class Scheduler(Generic[T, M]):
                     else not self._is_crowded(service, *led)
                 ):
                     return service, stream, leader, waiting
+        self._is_settled = True
         return None
 
     def _streams_with_a_free_slot(self, service: _Service[T, M]) -> Iterator[Stream]:
@@ -299,16 +326,18 @@ class Scheduler(Generic[T, M]):
     def _is_crowded(self, service: _Service[T, M], leader: T, waiting: int) -> bool:
         if len(self._running) < 2 or leader.key != service.model.saturating_key or self.is_full():
             return False
-        alike = [
-            launch
-            for launch in self._running
-            if launch.key == leader.key
-            and launch.priority >= leader.priority
-            and not launch.is_stuck
-        ]
-        batches = (waiting + sum([launch.rows for launch in alike])) // leader.room
-        abreast = {launch.stream for launch in alike if launch.size == leader.room}
-        return len(abreast) >= max(batches - 1, 2) and batches > 2
+        abreast = set()
+        for launch in self._running:
+            if (
+                launch.key == leader.key
+                and launch.priority >= leader.priority
+                and not launch.is_stuck
+            ):
+                waiting += launch.rows
+                if launch.size == leader.room:
+                    abreast.add(launch.stream)
+        batches = waiting // leader.room
+        return batches > 2 and len(abreast) >= batches - 1
 
     def _enough(self, model: M, leader: T, waiting: int) -> int:
         """The rows after which no further ticket joins: a size that has a graph, if possible."""
@@ -321,12 +350,13 @@ class Scheduler(Generic[T, M]):
         return min(sizes[index], leader.room) if index < len(sizes) else leader.room
 
     def _send_to_back(self, ticket: T) -> None:
+        self._is_settled = False
         for queue in self._queues:
             if queue.remove(ticket):
                 queue.add(ticket)
 
     def _serve(self, *services: _Service[T, M]) -> None:
-        self._serving = services
+        self._serving, self._is_settled = services, False
         self._queues = self._current.distinct + (self._draining.distinct if self._draining else [])
 
     def _service(self, model: M, streams: list[Stream]) -> _Service[T, M]:

@@ -45,12 +45,15 @@ class Launch(Generic[T, M]):
     """A batch as the scheduler sees it. It holds `slot` until the scheduler is told `finished`."""
 
     def __init__(
-        self, model: M, stream: Stream, parts: list[Part[T]], rows: int, priority: float, now: float
+        self, model: M, stream: Stream, parts: list[Part[T]], rows: int, now: float, due: float
     ) -> None:
-        self.model, self.stream, self.priority, self.started = model, stream, priority, now
+        self.model, self.stream, self.started, self.due = model, stream, now, due
+        self.is_stuck = self._is_overdue = False
         is_first_taken = bool(stream.launches) and stream.launches[0].slot is stream.slots[0]
         self.slot: Any = stream.slots[is_first_taken]
-        self.key: Any = parts[0][0].key
+        leader = parts[0][0]
+        self.key: Any = leader.key
+        self.priority = leader.priority
         self._hold(parts, rows)
 
     def keep_only(self, parts: list[Part[T]]) -> None:

@@ -32,12 +32,12 @@ def first_slots_only(scheduler, service):
     return (stream for stream in service.streams if not stream.launches)
 
 
-def never_at_once(scheduler, ticket, add=Scheduler.add):
-    return add(scheduler, ticket) and False
+def never_at_once(scheduler, ticket, now):
+    scheduler.add(ticket)
 
 
 def never_fed(scheduler, now, schedule=Scheduler.schedule):
-    scheduler._job_is_feeding = False
+    scheduler._latest_item = None
     return schedule(scheduler, now)
 
 
@@ -49,9 +49,10 @@ RULES = {
     "second slot": partial(patch.object, Scheduler, "_streams_with_a_free_slot", first_slots_only),
     "spread": partial(patch.object, Scheduler, "_enough", lambda _, m, leader, w: leader.room),
     "saturation": partial(patch.object, Scheduler, "_is_crowded", lambda *_: False),
-    "lone launch": partial(patch.object, Scheduler, "add", never_at_once),
+    "lone launch": partial(patch.object, Scheduler, "add_alone", never_at_once),
     "rows in use": partial(patch.object, GpuSlot, "launch", all_rows),
-    "pacing": tuned(longest_sleep=1e-3, wake_early=-1e-3),
+    "pacing": tuned(wake_early=-1e-3, wake_early_from_nap=-1e-3, longest_sleep=1e-3),
+    "naps": tuned(nap_below=0),
     "step limit": tuned(step_time=math.inf),
     "shares": tuned(share=8 << 20, most_shares=1),
     "copy workers": tuned(most_shares=math.inf, copy_load=math.inf),
@@ -71,7 +72,7 @@ TRIED = {
     ],
     ("ResNet-50", "100 callers"): ["saturation", "copies on the loop", "step limit"],
     ("ResNet-50", "16 callers"): ["spread"],
-    ("ResNet-50", "one caller's latency"): ["lone launch", "pacing"],
+    ("ResNet-50", "one caller's latency"): ["lone launch", "pacing", "naps"],
     ("ResNet-50", "heartbeat's p99 lag"): ["step limit", "shares"],
     ("ResNet-50", "map over a generator"): ["full batches for a job"],
     ("ResNet-50", "overload with timeouts"): ["late requests last"],
@@ -79,10 +80,10 @@ TRIED = {
     ("fp32 images", "12 callers"): ["spread", "rows in use"],
     ("fp32 images", "beside a busy task"): ["pause"],
     ("MiniLM", "256 callers"): ["second slot", "step limit"],
-    ("MiniLM", "one caller's latency"): ["lone launch", "pacing"],
+    ("MiniLM", "one caller's latency"): ["lone launch", "pacing", "naps"],
     ("MiniLM", "heartbeat's p99 lag"): ["step limit"],
     ("four floats", "256 callers"): ["second slot", "step limit"],
-    ("four floats", "one caller's latency"): ["lone launch", "pacing"],
+    ("four floats", "one caller's latency"): ["lone launch", "pacing", "naps"],
     ("four floats on the CPU", "beside a busy task"): ["pause"],
 }
 

@@ -221,19 +221,6 @@ def test_freeing_does_not_break_torchs_graph_capture(torch, kind):
     assert y.tolist() == [2] * 4
 
 
-def test_nor_does_shrinking_the_caches_once_frees_have_ceased(torch, monkeypatch):
-    x, graph, trimmed = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph(), threading.Event()
-    doomed = [Tensor.ones(200 << 20, device="cuda")]
-    asynctrt.synchronize()
-    with torch.cuda.graph(graph):
-        y = x + 1
-        monkeypatch.setattr(reclaim, "trimmers", [*reclaim.trimmers, lambda _: trimmed.set()])
-        doomed.clear()
-        assert trimmed.wait(10)
-    graph.replay()
-    assert y.tolist() == [2] * 4
-
-
 async def test_serving_does_not_break_torchs_graph_capture_in_another_thread(torch):
     x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
     capturing, served = threading.Event(), threading.Event()

@@ -27,7 +27,7 @@ from asynctrt.memory.blocks import DEBUG_BYTE, debug_fill
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.fence import Fence
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.spec import FREE, Array, Shape, Shapes
+from asynctrt.spec import FREE, Array, Shapes
 
 Run = Callable[[Stream], object]
 
@@ -40,6 +40,8 @@ class _Captured:
     with_copies: Graph | None
     output_shapes: Shapes
     values: Sequence[Array]
+    rows: int
+    row_sizes: Sequence[int]
 
 
 class GpuSlot:
@@ -155,8 +157,11 @@ class GpuSlot:
         if self._pinned:
             for buffer in self.stage(shapes):
                 buffer[...] = 0
-            with_copies = self._record(partial(self._enqueue, context.enqueue, None))
-        self._graphs[shapes] = _Captured(run, with_copies, self._output_shapes, context.values)
+            with_copies = self._record(partial(self._enqueue, context.enqueue, None, ()))
+        rows, sizes = self._signature.rows(shapes), self._row_sizes()
+        self._graphs[shapes] = _Captured(
+            run, with_copies, self._output_shapes, context.values, rows, sizes
+        )
 
     def time_a_replay(self, shapes: Shapes) -> float:
         """In seconds on the GPU's own clock, which other processes hardly disturb."""
@@ -189,13 +194,13 @@ class GpuSlot:
             run = self._plain_run(self._plain[self._choose(self._shapes)])
         else:
             run, self._output_shapes = captured.run.launch, captured.output_shapes
-            if not self._is_second and rows in (None, self._signature.rows(self._shapes)):
+            if not self._is_second and rows in (None, captured.rows):
                 whole = captured.with_copies
         self._work.lock(*self._buffers)
         if route is not None:
             self._enqueue_routed(run, route)
         elif whole is None:
-            self._enqueue(run, rows)
+            self._enqueue(run, rows, captured.row_sizes if captured else self._row_sizes())
         else:
             whole.launch(self._stream)
         self._last_launch[:] = [self._work.mark()]
@@ -232,12 +237,18 @@ class GpuSlot:
         self._run_once(graph.launch)  # The first launch uploads the graph, and is slow.
         return graph
 
-    def _enqueue(self, run: Run, rows: int | None) -> None:
+    def _enqueue(self, run: Run, rows: int | None, row_sizes: Sequence[int]) -> None:
+        """The rows that only pad a batch are not copied, where `row_sizes` tells them apart."""
+        sizes = iter(row_sizes if rows else ())
         for pair, shape in zip(self._inputs, self._shapes, strict=False):
-            self._work.copy(pair.device, pair.host, self._size_in_use(pair, shape, rows))
+            self._work.copy(
+                pair.device, pair.host, next(sizes, 0) * (rows or 0) or pair.size(shape)
+            )
         run(self._stream)
         for pair, shape in zip(self._outputs, self._output_shapes, strict=True):
-            self._work.copy(pair.host, pair.device, self._size_in_use(pair, shape, rows))
+            self._work.copy(
+                pair.host, pair.device, next(sizes, 0) * (rows or 0) or pair.size(shape)
+            )
 
     def _enqueue_routed(self, run: Run, route: Route) -> None:
         route.check(self._output_shapes)
@@ -258,13 +269,15 @@ class GpuSlot:
         context.bind(self._activations, self._tensors)
         return context
 
-    def _size_in_use(self, pair: Pair, shape: Shape, rows: int | None) -> int:
-        """The bytes that are worth copying: all, unless the last of them are padding rows."""
-        size, axes = pair.size(shape), self._signature[pair.spec.name]
-        if rows is None or not axes.rows_are_contiguous(shape):
-            return size
-        launched = self._signature.rows(self._shapes)
-        return size // launched * rows if axes.rows(shape) == launched else size
+    def _row_sizes(self) -> list[int]:
+        """A row's bytes in each input and output, or 0 where its rows are not runs of bytes."""
+        rows, sizes = self._signature.rows(self._shapes), []
+        shapes = (*self._shapes[: len(self._inputs)], *self._output_shapes)
+        for pair, shape in zip((*self._inputs, *self._outputs), shapes, strict=True):
+            axes = self._signature[pair.spec.name]
+            by_row = rows and axes.rows(shape) == rows and axes.rows_are_contiguous(shape)
+            sizes.append(pair.size(shape) // rows if by_row else 0)
+        return sizes
 
     def _run_once(self, run: Run) -> None:
         self._work.lock(*self._buffers)
