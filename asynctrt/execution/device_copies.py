@@ -46,16 +46,15 @@ class DeviceCopies:
         self._spans = [(0, 1)] if batch.is_one_request else batch.spans()
 
     def is_quick(self, device: Device, output_size: int) -> bool:
-        batch, keeps = self._batch, any(selection.kept for selection in self._selections)
+        keeps = any(selection.kept for selection in self._selections)
         if keeps and (device not in blocks.heaps or output_size > POLICY.large_device_allocation):
             return False
         if device not in kernels.modules and self._may_need_kernels:
             return False
         produced: dict[type[Produced], list[Produced]] = {}
-        for request, sources in zip(batch.requests, self._sources, strict=True):
-            for source in sources if request.produced else ():
-                if not isinstance(source, _STORED):
-                    produced.setdefault(type(source), []).append(source)
+        for source in chain.from_iterable(self._sources):
+            if not isinstance(source, _STORED):
+                produced.setdefault(type(source), []).append(source)
         return all(kind.is_quick(device, rows) for kind, rows in produced.items())
 
     def check(self, output_shapes: Shapes) -> None:
@@ -68,16 +67,17 @@ class DeviceCopies:
         produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]]
         produced = defaultdict(lambda: ([], []))
         for index, (axes, port) in enumerate(zip(batch.model.signature.inputs, ports, strict=True)):
-            row, base = self._row_size(axes, port), port.device.address
-            if row is None:
+            row, base, padding = self._row_size(axes, port), port.device.address, batch.padding
+            if not (is_packed := row is not None):
                 work.copy(port.device, port.host)
+            is_padded = padding is not None and padding.values[index] is not None
             uploads: list[list[Any]] = []
             pieces: list[int] = []
+            row = row or 0
             for request, sources, span in zip(
                 batch.requests, self._sources, self._spans, strict=True
             ):
-                source, pad = sources[index], request.padding and request.padding.values[index]
-                offset, size = span[0] * (row or 0), (span[1] - span[0]) * (row or 0)
+                source, offset, size = sources[index], span[0] * row, (span[1] - span[0]) * row
                 if type(source) is not Region:
                     if size and isinstance(source, _STORED):
                         _add_range(
@@ -87,10 +87,10 @@ class DeviceCopies:
                         rows, targets = produced[type(source)]
                         rows.append(source)
                         targets.append(Buffer(port.device.block, base + offset, size))
-                elif row is None or pad is not None or not source.contiguous:
+                elif not (is_packed and source.contiguous) or (is_padded and request.padding):
                     _copy_strided(work, self._rows_of(axes, port, span), source, request, index)
-                elif size and source.buffer.block.device is None:
-                    _add_range(uploads, source.buffer.block, source.address, offset, size)
+                elif size and (block := source.buffer.block).device is None:
+                    _add_range(uploads, block, source.address, offset, size)
                 elif size:
                     work.use(source.buffer)
                     pieces += (base + offset, source.address, size)

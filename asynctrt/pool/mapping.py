@@ -111,9 +111,9 @@ class Results:
         return result if self._ordered else (index, result)
 
     def _can_yield(self) -> bool:
-        if self._line:
+        if self._line:  # A request loses its `on_end` as it ends.
             request = self._line[0][2]
-            return not isinstance(request, RequestState) or request.ended
+            return not isinstance(request, RequestState) or request.on_end is None
         return self._is_stopped or not (self._is_feeding or self._unlined)
 
     def _leave(self) -> None:

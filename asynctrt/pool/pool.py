@@ -164,7 +164,8 @@ class Pool:
         request.
         """
         dispatcher = self._dispatcher
-        dispatcher.check_open()
+        if dispatcher.refusal is not None or not dispatcher.loop.is_current():
+            dispatcher.check_open()
         request = self._checker.check(inputs, timeout, priority, outputs, on_device)
         dispatcher.submit(request)
         if request.error is not None:  # Its launch failed at once.

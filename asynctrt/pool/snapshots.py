@@ -38,7 +38,8 @@ class Snapshots:
         arrays: Sequence[Any] = request.sources
         if (cost := copy_cost(arrays)) > POLICY.large_allocation:
             return False
-        if cost < POLICY.smallest_pinned_item or not self._suits_arenas(request):
+        is_cut = request.padding is not None or request.rows > request.room
+        if cost < POLICY.smallest_pinned_item or is_cut or not self._arenas:
             self._checker.use_copies(request, [array.copy() for array in arrays], pinned=False)
             return True
         for arena, array in zip(self._arenas, arrays, strict=True):
@@ -72,9 +73,6 @@ class Snapshots:
         for arena in self._arenas:
             arena.close()
         self._streams.clear()
-
-    def _suits_arenas(self, request: RequestState) -> bool:
-        return bool(self._arenas) and not request.padding and request.rows <= request.room
 
     async def _copy_on(self, gpu: Device, sources: Sequence[Source]) -> list[Source]:
         stream = self._streams.get(gpu) or await anyio.to_thread.run_sync(Stream, str(gpu))
@@ -127,12 +125,11 @@ class _Arena:
 
     def copy(self, array: Array) -> Region:
         """After `has_room`."""
-        assert self._block is not None
-        start = self._used
-        self._used += array.nbytes
-        np.ndarray(array.shape, array.dtype, self._bytes, start)[...] = array
-        buffer = Buffer(self._block, self._block.address + start, array.nbytes)
-        return Region(buffer, array.shape, array.dtype)
+        block, start, shape, dtype = self._block, self._used, array.shape, array.dtype
+        assert block is not None
+        self._used += (size := array.nbytes)
+        np.ndarray(shape, dtype, self._bytes, start)[...] = array
+        return Region(Buffer(block, block.address + start, size), shape, dtype)
 
     def close(self) -> None:
         self._block = self._bytes = None

@@ -67,7 +67,7 @@ class Scheduler(Generic[T, M]):
         self._next_due = math.inf  # No launch is due before this.
         self._callers_wait = False  # Whether any ticket since the queue was last empty is no job's.
         self._latest_item: T | None = None  # Of a job, if one has come since the last `schedule`.
-        self._is_holding = False
+        self._held_until: float | None = None  # If the last `schedule` kept a batch waiting.
 
     # What is so
 
@@ -124,12 +124,15 @@ class Scheduler(Generic[T, M]):
 
     def next_time(self) -> float:
         """When to call `expired`, `overdue` and `schedule` again, if nothing happens before."""
-        if self._is_holding or not (self._is_settled or self._choose() is None):
+        when = self._next_due
+        if self._held_until is not None:
+            when = min(when, self._held_until)
+        elif not self._is_settled and self._choose() is not None:
             return -math.inf
-        if not (self._deadlines.items or self._late.items):
-            return self._next_due
-        firsts = [heap.first().deadline for heap in (self._deadlines, self._late) if heap.items]
-        return min(self._next_due, *firsts)
+        for heap in (self._deadlines, self._late):
+            if heap.items:
+                when = min(when, heap.first().deadline)
+        return when
 
     def due(self) -> float:
         """By when all that runs should have ended. A batch behind another begins only after it."""
@@ -192,7 +195,7 @@ class Scheduler(Generic[T, M]):
         for behind in launch.stream.launches:  # Its own run begins only now.
             behind.watch_until(now + self._watchdog)
             self._next_due = min(self._next_due, behind.due)
-        self._is_settled = not self.waiting
+        self._is_settled, self._held_until = not self.waiting, None
         if not self._running:
             self._next_due = math.inf
             self.expects_lone_caller = self._is_settled and len(launch.parts) == 1
@@ -245,14 +248,22 @@ class Scheduler(Generic[T, M]):
 
     def schedule(self, now: float) -> Launch[T, M] | None:
         """The next batch to start. One at a time, so that whoever arrives meanwhile can join."""
-        item, self._latest_item = self._latest_item, None
+        item, self._latest_item, self._held_until = self._latest_item, None, None
         is_fed = item is not None and not self._callers_wait
-        self._is_holding = False
-        if item is not None and is_fed and self._running:
-            self._is_holding = self._current.queues[item.place].rows(item.key) < item.room
-        if self._is_settled or self._is_holding or (choice := self._choose()) is None:
+        if (
+            item
+            and is_fed
+            and self._running
+            and self._current.queues[item.place].rows(item.key) < item.room
+        ):
+            self._held_until = now
+            return None
+        if self._is_settled or (choice := self._choose()) is None:
             return None
         service, stream, leader, waiting = choice
+        if service.model.spread > 1 and now < (until := self._hold_for_size(leader, waiting)):
+            self._held_until = until
+            return None
         enough = leader.room if is_fed else self._enough(service.model, leader, waiting)
         parts: list[Part[T]] = []
         own = service.queues[leader.place]
@@ -339,6 +350,17 @@ class Scheduler(Generic[T, M]):
         batches = waiting // leader.room
         return batches > 2 and len(abreast) >= batches - 1
 
+    def _hold_for_size(self, leader: T, waiting: int) -> float:
+        """Until when a batch waits to be as large as those that run."""
+        batches, policy = len(self._running), self._policy
+        if batches < 2 or waiting >= leader.room or self.is_full():
+            return -math.inf
+        alike = [n for n in self._running if n.key == leader.key and n.priority >= leader.priority]
+        is_smaller = sum([launch.rows for launch in alike]) > batches * max(
+            waiting, policy.few_rows
+        )
+        return alike[-1].started + policy.longest_hold if is_smaller else -math.inf
+
     def _enough(self, model: M, leader: T, waiting: int) -> int:
         """The rows after which no further ticket joins: a size that has a graph, if possible."""
         if model.spread == 1 or waiting == 1 or self.is_full():
@@ -347,7 +369,12 @@ class Scheduler(Generic[T, M]):
         share = min(waiting, math.ceil((waiting + running) / model.spread))
         sizes = model.graph_sizes.get(leader.key, ())
         index = bisect_left(sizes, share)
-        return min(sizes[index], leader.room) if index < len(sizes) else leader.room
+        if index == len(sizes):
+            return leader.room
+        is_padded = waiting < sizes[index] * (1 - self._policy.most_padding)
+        if is_padded and running and index and sizes[index] > self._policy.few_rows:
+            index -= 1
+        return min(sizes[index], leader.room)
 
     def _send_to_back(self, ticket: T) -> None:
         self._is_settled = False

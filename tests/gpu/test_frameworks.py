@@ -1,6 +1,7 @@
 """Tensors and pools against torch, CuPy and JAX. Each test skips if its library is missing."""
 
 import asyncio
+import gc
 import os
 import random
 import subprocess
@@ -212,6 +213,7 @@ DOOMED = {
 def test_freeing_does_not_break_torchs_graph_capture(torch, kind):
     x, graph, freed = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph(), threading.Event()
     doomed = [DOOMED[kind]()]
+    gc.collect()  # An earlier test's graph, if collected during this capture, would break it.
     with torch.cuda.graph(graph):
         y = x + 1
         doomed.clear()
