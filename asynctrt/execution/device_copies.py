@@ -43,6 +43,8 @@ class DeviceCopies:
         self._batch = batch
         self._sources = batch.sources or [[None] * len(batch.shapes)] * len(batch.parts)
         self._selections = [selection for selection in batch.selections if selection.routed]
+        axes = batch.model.signature.inputs
+        self._is_strided = bool(batch.in_place and (batch.padding or any(a.batch for a in axes)))
         self._spans = [(0, 1)] if batch.is_one_request else batch.spans()
 
     def is_quick(self, device: Device, output_size: int) -> bool:
@@ -50,6 +52,8 @@ class DeviceCopies:
         if keeps and (device not in blocks.heaps or output_size > POLICY.large_device_allocation):
             return False
         if device not in kernels.modules and self._may_need_kernels:
+            return False
+        if self._is_strided and device not in blocks.heaps:  # An upload may need a stopover.
             return False
         produced: dict[type[Produced], list[Produced]] = {}
         for source in chain.from_iterable(self._sources):
@@ -64,6 +68,8 @@ class DeviceCopies:
         batch = self._batch
         if work.device not in kernels.modules and self._may_need_kernels:
             kernels.load(work.device)
+        if self._is_strided and work.device not in blocks.heaps:
+            work.allocate(0)  # This makes the heap, so that the next launch is quick.
         produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]]
         produced = defaultdict(lambda: ([], []))
         for index, (axes, port) in enumerate(zip(batch.model.signature.inputs, ports, strict=True)):
@@ -133,8 +139,7 @@ class DeviceCopies:
     @cached_property
     def _may_need_kernels(self) -> bool:
         """Not for plain uploads from pinned memory, which are all that a map over arrays makes."""
-        batch = self._batch
-        if self._selections or batch.padding or any(a.batch for a in batch.model.signature.inputs):
+        if self._selections or self._is_strided:
             return True
         sources = chain.from_iterable(self._sources)
         return any(type(source) is Region and source.buffer.block.device for source in sources)

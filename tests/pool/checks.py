@@ -4,6 +4,11 @@ import anyio
 import numpy as np
 
 
+class Falsy(Exception):
+    def __bool__(self):
+        return False
+
+
 def assert_doubled(outputs, x):
     assert list(outputs) == ["y"]
     np.testing.assert_array_equal(outputs["y"], 2 * np.asarray(x, np.float32) + 1, strict=True)

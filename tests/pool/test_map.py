@@ -1,12 +1,13 @@
+import asyncio
 import itertools
 
 import anyio
 import numpy as np
 import pytest
 
-from asynctrt import InputError, PoolClosedError
+from asynctrt import InputError, PoolClosedError, RequestCancelledError
 from tests.models import ADD, D, double, model, rows
-from tests.pool.checks import assert_doubled, until
+from tests.pool.checks import Falsy, assert_doubled, until
 from tests.pool.conftest import ON_A_GPU
 
 pytestmark = pytest.mark.anyio
@@ -298,3 +299,92 @@ async def test_nothing_to_map(open_stepped):
         for items in ({"x": rows(1)}, 3):
             with pytest.raises(InputError, match="iterable of requests"):
                 pool.map(items)
+
+
+async def test_a_source_that_is_cancelled_is_an_error_and_loses_no_item(
+    open_stepped, backend, anyio_backend_name
+):
+    if anyio_backend_name == "trio":
+        pytest.skip("trio has no futures")
+
+    async def cut_short():
+        for value in range(3):
+            yield rows(value)
+        (future := asyncio.Future()).cancel()
+        await future
+
+    backend.finish_everything()
+    async with open_stepped() as pool, pool.map(cut_short()) as results:
+        for value in range(3):
+            assert_doubled(await anext(results), rows(value))
+        with pytest.raises(RequestCancelledError, match="cancelled after 3 items"):
+            await anext(results)
+
+
+async def test_a_generator_around_a_map_may_be_closed_by_another_task(
+    open_stepped, backend, source
+):
+    async def stream(pool):
+        async with pool.map(source(itertools.repeat(rows(1)))) as results:
+            async for outputs in results:
+                yield outputs
+
+    backend.finish_everything()
+    async with open_stepped() as pool:
+        response = stream(pool)
+        for step in (response.__anext__, response.aclose):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(lambda step=step: awaited(step()))
+        assert pool.statistics().queued == 0
+        assert_doubled(await pool.infer(rows(2)), rows(2))
+
+
+async def awaited(awaitable):
+    await awaitable
+
+
+async def test_a_map_that_is_being_fed_holds_up_no_caller(open_stepped, backend, tune):
+    tune(map_time_slice=-1)
+
+    def slowly():
+        for value in itertools.count(1):
+            if value == 2:
+                urgent.append(pool.submit(rows(99, width=3), priority=9))
+            yield rows(value, width=3 + value)
+
+    urgent = []
+    async with open_stepped(streams=3, max_batch=64, grace=0) as pool:
+        pool.submit(rows(0))
+        await backend.launched(1)
+        async with pool.map(slowly()):
+            await until(lambda: urgent and [99] in backend.batches)
+            assert pool.statistics().requests < 10
+
+
+async def test_a_map_that_waits_for_its_source_ends_when_the_pool_closes(open_stepped, backend):
+    async def stalls():
+        yield rows(1)
+        await anyio.sleep_forever()
+
+    async def consume(pool, task_status):
+        async with pool.map(stalls()) as results:
+            assert_doubled(await anext(results), rows(1))
+            task_status.started()
+            with pytest.raises(PoolClosedError):
+                await anext(results)
+
+    backend.finish_everything()
+    async with anyio.create_task_group() as tasks, open_stepped() as pool:
+        await tasks.start(consume, pool)
+
+
+async def test_a_sources_error_may_be_falsy(open_stepped, backend):
+    def fails():
+        yield rows(1)
+        raise Falsy
+
+    backend.finish_everything()
+    async with open_stepped() as pool, pool.map(fails()) as results:
+        assert_doubled(await anext(results), rows(1))
+        with pytest.raises(Falsy):
+            await anext(results)

@@ -203,3 +203,35 @@ async def test_closing_waits_for_a_refit_that_is_being_applied(open_stepped, bac
         tasks.start_soon(refit, pool)
         await until(applying.is_set)
     assert errors == [PoolClosedError]
+
+
+MIXING = models.model(
+    "(float[n, 1] x) => (float[n, 1] y)",
+    "mean = ReduceMean(x, first) gap = Sub(mean, x) pull = MatMul(gap, w) y = Add(x, pull)",
+    first=np.int64([0]),
+    w=np.zeros((1, 1), np.float32),
+)
+
+
+@ASYNCIO
+async def test_a_refit_that_makes_rows_depend_on_each_other_turns_batching_off(open_pool, caplog):
+    async def answers(pool):
+        requests = [pool.submit(np.float32([[value]])) for value in (1, 101, 1, 101)]
+        return [(await request.result())["y"].item() for request in requests]
+
+    async def load(pool):
+        while not done:
+            assert await answers(pool) == [1, 101, 1, 101]
+
+    async with open_pool(MIXING, refittable=True, streams=1) as pool:
+        for w in (1, 0, 1):
+            done = False
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(load, pool)
+                await pool.refit({"w": np.float32([[w]])})
+                done = True
+            assert (bool(pool.batching), await answers(pool)) == (not w, [1, 101, 1, 101])
+        assert "after a refit, a row of output 'y' changes" in pool.batching.reason
+        assert "batching is off" in caplog.text
+        await pool.swap(MIXING)
+        assert pool.batching

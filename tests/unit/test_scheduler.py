@@ -1,0 +1,349 @@
+"""The whole scheduler under one state machine, and a few of its rules by example."""
+
+import dataclasses
+import math
+import random
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from asynctrt.scheduling.policy import POLICY
+from asynctrt.scheduling.queue import Ticket
+from asynctrt.scheduling.scheduler import Scheduler
+
+ROOMS = {"a": 8, "b": 8, "c": 2}
+WATCHDOG = 50
+
+
+class Request(Ticket):
+    def __init__(self, key="a", rows=1, priority=0, place=None, deadline=math.inf, in_bulk=False):
+        self.key, self.rows, self.room, self.taken = key, rows, ROOMS[key], 0
+        self.priority, self.place, self.deadline, self.in_bulk = priority, place, deadline, in_bulk
+        self.given = self.answered = 0  # Rows, as the test has seen them come and go.
+        self.model = None
+
+
+def model(places=(0,), slots=1, spread=1, saturating_key=None):
+    return SimpleNamespace(
+        streams=[(place, [object() for _ in range(slots)]) for place in places],
+        graph_sizes={"a": [1, 2, 4, 8]},
+        spread=spread,
+        saturating_key=saturating_key,
+    )
+
+
+def make(max_queue=None, **options):
+    return Scheduler(model(**options), POLICY, max_queue, WATCHDOG)
+
+
+def launches(scheduler, now=0):
+    return list(iter(lambda: scheduler.schedule(now), None))
+
+
+class Machine(RuleBasedStateMachine):
+    """It keeps its own plain record of what waits and runs, and holds the scheduler to that."""
+
+    @initialize(
+        places=st.sampled_from([(0,), (0, 0), (0, 0, 0, 0), (0, 1), (0, 0, 1)]),
+        slots=st.integers(1, 2),
+        spread=st.sampled_from([1, 4]),
+        saturating_key=st.sampled_from([None, "a"]),
+        max_queue=st.sampled_from([None, 3]),
+        oldest_every=st.sampled_from([2, 8]),
+    )
+    def open(self, max_queue, oldest_every, **options):
+        self.options, self.max_queue, self.now = options, max_queue, 0.0
+        self.policy = dataclasses.replace(POLICY, oldest_every=oldest_every)
+        self.model = model(**options)
+        self.scheduler = Scheduler(self.model, self.policy, max_queue, WATCHDOG)
+        self.requests, self.running, self.ends = [], [], Counter()
+        self.old = None  # The model that is draining.
+        self.since_priority = Counter()  # For each place, the batches since one last gave way.
+
+    @property
+    def waiting(self):
+        return [r for r in self.requests if not self.ends[r] and r.given < r.rows]
+
+    def may_run(self, request, served, place):
+        if request.place not in (None, place):
+            return False
+        return request.model is served if request.model else served is not self.old
+
+    @rule(
+        key=st.sampled_from("aabc"),
+        rows=st.sampled_from([1, 1, 1, 3, 8, 11, 70]),
+        priority=st.sampled_from([0, 0, 0, 1, -1]),
+        place=st.sampled_from([None, None, 0, 1]),
+        timeout=st.sampled_from([math.inf, math.inf, 0, 1, 20]),
+        in_bulk=st.booleans(),
+        count=st.sampled_from([1, 1, 5, 20]),
+    )
+    def arrive(self, key, rows, priority, place, timeout, in_bulk, count):
+        place = place if place in self.options["places"] else None
+        for _ in range(count if rows < 70 else 1):
+            if not (in_bulk or self.scheduler.has_room()):
+                return
+            self.requests.append(Request(key, rows, priority, place, self.now + timeout, in_bulk))
+            if not self.scheduler.expects_lone_caller:
+                self.scheduler.add(self.requests[-1])
+            elif launch := self.scheduler.add_alone(self.requests[-1], self.now):
+                assert (self.running, self.waiting, timeout > 0) == ([], self.requests[-1:], True)
+                self.check(launch)
+
+    @precondition(lambda self: any(not self.ends[request] for request in self.requests))
+    @rule(chance=st.randoms(use_true_random=False))
+    def cancel(self, chance):
+        self.end(chance.choice([request for request in self.requests if not self.ends[request]]))
+
+    @rule(seconds=st.sampled_from([1e-4, 1e-2, 1, 60]))
+    def wait(self, seconds):
+        self.now += seconds
+
+    @rule()
+    def start_one(self):
+        self.look_at_the_time()
+        if launch := self.scheduler.schedule(self.now):
+            self.check(launch)
+
+    @rule()
+    def start_all(self):
+        """As the dispatcher does: it asks again whenever `next_time` says, and at no other time."""
+        self.start_one()
+        while (when := self.scheduler.next_time()) <= self.now + self.policy.longest_hold:
+            self.now = max(self.now, when)
+            self.start_one()
+        self.check_that_no_slot_idles()
+        deadlines = [request.deadline for request in self.requests if not self.ends[request]]
+        dues = [launch.due for launch in self.running]
+        assert when <= min([*deadlines, *dues], default=math.inf)
+
+    @precondition(lambda self: self.running)
+    @rule(chance=st.randoms(use_true_random=False))
+    def finish_one(self, chance):
+        self.finish(chance.choice(self.running))
+
+    @precondition(lambda self: self.old is None)
+    @rule(is_swap=st.booleans())
+    def begin_a_change(self, is_swap):
+        self.old = self.model
+        if is_swap:
+            self.model = model(**self.options)
+        self.scheduler.drain(self.model if is_swap else None)
+
+    @precondition(lambda self: self.old is self.model or self.scheduler.is_drained)
+    @rule()
+    def end_the_change(self):
+        self.old = None
+        self.scheduler.end_drain()
+
+    @invariant()
+    def its_account_is_true(self):
+        scheduler, waiting = self.scheduler, self.waiting
+        assert (scheduler.waiting, set(scheduler.waiting_tickets())) == (len(waiting), set(waiting))
+        assert scheduler.running == self.running
+        limited = [request for request in waiting if not request.in_bulk]
+        assert scheduler.is_full() == (len(limited) >= (self.max_queue or math.inf))
+        begun = [r for r in waiting if r.model is self.old]
+        begun += [launch for launch in self.running if launch.model is self.old]
+        assert scheduler.is_drained == (self.old is not None and not begun)
+
+    def teardown(self):
+        """Left to itself, it ends every request, and each once."""
+        while getattr(self, "requests", ()) and (self.waiting or self.running):
+            if self.old is self.model or self.scheduler.is_drained:
+                self.end_the_change()
+            self.start_all()
+            assert self.running or not self.waiting
+            for launch in self.running[:]:
+                self.finish(launch)
+        assert all(self.ends[request] == 1 for request in getattr(self, "requests", ()))
+
+    def look_at_the_time(self):
+        for request in self.scheduler.expired(self.now):
+            assert request.deadline <= self.now
+            self.end(request)
+        assert all(self.ends[r] or r.deadline > self.now for r in self.requests)
+        for launch in self.scheduler.overdue(self.now):
+            assert self.now >= launch.started + WATCHDOG
+
+    def end(self, request):
+        self.ends[request] += 1
+        self.scheduler.remove(request)
+
+    def finish(self, launch):
+        self.running.remove(launch)
+        for request, start, stop in launch.parts:
+            request.answered += stop - start
+        done = [r for r, _, _ in launch.parts if r.answered == r.rows and not self.ends[r]]
+        self.ends.update(done)
+        self.scheduler.answered(done)
+        self.scheduler.finished(launch, self.now)
+
+    def check(self, launch):
+        place, leader = launch.stream.place, launch.parts[0][0]
+        rivals = [r for r in self.waiting if self.may_run(r, launch.model, place)]
+        ahead = [other for other in self.running if other.stream is launch.stream]
+
+        assert any(launch.slot in slots and at == place for at, slots in launch.model.streams)
+        assert launch.slot not in [other.slot for other in self.running]
+        assert not any(other.is_stuck for other in ahead)
+        assert {request.key for request, _, _ in launch.parts} == {launch.key}
+        assert launch.rows == sum(stop - start for _, start, stop in launch.parts)
+        assert 0 < launch.rows <= launch.size <= ROOMS[launch.key]
+        if ahead:  # Fullness is judged for each key.
+            assert sum(r.rows - r.given for r in rivals if r.key == leader.key) >= leader.room
+
+        # Priorities hold, except for the leader of one batch in every few.
+        self.since_priority[place] += 1
+        if leader.priority < max(request.priority for request in rivals):
+            assert self.since_priority[place] >= self.policy.oldest_every
+            self.since_priority[place] = 0
+        members = [request for request, _, _ in launch.parts]
+        for request in rivals:
+            if (
+                request.key == leader.key
+                and request not in members
+                and len(set(self.options["places"])) == 1
+            ):
+                assert all(request.priority <= other.priority for other in members[1:])
+
+        for request, start, stop in launch.parts:
+            assert request in rivals
+            assert request.given == start < stop <= request.rows
+            request.given, request.model = stop, launch.model
+        self.running.append(launch)
+
+    def check_that_no_slot_idles(self):
+        """Beside work that it may run. The exception is a GPU that full batches have saturated."""
+        busy = {id(slot) for launch in self.running for slot in launch.stream.slots}
+        for served in filter(None, (self.old, self.model)):
+            for place, slots in served.streams:
+                rivals = [r for r in self.waiting if self.may_run(r, served, place)]
+                if rivals and id(slots[0]) not in busy:
+                    full = {n.stream for n in self.running if (n.key, n.size) == ("a", 8)}
+                    assert served.saturating_key in {request.key for request in rivals}
+                    assert len(full) >= 2
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+def test_nobody_starves_beside_an_endless_supply_of_higher_priority():
+    scheduler, low = make(), [Request("b", priority=-1), Request("a", priority=-2)]
+    for request in low:
+        scheduler.add(request)
+    for _ in range(2 * POLICY.oldest_every):
+        for _ in range(9):
+            scheduler.add(Request(priority=1))
+        (launch,) = launches(scheduler)
+        scheduler.finished(launch, 0)
+    assert [request.taken for request in low] == [1, 1]
+
+
+@pytest.mark.parametrize("key", ["a", "b"])
+def test_a_long_request_gives_others_a_turn_every_few_batches(key):
+    scheduler, short = make(), Request(key)
+    scheduler.add(Request(rows=40_000))
+    scheduler.add(short)
+    for _ in range(POLICY.batches_per_turn + 1):
+        (launch,) = launches(scheduler)
+        scheduler.finished(launch, 0)
+    assert short.taken
+
+
+def test_a_few_rows_of_each_of_many_shapes_are_no_full_batch():
+    scheduler = make(slots=2)
+    for request in (Request(), Request("b", 7), Request("c"), *(Request() for _ in range(6))):
+        scheduler.add(request)
+    assert [launch.rows for launch in launches(scheduler)] == [7]
+    scheduler.add(Request("b"))
+    assert [launch.rows for launch in launches(scheduler)] == [8]
+
+
+@pytest.mark.parametrize(("in_bulk", "starts"), [(True, False), (False, True)])
+def test_a_busy_gpu_lets_a_job_fill_its_batch_unless_a_caller_waits(in_bulk, starts):
+    scheduler = make(places=(0, 0))
+    scheduler.add(Request(in_bulk=True))
+    assert scheduler.schedule(0)
+    scheduler.add(Request(in_bulk=in_bulk))
+    scheduler.add(Request(in_bulk=True))
+    assert bool(scheduler.schedule(0)) == starts
+    assert bool(scheduler.schedule(0)) != starts  # The job has brought no more.
+
+
+@pytest.mark.parametrize(("priority", "is_held"), [(0, True), (9, False)])
+def test_a_small_batch_waits_a_moment_to_match_those_that_run(priority, is_held):
+    scheduler = make(places=(0, 0, 0), spread=3)
+    scheduler.add(Request(rows=16))
+    assert len(launches(scheduler)) == 2
+    scheduler.add(Request(priority=priority))
+    assert (scheduler.schedule(0) is None) == is_held
+    assert scheduler.next_time() == (POLICY.longest_hold if is_held else WATCHDOG)
+    assert bool(scheduler.schedule(POLICY.longest_hold)) == is_held
+
+
+def test_a_request_that_would_be_too_late_goes_behind_those_that_would_not():
+    scheduler = make()
+    for second in range(8):  # So a batch is known to take a second.
+        scheduler.add(Request())
+        scheduler.finished(scheduler.schedule(second), second + 1)
+    late, hopeful = Request("a", deadline=8.5), Request("b", deadline=100)
+    scheduler.add(late)
+    scheduler.add(hopeful)
+    assert scheduler.expired(8) == []
+    assert scheduler.schedule(8).parts == [(hopeful, 0, 1)]
+    assert scheduler.expired(8.5) == [late]
+
+
+def test_withdrawn_requests_leave_nothing_behind():
+    scheduler = make()
+    scheduler.add(Request())
+    for number in range(1, 10_000):
+        scheduler.add(request := Request(priority=-number, deadline=number))
+        scheduler.remove(request)
+    (queue,) = scheduler._queues
+    for heap in (
+        queue._by_priority,
+        queue._by_age,
+        queue._groups["a"].by_priority,
+        scheduler._deadlines,
+    ):
+        assert len(heap._entries) < 100
+
+
+def lines_run(waiting, priorities):
+    """The Python lines that a thousand rounds of adding, cancelling and scheduling run."""
+    chance, scheduler, count = random.Random(0), make(), 0
+
+    def add():
+        request = Request(chance.choice("abc"), 8, chance.randrange(priorities), deadline=1e9)
+        scheduler.add(request)
+        return request
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    doomed = chance.sample([add() for _ in range(waiting)], 1000)
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        for request in doomed:
+            add(), add()
+            scheduler.remove(request)
+            scheduler.finished(scheduler.schedule(0), 0)
+    finally:
+        sys.settrace(earlier)
+    return count
+
+
+@pytest.mark.parametrize("priorities", [1, 10**9])
+def test_the_work_does_not_grow_with_100_000_waiting(priorities):
+    assert lines_run(100_000, priorities) < 1.5 * lines_run(1000, priorities)
