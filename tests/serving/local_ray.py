@@ -16,6 +16,11 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     # Other tests may be filling the same machine.
     RAY_memory_monitor_refresh_ms="0",
+    # Ray lowers its workers' priority, so on a busy machine they hardly run. Serve then kills a
+    # proxy that has not started within five seconds, or answered within ten.
+    RAY_worker_niceness="0",
+    RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="60",
+    RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S="60",
 )
 
 import ray  # noqa: E402
