@@ -100,15 +100,10 @@ class Checker:
     def count_invalid(self) -> None:
         self.invalid += 1
 
-    def use_copies(
-        self, request: RequestState, sources: Sequence[Source], pinned: bool | None = None
-    ) -> None:
-        """Give it private inputs of the model's dtypes. `pinned` says that all are on the host."""
-        if pinned is None:
-            request.converts, request.pins = False, ()
-            self._use(request, sources)
-        else:
-            request.sources, request.in_place, request.is_usual = sources, pinned, not pinned
+    def use_copies(self, request: RequestState, sources: Sequence[Source]) -> None:
+        """Give it private inputs of the model's dtypes, which may lie elsewhere."""
+        request.converts, request.pins = False, ()
+        self._use(request, sources)
 
     def copy_arrays(self, sources: Sequence[Source]) -> list[Source]:
         """Any thread may call this."""

@@ -7,10 +7,14 @@ from typing import Any, Literal, TypeAlias
 from asynctrt.admission.layouts import Layout
 from asynctrt.admission.produced import Source
 from asynctrt.admission.selection import Selection
+from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.pins import Lease, Pin
 from asynctrt.runtime.loop import Condition, Waiter
 from asynctrt.scheduling.queue import Ticket
 from asynctrt.spec import Shapes
+
+Spot: TypeAlias = tuple[Buffer, int, int]
+"""Some pinned memory, and the start and stop of an array's bytes in it."""
 
 Phase: TypeAlias = Literal["checked", "queued", "running", "answered", "failed"]
 
@@ -27,6 +31,7 @@ class RequestState(Ticket):
     __slots__ = (
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
         "is_usual",
+        "spots",
         *("phase", "arrived", "started", "unanswered", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
     )
@@ -43,6 +48,7 @@ class RequestState(Ticket):
         self.converts: Literal[False, "checked", "unchecked"] = False  # While it is gathered.
         self.pins: Sequence[Pin] = ()
         self.selection: Selection | None = None
+        self.spots: Sequence[Spot] = ()  # Where each source lies, if all are in a map's arenas.
         self.is_usual = True  # Plain host arrays of the model's dtypes, and all the outputs.
         self.priority, self.deadline, self.place, self.in_bulk = 0, math.inf, None, False
 

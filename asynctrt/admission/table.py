@@ -67,7 +67,7 @@ class RequestTable:
         for request in requests:
             request.readers -= 1
             if not request.readers and (request.taken == request.rows or request.ended):
-                request.sources = ()
+                request.sources = request.spots = ()
                 if request.leases:
                     for lease in request.leases:
                         lease.end()

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
 
 from asynctrt.admission.selection import Selection
-from asynctrt.admission.state import RequestState
+from asynctrt.admission.state import RequestState, Spot
 from asynctrt.backends.protocol import Slot
 from asynctrt.errors import ModelError
 from asynctrt.model.buckets import Padding
@@ -57,6 +57,7 @@ class Batch:
         self.padding: Padding | None = None  # That of any request that is shorter than its bucket.
         if model.bucketing is not None:
             self.padding = next((request.padding for request in requests if request.padding), None)
+        self.spots: Sequence[Sequence[Spot]] = ()  # If there is nothing to gather.
         self.in_place: Sequence[RequestState] = ()
         self.computed: Sequence[RequestState] = ()  # Those that the host converts or produces.
         self.selections: Sequence[Selection] = ()
@@ -64,6 +65,9 @@ class Batch:
             self.in_place = [request for request in unusual if request.in_place]
             self.computed = [r for r in unusual if r.converts or (r.produced and not r.in_place)]
             self.selections = [request.selection for request in unusual if request.selection]
+        elif first.spots and not (self.has_cut_request or self.padding or sources):
+            spots = [request.spots for request in requests]
+            self.spots = spots if all(spots) else ()
 
         # The Executor writes these.
         self.phase: Phase = "gathering"

@@ -23,8 +23,7 @@ class CompletionPoller:
         # A batch takes longer the more company it has on the GPU.
         kind, now = (batch.shapes, len(self._running)), clock.now()
         self._running[batch] = self._pacer.start(kind, now)
-        # A map's items are its own copies, so nobody waits to have those back.
-        if batch.reading and not all(request.in_bulk for request in batch.reading):
+        if batch.reading:
             self._reading[batch] = self._pacer.start((*kind, "reading"), now)
 
     def poll(self, *, alone: bool, may_spin: bool) -> Batch | None:

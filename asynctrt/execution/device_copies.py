@@ -5,7 +5,6 @@ The other batches, which are the usual ones, copy each tensor whole, often insid
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -13,10 +12,11 @@ import numpy as np
 
 from asynctrt.admission.produced import Produced
 from asynctrt.admission.state import RequestState
-from asynctrt.backends.protocol import Port
+from asynctrt.backends.protocol import Port, Route
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.execution.batch import Batch, check_joins
+from asynctrt.execution.uploads import Uploads
 from asynctrt.memory import blocks, copying, kernels, reclaim
 from asynctrt.memory.allocating import device_region
 from asynctrt.memory.buffers import Buffer
@@ -31,9 +31,10 @@ from asynctrt.spec import Shapes
 _STORED = (Region, np.ndarray, type(None))
 
 
-def route_for(batch: Batch) -> "DeviceCopies | None":
-    is_routed = batch.in_place or (batch.selections and any(s.routed for s in batch.selections))
-    return DeviceCopies(batch) if is_routed else None
+def route_for(batch: Batch) -> Route | None:
+    if batch.in_place or (batch.selections and any(s.routed for s in batch.selections)):
+        return DeviceCopies(batch)
+    return Uploads(batch) if batch.spots else None
 
 
 class DeviceCopies:
@@ -51,7 +52,7 @@ class DeviceCopies:
         keeps = any(selection.kept for selection in self._selections)
         if keeps and (device not in blocks.heaps or output_size > POLICY.large_device_allocation):
             return False
-        if device not in kernels.modules and self._may_need_kernels:
+        if device not in kernels.modules:
             return False
         if self._is_strided and device not in blocks.heaps:  # An upload may need a stopover.
             return False
@@ -66,8 +67,6 @@ class DeviceCopies:
 
     def send(self, work: LockingStream, ports: Sequence[Port]) -> None:
         batch = self._batch
-        if work.device not in kernels.modules and self._may_need_kernels:
-            kernels.load(work.device)
         if self._is_strided and work.device not in blocks.heaps:
             work.allocate(0)  # This makes the heap, so that the next launch is quick.
         produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]]
@@ -135,14 +134,6 @@ class DeviceCopies:
             for _, _, offset, size in downloads:
                 size = port.device.size if row is None else size
                 work.copy(port.host.view(offset, size), port.device.view(offset, size))
-
-    @cached_property
-    def _may_need_kernels(self) -> bool:
-        """Not for plain uploads from pinned memory, which are all that a map over arrays makes."""
-        if self._selections or self._is_strided:
-            return True
-        sources = chain.from_iterable(self._sources)
-        return any(type(source) is Region and source.buffer.block.device for source in sources)
 
     def _row_size(self, axes: Axes, port: Port) -> int | None:
         """The bytes for each step of a span, or None if a span is not one range of bytes."""

@@ -169,7 +169,7 @@ class Dispatcher:
             self._steps.by(min(when, poll, self._scheduler.next_time()), nap)
 
     def _start(self) -> bool:
-        launch = self._scheduler.schedule(clock.now())
+        launch = self._scheduler.schedule(clock.now(), is_gathering=self._executor.is_gathering())
         if launch is not None:
             self._executor.start(launch)
         return launch is not None

@@ -60,7 +60,10 @@ class Executor:
         self._launches[batch], batch.reading = launch, requests
         if self._tracer:
             self._tracer.moved(batch)
-        self._copy_workers.gather(batch)
+        if batch.spots:  # The slot needs only their shapes.
+            self._gathered(batch, attempt(batch.slot.stage, batch.shapes)[1])
+        else:
+            self._copy_workers.gather(batch)
         self._metrics.started(batch)  # After the launch, while the GPU works.
 
     def collect(self, *, may_spin: bool) -> bool:
@@ -76,6 +79,10 @@ class Executor:
         work = partial(scatter.scatter, batch, outputs)
         self._perform(batch, work, self._scattered, quick=scatter.is_quick(batch, outputs))
         return True
+
+    def is_gathering(self) -> bool:
+        """Whether the loop itself has shares to copy."""
+        return bool(self._copy_workers.on_the_loop)
 
     def copy_a_share(self) -> None:
         if self._copy_workers.on_the_loop:
@@ -124,7 +131,7 @@ class Executor:
         # Only what a GPU reads in place is needed from here on.
         gathered, batch.reading = batch.reading, batch.in_place
         if not batch.in_place:
-            batch.sources = []
+            batch.sources = batch.sources if batch.spots else []
         elif len(batch.in_place) < len(gathered):
             gathered = [request for request in gathered if not request.in_place]
             batch.keep_sources_in_place()

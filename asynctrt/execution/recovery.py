@@ -48,7 +48,7 @@ def _each_part_alone(batch: Batch) -> list[Batch]:
     for part, span, given in zip(batch.parts, batch.spans(), held, strict=True):
         sources = [
             source
-            if part[0].in_place and not isinstance(source, np.ndarray)
+            if batch.spots or (part[0].in_place and not isinstance(source, np.ndarray))
             else buffer[axes.span(*span)].copy()
             for axes, buffer, source in zip(model.signature.inputs, staged, given, strict=True)
         ]

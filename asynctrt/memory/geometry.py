@@ -23,7 +23,6 @@ def as_integers(name: str, given: Any) -> tuple[int, ...]:
 
 
 @functools.lru_cache(1024)
-@functools.lru_cache(256)
 def packed_strides(shape: Shape, itemsize: int) -> Strides:
     strides = []
     for length in reversed(shape):

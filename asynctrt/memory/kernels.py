@@ -56,8 +56,6 @@ def copy_pieces(work: LockingStream, words: list[int]) -> None:
 
     `words` has each piece's target address, source address and size. The caller locks them.
     """
-    if not words:
-        return
     module = load(work.device)
     if len(words) == 3:
         call("cuMemcpyDtoDAsync", *words, work.stream.handle)

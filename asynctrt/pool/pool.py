@@ -37,7 +37,7 @@ class Pool:
         model = dispatcher.model  # A swap keeps its interface.
         self._profiles = model.profiles
         self._checker = Checker(model.backend, model.batching, model.bucketing)
-        self._snapshots = Snapshots(self._checker, len(model.profiles.data))
+        self._snapshots = Snapshots(self._checker, model.signature)
         dispatcher.on_stop(self._snapshots.close)
         self._changes = Changes(dispatcher, self._checker, loader)
         self._inputs = MappingProxyType({spec.name: spec for spec in model.profiles.inputs})

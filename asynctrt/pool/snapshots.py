@@ -14,13 +14,14 @@ import numpy as np
 from asynctrt.admission.checking import Checker
 from asynctrt.admission.conversion import copy_cost
 from asynctrt.admission.produced import Produced, Source
-from asynctrt.admission.state import RequestState
+from asynctrt.admission.state import RequestState, Spot
 from asynctrt.cuda.device import Device
 from asynctrt.memory import blocks, operations, reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream
 from asynctrt.scheduling.policy import POLICY
+from asynctrt.signature import Signature
 from asynctrt.spec import Array
 
 _CHUNK = 8 << 20
@@ -28,9 +29,10 @@ _MOST_CHUNKS = 32
 
 
 class Snapshots:
-    def __init__(self, checker: Checker, inputs: int) -> None:
+    def __init__(self, checker: Checker, signature: Signature) -> None:
         self._checker = checker
-        self._arenas = [_Arena(gpu) for gpu in checker.gpus[:1] for _ in range(inputs)]
+        gpus = () if any(axes.batch for axes in signature.inputs) else checker.gpus[:1]
+        self._arenas = [_Arena(gpu) for gpu in gpus for _ in signature.inputs]
         self._streams: dict[Device, Stream] = {}
 
     def take_at_once(self, request: RequestState) -> bool:
@@ -40,12 +42,12 @@ class Snapshots:
             return False
         is_cut = request.padding is not None or request.rows > request.room
         if cost < POLICY.smallest_pinned_item or is_cut or not self._arenas:
-            self._checker.use_copies(request, [array.copy() for array in arrays], pinned=False)
+            request.sources = [array.copy() for array in arrays]
             return True
         for arena, array in zip(self._arenas, arrays, strict=True):
             if not arena.has_room(array.nbytes):
                 return False
-        self._checker.use_copies(request, list(map(_Arena.copy, self._arenas, arrays)), pinned=True)
+        request.sources, request.spots = zip(*map(_Arena.copy, self._arenas, arrays), strict=True)
         return True
 
     async def take(self, request: RequestState, *, is_plain: bool) -> None:
@@ -90,11 +92,11 @@ class Snapshots:
 
 
 class _Arena:
-    """Pinned memory for one input. The regions in a chunk own it, and it goes with the last."""
+    """Pinned memory for one input. The arrays in a chunk own it, and it goes with the last."""
 
     def __init__(self, gpu: Device) -> None:
         self._gpu = gpu
-        self._block: blocks.Block | None = None
+        self._chunk: Buffer | None = None
         self._bytes: Any = None
         self._used = 0
         self._blocks: WeakSet[blocks.Block] = WeakSet()
@@ -103,7 +105,7 @@ class _Arena:
 
     def has_room(self, size: int) -> bool:
         """Never blocks."""
-        if self._block is not None and self._used + size <= _CHUNK:
+        if self._chunk is not None and self._used + size <= _CHUNK:
             return True
         block = blocks.spare_pinned_block(_CHUNK) if self._may_grow() else None
         if block is not None:
@@ -123,21 +125,23 @@ class _Arena:
                 elif self._may_grow():
                     self._begin(block)
 
-    def copy(self, array: Array) -> Region:
+    def copy(self, array: Array) -> tuple[Array, Spot]:
         """After `has_room`."""
-        block, start, shape, dtype = self._block, self._used, array.shape, array.dtype
-        assert block is not None
-        self._used += (size := array.nbytes)
-        np.ndarray(shape, dtype, self._bytes, start)[...] = array
-        return Region(Buffer(block, block.address + start, size), shape, dtype)
+        assert self._chunk is not None
+        start = self._used
+        self._used += array.nbytes
+        own: Array = np.ndarray(array.shape, array.dtype, self._bytes, start)
+        own[...] = array
+        return own, (self._chunk, start, self._used)
 
     def close(self) -> None:
-        self._block = self._bytes = None
+        self._chunk = self._bytes = None
         self._closed = True
 
     def _may_grow(self) -> bool:
         return not self._closed and len(self._blocks) < _MOST_CHUNKS
 
     def _begin(self, block: blocks.Block) -> None:
-        self._block, self._bytes, self._used = block, block.bytes(), 0
+        self._chunk = Buffer(block, block.address, _CHUNK)
+        self._bytes, self._used = self._chunk.bytes(), 0
         self._blocks.add(block)

@@ -54,7 +54,7 @@ class Policy:
     """An input this small is converted as it arrives. The copy costs about what a ticket does."""
     share: int = 3 << 19
     """The loop copies this much at a turn, which is a quarter of a millisecond's work. [shares]"""
-    most_shares: int = 6
+    most_shares: int = 5
     """A batch that would leave it more to do than this goes to the workers. [copy workers]"""
     copy_load: float = 0.55
     """So does any of several shares, once copying takes this much of a core: the requests' other

@@ -246,7 +246,7 @@ class Scheduler(Generic[T, M]):
         self._is_settled = False
         return stuck
 
-    def schedule(self, now: float) -> Launch[T, M] | None:
+    def schedule(self, now: float, *, is_gathering: bool = False) -> Launch[T, M] | None:
         """The next batch to start. One at a time, so that whoever arrives meanwhile can join."""
         item, self._latest_item, self._held_until = self._latest_item, None, None
         is_fed = item is not None and not self._callers_wait
@@ -261,6 +261,9 @@ class Scheduler(Generic[T, M]):
         if self._is_settled or (choice := self._choose()) is None:
             return None
         service, stream, leader, waiting = choice
+        if is_gathering and waiting < leader.room and not self.is_full():
+            self._held_until = now
+            return None
         if service.model.spread > 1 and now < (until := self._hold_for_size(leader, waiting)):
             self._held_until = until
             return None

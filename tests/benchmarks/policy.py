@@ -36,8 +36,12 @@ def never_at_once(scheduler, ticket, now):
     scheduler.add(ticket)
 
 
-def never_fed(scheduler, now, schedule=Scheduler.schedule):
+def never_fed(scheduler, now, is_gathering, schedule=Scheduler.schedule):
     scheduler._latest_item = None
+    return schedule(scheduler, now, is_gathering=is_gathering)
+
+
+def never_gathering(scheduler, now, is_gathering, schedule=Scheduler.schedule):
     return schedule(scheduler, now)
 
 
@@ -56,7 +60,10 @@ RULES = {
     "step limit": tuned(step_time=math.inf),
     "shares": tuned(share=8 << 20, most_shares=1),
     "copy workers": tuned(most_shares=math.inf, copy_load=math.inf),
-    "full batches for a job": partial(patch.object, Scheduler, "schedule", never_fed),
+    "hold for a job": partial(patch.object, Scheduler, "schedule", never_fed),
+    "hold while gathering": partial(patch.object, Scheduler, "schedule", never_gathering),
+    "hold for size": tuned(longest_hold=0),
+    "spare padding": tuned(most_padding=1),
     "copies on the loop": tuned(copy_load=-1),
     "driver's copies": partial(patch.object, HostCopier, "is_usable", lambda _: False),
     "pause": tuned(gil_interval=math.inf),
@@ -74,7 +81,7 @@ TRIED = {
     ("ResNet-50", "16 callers"): ["spread"],
     ("ResNet-50", "one caller's latency"): ["lone launch", "pacing", "naps"],
     ("ResNet-50", "heartbeat's p99 lag"): ["step limit", "shares"],
-    ("ResNet-50", "map over a generator"): ["full batches for a job"],
+    ("ResNet-50", "map over a generator"): ["hold for a job"],
     ("ResNet-50", "overload with timeouts"): ["late requests last"],
     ("fp32 images", "256 callers"): ["second slot", "copy workers", "driver's copies"],
     ("fp32 images", "12 callers"): ["spread", "rows in use"],

@@ -72,10 +72,10 @@ async def test_the_loop_takes_a_turn_between_shares(open_stepped, backend, monke
     backend.finish_everything()
     async with open_stepped() as pool, anyio.create_task_group() as tasks:
         tasks.start_soon(count_turns)
-        await assert_all_doubled(pool, [rows(value, 1, 2 * WIDTH) for value in range(4)])
+        await assert_all_doubled(pool, [rows(value, 1, 2 * WIDTH) for value in range(3)])
         tasks.cancel_scope.cancel()
-    assert len(found) == 8
-    assert len(set(found)) >= 4  # trio runs the two in either order.
+    assert len(found) == 3
+    assert len(set(found)) >= 2  # trio runs the two in either order.
 
 
 @pytest.mark.parametrize(

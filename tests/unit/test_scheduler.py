@@ -288,6 +288,14 @@ def test_a_small_batch_waits_a_moment_to_match_those_that_run(priority, is_held)
     assert bool(scheduler.schedule(POLICY.longest_hold)) == is_held
 
 
+@pytest.mark.parametrize(("rows", "starts"), [(7, False), (8, True)])
+def test_only_a_full_batch_starts_while_the_loop_gathers_another(rows, starts):
+    scheduler = make()
+    scheduler.add(Request(rows=rows))
+    assert bool(scheduler.schedule(0, is_gathering=True)) == starts
+    assert bool(scheduler.schedule(0)) != starts
+
+
 def test_a_request_that_would_be_too_late_goes_behind_those_that_would_not():
     scheduler = make()
     for second in range(8):  # So a batch is known to take a second.
