@@ -60,19 +60,34 @@ class Checker:
         self.batching = batching
         self._layout = Layouts(self._profiles, batching, self._bucketing).of
 
-    def check(
-        self,
-        inputs: Inputs,
-        timeout: float | None = None,
-        priority: float = 0,
-        outputs: Names | None = None,
-        on_device: bool | Names = False,
-    ) -> RequestState:
+    def check(self, inputs: Inputs) -> RequestState:
         try:
             if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
-                request = RequestState([inputs], self._layout((inputs.shape,)))
-            else:
-                request = self._check_by_name(inputs)
+                return RequestState([inputs], self._layout((inputs.shape,)))
+            if type(inputs) is dict and 0 < len(inputs) == len(self._dtypes) and not pins:
+                arrays, shapes = [], []
+                for name, dtype in self._dtypes:
+                    array = inputs.get(name)
+                    if type(array) is not np.ndarray or array.dtype != dtype:
+                        break
+                    arrays.append(array)
+                    shapes.append(array.shape)
+                else:
+                    return RequestState(arrays, self._layout(tuple(shapes)))
+            return self._check_each(inputs)
+        except InputError:
+            self.count_invalid()
+            raise
+
+    def check_options(
+        self,
+        request: RequestState,
+        timeout: float | None,
+        priority: float,
+        outputs: Names | None,
+        on_device: bool | Names,
+    ) -> None:
+        try:
             request.priority = priority if type(priority) is int else _number("priority", priority)
             if timeout is not None:
                 request.deadline = clock.now() + _number("timeout", timeout)
@@ -81,7 +96,6 @@ class Checker:
         except InputError:
             self.count_invalid()
             raise
-        return request
 
     def select(self, request: RequestState, selection: Selection | None) -> None:
         request.selection = selection
@@ -127,18 +141,6 @@ class Checker:
             where = ", ".join(f"{name!r} is on {device}" for name, device in found.items())
             raise InputError(f"a request's inputs must lie on one GPU, but {where}")
         return ordinals.pop() if ordinals else None
-
-    def _check_by_name(self, inputs: Inputs) -> RequestState:
-        if type(inputs) is not dict or not 0 < len(inputs) == len(self._dtypes) or pins:
-            return self._check_each(inputs)
-        arrays, shapes = [], []
-        for name, dtype in self._dtypes:
-            array = inputs.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype:
-                return self._check_each(inputs)
-            arrays.append(array)
-            shapes.append(array.shape)
-        return RequestState(arrays, self._layout(tuple(shapes)))
 
     def _check_each(self, inputs: Inputs) -> RequestState:
         sources = []

@@ -32,12 +32,13 @@ class RequestState(Ticket):
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
         "is_usual",
         "spots",
-        *("phase", "arrived", "started", "unanswered", "readers", "leases", "error"),
+        *("phase", "arrived", "started", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
     )
     key: Shapes
     arrived: float
-    unanswered: int
+    started: float
+    leases: Sequence[Lease]  # Only if it has pins.
 
     def __init__(self, sources: Sequence[Source], layout: Layout) -> None:
         # What was asked for. The Checker writes these.
@@ -50,13 +51,12 @@ class RequestState(Ticket):
         self.selection: Selection | None = None
         self.spots: Sequence[Spot] = ()  # Where each source lies, if all are in a map's arenas.
         self.is_usual = True  # Plain host arrays of the model's dtypes, and all the outputs.
-        self.priority, self.deadline, self.place, self.in_bulk = 0, math.inf, None, False
+        self.priority, self.deadline = 0, math.inf
+        self.place, self.in_bulk = None, False
 
         # What has become of it. The RequestTable writes these.
         self.phase: Phase = "checked"
         self.taken = self.readers = 0  # The readers are the batches that still need its inputs.
-        self.started = 0.0
-        self.leases: Sequence[Lease] = ()
         self.error: BaseException | None = None
         self.outputs: dict[str, Any] = {}  # Its batches fill this.
 

@@ -23,6 +23,7 @@ class RequestTable:
         self.emptied = Condition()
         self._scheduler = scheduler
         self._open: set[RequestState] = set()
+        self._rows_so_far: dict[RequestState, int] = {}
         self._accepted = 0
         self._ends = dict.fromkeys(("answered", "failed", "cancelled", "timed_out"), 0)
 
@@ -34,7 +35,7 @@ class RequestTable:
 
     def accept(self, request: RequestState) -> Launch[RequestState, Any] | None:
         """Returns its launch, if it is to start at once."""
-        request.phase, request.arrived, request.unanswered = "queued", clock.now(), request.rows
+        request.phase, request.arrived = "queued", clock.now()
         self._accepted += 1
         self._open.add(request)
         if request.pins:
@@ -68,7 +69,7 @@ class RequestTable:
             request.readers -= 1
             if not request.readers and (request.taken == request.rows or request.ended):
                 request.sources = request.spots = ()
-                if request.leases:
+                if request.pins:
                     for lease in request.leases:
                         lease.end()
                     request.leases = request.pins = ()
@@ -81,8 +82,9 @@ class RequestTable:
             self.fail(request, for_caller(error))
         answered = []
         for request, start, stop in launch.parts:
-            request.unanswered -= stop - start
-            if not request.unanswered and "answered" in MOVES[request.phase]:
+            if stop - start < request.rows and not self._has_all_rows(request, stop - start):
+                continue
+            if "answered" in MOVES[request.phase]:
                 if request.selection is not None:
                     request.outputs = request.selection.present(request.outputs, request.padding)
                 request.phase = "answered"
@@ -103,6 +105,7 @@ class RequestTable:
         else:
             self._ends["timed_out" if isinstance(error, TimeoutError) else "failed"] += 1
         self._scheduler.remove(request)
+        self._rows_so_far.pop(request, None)
         request.readers += 1
         self.release([request])
         self._tell([request])
@@ -122,8 +125,14 @@ class RequestTable:
             except InputError as error:
                 self.fail(request, for_caller(error))
             else:
-                request.unanswered = request.rows
                 self._scheduler.add(request)
+
+    def _has_all_rows(self, request: RequestState, more: int) -> bool:
+        """For one that is cut across batches."""
+        rows = self._rows_so_far.pop(request, 0) + more
+        if rows < request.rows and not request.ended:
+            self._rows_so_far[request] = rows
+        return rows == request.rows
 
     def _tell(self, ended: list[RequestState]) -> None:
         for request in ended:

@@ -43,8 +43,10 @@ class Batch:
         self.model, self.slot, self.parts = model, slot, parts
         first, start, stop = parts[0]
         self.rows = None if first.whole else rows
-        self.shapes = first.key if first.whole else model.launch_shapes(first.key, size)
-        self.launched_rows = model.signature.rows(self.shapes)
+        if first.whole:
+            self.shapes, self.launched_rows = first.key, model.signature.rows(first.key)
+        else:
+            self.shapes, self.launched_rows = model.launch_for(first.key, size)
         # Such a request gets the outputs as they are, whether they have its rows or not.
         self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
         self.requests = requests = [part[0] for part in parts]
@@ -94,10 +96,8 @@ class Batch:
         return [...] if self.is_one_request else [axes.span(*span) for span in self.spans()]
 
     def check_outputs(self, shapes: Shapes) -> None:
-        for name, shape in (
-            () if self.is_one_request else zip(self.model.output_names, shapes, strict=True)
-        ):
-            if self.model.signature[name].rows(shape) != self.launched_rows:
+        for (name, axes), shape in zip(self.model.outputs, shapes, strict=True):
+            if not self.is_one_request and axes.rows(shape) != self.launched_rows:
                 raise _not_by_row(name, f"shape {shape} for {self.launched_rows} rows")
 
     def _cut(self, part: Part[RequestState]) -> Sequence[Any]:

@@ -109,8 +109,7 @@ class DeviceCopies:
     def fetch(self, work: LockingStream, ports: Sequence[Port]) -> None:
         reclaim.catch_up()
         batch = self._batch
-        for name, port in zip(batch.model.output_names, ports, strict=True):
-            axes = batch.model.signature[name]
+        for (name, axes), port in zip(batch.model.outputs, ports, strict=True):
             row = self._row_size(axes, port)
             if not self._selections:
                 work.copy(port.host, port.device, None if row is None else self._spans[-1][1] * row)

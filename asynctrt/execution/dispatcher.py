@@ -109,8 +109,12 @@ class Dispatcher:
     def _make_room(self) -> None:
         """A burst arrives before the next step. It is no overload while streams stand idle."""
         scheduler = self._scheduler
-        self._guard(self._expire)
-        while scheduler.is_full() and scheduler.has_idle_stream() and self._guard(self._start):
+        self._guard(self._expire, clock.now())
+        while (
+            scheduler.is_full()
+            and scheduler.has_idle_stream()
+            and self._guard(self._start, clock.now())
+        ):
             self._steps.soon()
         self.check_open()
         if not scheduler.has_room():
@@ -124,33 +128,42 @@ class Dispatcher:
 
     def _step(self, waited: float) -> None:
         """Answer one batch, start one, and copy one share. A long step gives way between these."""
-        stage, self._next_stage = self._next_stage, 0
-        give_way_at = clock.now() + max(POLICY.step_time, waited * POLICY.step_share)
-        if stage == 0 and not self._collect():
-            return None
-        if stage == 0 and clock.now() > give_way_at:
-            return self._give_way(1)
-        if stage <= 1:
-            self._expire()
-            if self._start() and clock.now() > give_way_at:
-                return self._give_way(2)
-        self._executor.copy_a_share()
+        scheduler, executor = self._scheduler, self._executor
+        stage, self._next_stage, now = self._next_stage, 0, clock.now()
+        give_way_at = now + max(POLICY.step_time, waited * POLICY.step_share)
+        if stage == 0 and executor.polled and executor.collect(may_spin=not scheduler.waiting):
+            if executor.polled:  # Another may have ended too.
+                self._steps.soon()
+            elif scheduler.expects_lone_caller and self._on_drained is None:
+                return None
+            if (now := clock.now()) > give_way_at:
+                return self._give_way(1)
+        elif stage == 0:
+            for launch in scheduler.overdue(now):
+                shapes = launch.model.signature.with_rows(launch.key, launch.size)
+                logger.error("%s; its inputs have the shapes %s", self.complaint, shapes)
+        if stage <= 1 and self._start(now) and executor.shares and clock.now() > give_way_at:
+            return self._give_way(2)
+        if executor.shares:
+            executor.copy_a_share()
         return self._plan()
 
     def _give_way(self, stage: int) -> None:
         self._next_stage = stage
         self._steps.soon()
 
-    def _collect(self) -> bool:
-        """Returns whether there is anything more to do."""
-        scheduler = self._scheduler
-        if not self._executor.collect(may_spin=not scheduler.waiting):
-            for launch in scheduler.overdue(clock.now()):
-                shapes = launch.model.signature.with_rows(launch.key, launch.size)
-                logger.error("%s; its inputs have the shapes %s", self.complaint, shapes)
-        elif self._executor.is_polling():  # Another may have ended too.
-            self._steps.soon()
-        return bool(self._table or scheduler.running or self._on_drained)
+    def _expire(self, now: float) -> None:
+        for request in self._scheduler.expired(now):
+            self._table.fail(
+                request, TimeoutError("the request was not answered within its timeout")
+            )
+
+    def _start(self, now: float) -> bool:
+        self._expire(now)
+        launch = self._scheduler.schedule(now, is_gathering=bool(self._executor.shares))
+        if launch is not None:
+            self._executor.start(launch)
+        return launch is not None
 
     def _start_at_once(self, launch: Launch[RequestState, LoadedModel]) -> None:
         self._executor.start(launch)
@@ -159,26 +172,18 @@ class Dispatcher:
     def _plan(self) -> None:
         if self._on_drained is not None or self.refusal is not None:
             self._tell_waiters()
-        when = math.inf
-        if self._executor.has_work_in_threads():
-            when = self._gil.pause_if_starved()
+        when = (
+            self._gil.pause_if_starved()
+            if self._executor.has_work_in_threads()
+            else self._gil.reset()
+        )
+        if self._steps.is_due:
+            return
+        if self._executor.shares or (when := min(when, self._scheduler.next_time())) <= clock.now():
+            self._steps.soon()
         else:
-            self._gil.reset()
-        if not self._steps.is_due:
-            poll, nap = self._executor.next_time()
-            self._steps.by(min(when, poll, self._scheduler.next_time()), nap)
-
-    def _start(self) -> bool:
-        launch = self._scheduler.schedule(clock.now(), is_gathering=self._executor.is_gathering())
-        if launch is not None:
-            self._executor.start(launch)
-        return launch is not None
-
-    def _expire(self) -> None:
-        for request in self._scheduler.expired(clock.now()):
-            self._table.fail(
-                request, TimeoutError("the request was not answered within its timeout")
-            )
+            poll, nap = self._executor.next_poll()
+            self._steps.by(min(when, poll), nap)
 
     def _tell_waiters(self) -> None:
         if self._scheduler.stuck:

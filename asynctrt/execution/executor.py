@@ -5,8 +5,7 @@ it comes back as a callback.
 """
 
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import nullcontext, suppress
 from functools import partial
 from threading import Lock
@@ -50,6 +49,8 @@ class Executor:
         self._copy_workers = CopyWorkers(gpu, self._gathered, post, patience)
         self._threads = Threads(2 * slots, "asynctrt-slot", patience)  # A swap doubles the slots.
         self._waiting_for_slots = Lock()
+        self.polled: Sized = self._poller.running  # The batches to `collect`, as they end.
+        self.shares: Sized = self._copy_workers.on_the_loop  # What `copy_a_share` has yet to do.
 
     def start(self, launch: Launch[RequestState, LoadedModel]) -> None:
         if not (requests := self._table.begin(launch)):
@@ -68,8 +69,6 @@ class Executor:
 
     def collect(self, *, may_spin: bool) -> bool:
         """Answer the oldest batch that has ended. Returns whether there was one."""
-        if not self._poller:
-            return False
         with self._sparing:
             batch = self._poller.poll(alone=len(self._launches) == 1, may_spin=may_spin)
         if batch is None:
@@ -80,22 +79,12 @@ class Executor:
         self._perform(batch, work, self._scattered, quick=scatter.is_quick(batch, outputs))
         return True
 
-    def is_gathering(self) -> bool:
-        """Whether the loop itself has shares to copy."""
-        return bool(self._copy_workers.on_the_loop)
-
     def copy_a_share(self) -> None:
-        if self._copy_workers.on_the_loop:
-            self._copy_workers.copy_a_share()
+        self._copy_workers.copy_a_share()
 
-    def next_time(self) -> tuple[float, float]:
-        """When to `collect` or to `copy_a_share`, and how long to sleep at a time until then."""
-        if self._copy_workers.on_the_loop:
-            return -math.inf, math.inf
+    def next_poll(self) -> tuple[float, float]:
+        """When to `collect`, and how long to sleep at a time until then."""
         return self._poller.next_poll(alone=len(self._launches) == 1)
-
-    def is_polling(self) -> bool:
-        return bool(self._poller)
 
     def has_work_in_threads(self) -> bool:
         return bool(self._threads.unfinished or self._copy_workers.threads.unfinished)
@@ -109,7 +98,7 @@ class Executor:
         self._poller.clear()
         for batch in self._launches:
             self._move(batch, "abandoned")
-        while self._copy_workers.on_the_loop:  # These are only counted off.
+        while self.shares:  # These are only counted off.
             self._copy_workers.copy_a_share()
         return any(batch.reading for batch in self._launches)
 

@@ -23,8 +23,7 @@ def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
     if not batch.is_one_request:
         batch.check_outputs(tuple([output.shape for output in outputs]))
     is_usual = len(batch.parts) == batch.rows and not (batch.has_cut_request or batch.selections)
-    for name, output in zip(batch.model.output_names, outputs, strict=True):
-        axes = batch.model.signature[name]
+    for (name, axes), output in zip(batch.model.outputs, outputs, strict=True):
         try:
             if is_usual:
                 rows = (output,) if batch.is_one_request else axes.each_row(output)

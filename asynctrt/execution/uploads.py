@@ -34,9 +34,9 @@ class Uploads:
 
     def fetch(self, work: LockingStream, ports: Sequence[Port]) -> None:
         batch = self._batch
-        for name, port in zip(batch.model.output_names, ports, strict=True):
+        for (_, axes), port in zip(batch.model.outputs, ports, strict=True):
             size = port.device.size
-            if batch.rows and not (batch.is_one_request or batch.model.signature[name].batch):
+            if batch.rows and not (batch.is_one_request or axes.batch):
                 size = size // batch.launched_rows * batch.rows
             work.copy(port.host, port.device, size)
 

@@ -25,7 +25,7 @@ class LoadedModel:
         self.backend = backend
         self.profiles = profiles = backend.profiles
         self.signature = signature = profiles.signature
-        self.output_names = [spec.name for spec in backend.outputs]
+        self.outputs = [(spec.name, signature[spec.name]) for spec in backend.outputs]
         self.batching = decide_batching(backend, batching)
         self.bucketing = Bucketing(backend, buckets, bool(self.batching)) if buckets else None
 
@@ -38,11 +38,12 @@ class LoadedModel:
         self.saturating_key = signature.key(full) if full and self.batching else full
 
         @functools.lru_cache(_CACHED)
-        def launch_shapes(key: Shapes, rows: int) -> Shapes:
-            """Those of the smallest launch that holds these rows."""
-            return signature.with_rows(key, profiles.fewest_rows(key, rows))
+        def launch_for(key: Shapes, rows: int) -> tuple[Shapes, int]:
+            """The shapes and rows of the smallest launch that holds these rows."""
+            rows = profiles.fewest_rows(key, rows)
+            return signature.with_rows(key, rows), rows
 
-        self.launch_shapes = launch_shapes
+        self.launch_for = launch_for
 
 
 class Loader:

@@ -28,6 +28,8 @@ from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
 
 Outputs: TypeAlias = dict[str, Array]
 
+_USUAL = 0  # The default priority. Any other object is checked, even an equal one.
+
 
 class Pool:
     """A model ready to serve. `open_pool` makes one."""
@@ -166,7 +168,9 @@ class Pool:
         dispatcher = self._dispatcher
         if dispatcher.refusal is not None or not dispatcher.loop.is_current():
             dispatcher.check_open()
-        request = self._checker.check(inputs, timeout, priority, outputs, on_device)
+        request = self._checker.check(inputs)
+        if not (timeout is None and priority is _USUAL and outputs is None and on_device is False):
+            self._checker.check_options(request, timeout, priority, outputs, on_device)
         dispatcher.submit(request)
         if request.error is not None:  # Its launch failed at once.
             await checkpoint()
@@ -190,7 +194,8 @@ class Pool:
     ) -> Request:
         """Start a request without waiting. Leave the inputs alone until it has `consumed` them."""
         self._dispatcher.check_open()
-        request = self._checker.check(inputs, timeout, priority, outputs, on_device)
+        request = self._checker.check(inputs)
+        self._checker.check_options(request, timeout, priority, outputs, on_device)
         self._dispatcher.submit(request)
         return Request(self._dispatcher, request)
 

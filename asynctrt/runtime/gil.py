@@ -16,9 +16,10 @@ class GilRelief:
         self._due = math.inf
         self._cpu_time = 0.0
 
-    def reset(self) -> None:
-        """A thread has come back, or none has work."""
+    def reset(self) -> float:
+        """A thread has come back, or none has work. Returns never, as the time to look again."""
         self._due = math.inf
+        return self._due
 
     def pause_if_starved(self) -> float:
         """Call this on the loop while threads have work, and again at the time that it returns."""

@@ -36,21 +36,17 @@ class Threads:
         self._name = name
         self._threads: list[threading.Thread] = []
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._unfinished: deque[None] = deque()  # A counter that needs no lock.
+        self.unfinished: deque[None] = deque()  # A counter that needs no lock.
         _all.add(self)
-
-    @property
-    def unfinished(self) -> int:
-        return len(self._unfinished)
 
     def start(self, work: Callable[[], None]) -> None:
         """`work` must not raise."""
-        if len(self._unfinished) >= len(self._threads) < self.most:
+        if len(self.unfinished) >= len(self._threads) < self.most:
             name = f"{self._name}-{len(self._threads)}"
             thread = threading.Thread(target=self._run, name=name, daemon=True)
             thread.start()
             self._threads.append(thread)
-        self._unfinished.append(None)
+        self.unfinished.append(None)
         self._work.put(work)
 
     def offload(self, work: Callable[[], Any], then: Then, post: Post) -> None:
@@ -82,7 +78,7 @@ class Threads:
         while (work := self._work.get()) is not None:
             work()
             del work
-            self._unfinished.pop()
+            self.unfinished.pop()
         self._work.put(None)
 
 

@@ -17,11 +17,11 @@ _SAMPLES = 5
 
 @dataclass(slots=True)
 class Run:
-    """One running batch. `running_at` is the last time that it was seen unfinished."""
+    """One running batch, its expected `end`, and the last time that it was seen unfinished."""
 
     kind: Hashable
     started: float
-    expected: float
+    end: float
     running_at: float
     is_short: bool
 
@@ -39,11 +39,11 @@ class Pacer:
             self._learn(self._finished.pop())
         samples = sorted(self._durations.get(kind, (0.0,)))
         expected = samples[len(samples) // 2]
-        return Run(kind, now, expected, now, expected < self._policy.nap_below)
+        return Run(kind, now, now + expected, now, expected < self._policy.nap_below)
 
     def next_poll(self, run: Run, *, alone: bool) -> float:
         """For a batch that runs `alone`, its caller's latency is all that matters."""
-        policy, now, end = self._policy, run.running_at, run.started + run.expected
+        policy, now, end = self._policy, run.running_at, run.end
         wake_at = end - (
             policy.wake_early_from_nap if alone and run.is_short else policy.wake_early
         )
@@ -62,7 +62,7 @@ class Pacer:
         # The time at which the end was noticed includes any oversleeping, so an estimate
         # built on it could only grow. The last sight of the batch running has no such bias.
         # After an oversleep there is no useful sight, and halving finds the new duration.
-        duration = max(run.running_at - run.started, run.expected / 2)
+        duration = max(run.running_at - run.started, (run.end - run.started) / 2)
         samples = self._durations.pop(run.kind, None) or deque(maxlen=_SAMPLES)
         samples.append(duration)
         self._durations[run.kind] = samples

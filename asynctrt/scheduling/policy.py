@@ -56,7 +56,7 @@ class Policy:
     """The loop copies this much at a turn, which is a quarter of a millisecond's work. [shares]"""
     most_shares: int = 5
     """A batch that would leave it more to do than this goes to the workers. [copy workers]"""
-    copy_load: float = 0.55
+    copy_load: float = 0.45
     """So does any of several shares, once copying takes this much of a core: the requests' other
     work needs the rest. Until then the loop is quicker, and cheaper. [copies on the loop]"""
     copy_load_window: float = 20e-3

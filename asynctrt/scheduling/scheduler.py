@@ -22,7 +22,7 @@ import itertools
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic
 
 from asynctrt.scheduling.heap import Heap
@@ -55,7 +55,8 @@ class Scheduler(Generic[T, M]):
         self._current = self._service(model, streams_of(model))
         self._draining: _Service[T, M] | None = None  # It has the tickets that were cut before.
         self._serve(self._current)
-        self._running: dict[Launch[T, M], None] = {}  # The oldest first.
+        self._running: dict[Launch[T, M], int] = {}  # The oldest first, with their rows.
+        self._running_rows = 0
         self._limited: set[T] = set()  # The waiting tickets that count against max_queue.
         self._deadlines: Heap[T] = Heap()
         self._late: Heap[T] = Heap()
@@ -129,10 +130,9 @@ class Scheduler(Generic[T, M]):
             when = min(when, self._held_until)
         elif not self._is_settled and self._choose() is not None:
             return -math.inf
-        for heap in (self._deadlines, self._late):
-            if heap.items:
-                when = min(when, heap.first().deadline)
-        return when
+        if self._deadlines.items:
+            when = min(when, self._deadlines.first().deadline)
+        return min(when, self._late.first().deadline) if self._late.items else when
 
     def due(self) -> float:
         """By when all that runs should have ended. A batch behind another begins only after it."""
@@ -189,7 +189,7 @@ class Scheduler(Generic[T, M]):
             self._late.withdraw(ticket)
 
     def finished(self, launch: Launch[T, M], now: float) -> None:
-        del self._running[launch]
+        self._running_rows -= self._running.pop(launch)
         launch.stream.launches.remove(launch)
         self._durations.append(now - launch.started)
         for behind in launch.stream.launches:  # Its own run begins only now.
@@ -223,18 +223,15 @@ class Scheduler(Generic[T, M]):
 
     # What is to be done
 
-    def expired(self, now: float) -> list[T]:
+    def expired(self, now: float) -> Sequence[T]:
         """The tickets whose time is up. Those that would hardly make it go to the back."""
-        expired: list[T] = []
         if self._deadlines.items:
             too_soon = now + min(self._durations) * self._policy.late_factor
             for ticket in _due(self._deadlines, too_soon):
                 self._late.push(ticket.deadline, ticket)
                 if not ticket.taken:
                     self._send_to_back(ticket)
-        if self._late.items:
-            expired += _due(self._late, now)
-        return expired
+        return list(_due(self._late, now)) if self._late.items else ()
 
     def overdue(self, now: float) -> list[Launch[T, M]]:
         """The launches that are stuck from now on. All must just have been seen unfinished."""
@@ -290,7 +287,8 @@ class Scheduler(Generic[T, M]):
     ) -> Launch[T, M]:
         launch = Launch(service.model, stream, parts, rows, now, now + self._watchdog)
         stream.launches.append(launch)
-        self._running[launch] = None
+        self._running[launch] = rows
+        self._running_rows += rows
         if launch.due < self._next_due:
             self._next_due = launch.due
         return launch
@@ -338,7 +336,8 @@ class Scheduler(Generic[T, M]):
         return leader, sum([queue.rows(leader.key) for queue in queues])
 
     def _is_crowded(self, service: _Service[T, M], leader: T, waiting: int) -> bool:
-        if len(self._running) < 2 or leader.key != service.model.saturating_key or self.is_full():
+        is_light = waiting + self._running_rows < 3 * leader.room
+        if is_light or leader.key != service.model.saturating_key or self.is_full():
             return False
         abreast = set()
         for launch in self._running:
@@ -356,19 +355,21 @@ class Scheduler(Generic[T, M]):
     def _hold_for_size(self, leader: T, waiting: int) -> float:
         """Until when a batch waits to be as large as those that run."""
         batches, policy = len(self._running), self._policy
-        if batches < 2 or waiting >= leader.room or self.is_full():
+        if (
+            batches < 2
+            or self._running_rows <= batches * max(waiting, policy.few_rows)
+            or self.is_full()
+        ):
             return -math.inf
-        alike = [n for n in self._running if n.key == leader.key and n.priority >= leader.priority]
-        is_smaller = sum([launch.rows for launch in alike]) > batches * max(
-            waiting, policy.few_rows
-        )
-        return alike[-1].started + policy.longest_hold if is_smaller else -math.inf
+        latest = next(reversed(self._running))
+        is_alike = latest.key == leader.key and latest.priority >= leader.priority
+        return latest.started + policy.longest_hold if is_alike else -math.inf
 
     def _enough(self, model: M, leader: T, waiting: int) -> int:
         """The rows after which no further ticket joins: a size that has a graph, if possible."""
         if model.spread == 1 or waiting == 1 or self.is_full():
             return leader.room
-        running = sum([launch.rows for launch in self._running])
+        running = self._running_rows
         share = min(waiting, math.ceil((waiting + running) / model.spread))
         sizes = model.graph_sizes.get(leader.key, ())
         index = bisect_left(sizes, share)

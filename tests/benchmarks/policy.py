@@ -21,7 +21,8 @@ from tests.benchmarks.assets import minilm_feed, resnet_images, resnet_plan
 from tests.benchmarks.light import BUCKETS
 from tests.benchmarks.rounds import CALLERS, ROUNDS, Tally, heartbeat, latency, map_throughput
 
-SECONDS = 0.2
+SECONDS = 0.15
+CAPACITIES = {}
 
 
 def tuned(**numbers):
@@ -78,6 +79,8 @@ TRIED = {
         "copies on the loop",
     ],
     ("ResNet-50", "100 callers"): ["saturation", "copies on the loop", "step limit"],
+    ("ResNet-50", "p99 at half its capacity"): ["hold for size", "spare padding"],
+    ("ResNet-50", "p99 at 70% of its capacity"): ["hold for size", "hold while gathering"],
     ("ResNet-50", "16 callers"): ["spread"],
     ("ResNet-50", "one caller's latency"): ["lone launch", "pacing", "naps"],
     ("ResNet-50", "heartbeat's p99 lag"): ["step limit", "shares"],
@@ -142,9 +145,23 @@ async def beside_a_busy_task(pool, requests):
         task.cancel()
 
 
+async def capacity(
+    pool,
+    requests,
+):
+    if pool not in CAPACITIES:
+        CAPACITIES[pool] = await callers(CALLERS, pool, requests)
+    return CAPACITIES[pool]
+
+
+async def p99_of_arrivals(share, pool, requests):
+    rate = share * await capacity(pool, requests)
+    return (await poisson(pool.infer, requests, rate=rate, seconds=2 * SECONDS)).p99 * 1e6
+
+
 async def answers_in_time(pool, requests):
-    """Answers a second, under arrivals at 25,000 a second that each wait for 20 ms at most."""
-    answers = []
+    """Answers a second, when a quarter too many arrive, and each waits for 20 ms at most."""
+    answers, rate = [], 1.25 * await capacity(pool, requests)
 
     async def call(request):
         try:
@@ -153,7 +170,7 @@ async def answers_in_time(pool, requests):
             return
         answers.append(None)
 
-    await poisson(call, requests, rate=25_000, seconds=2 * SECONDS, patience=1)
+    await poisson(call, requests, rate=rate, seconds=2 * SECONDS, patience=1)
     return len(answers) / (2 * SECONDS)
 
 
@@ -164,6 +181,8 @@ LOADS = {
     "map over a generator": lambda pool, requests: map_throughput(
         pool, partial(itertools.cycle, requests), SECONDS
     ),
+    "p99 at half its capacity": partial(p99_of_arrivals, 0.5),
+    "p99 at 70% of its capacity": partial(p99_of_arrivals, 0.7),
     "beside a busy task": beside_a_busy_task,
     "overload with timeouts": answers_in_time,
 }

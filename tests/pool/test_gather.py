@@ -166,7 +166,7 @@ async def test_a_batch_keeps_its_slot_until_its_last_worker_has_ended(
         monkeypatch.setattr(copy_workers, "copy", hold_one)
         request = pool.submit(x)
         threads = pool._dispatcher._executor._copy_workers.threads
-        await until(lambda: copying.is_set() and threads.unfinished == 1)
+        await until(lambda: copying.is_set() and len(threads.unfinished) == 1)
         await turns()
         assert (repr(request), backend.launches) == ("<Request in flight>", [])
         proceed.set()

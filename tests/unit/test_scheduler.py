@@ -304,7 +304,7 @@ def test_a_request_that_would_be_too_late_goes_behind_those_that_would_not():
     late, hopeful = Request("a", deadline=8.5), Request("b", deadline=100)
     scheduler.add(late)
     scheduler.add(hopeful)
-    assert scheduler.expired(8) == []
+    assert not scheduler.expired(8)
     assert scheduler.schedule(8).parts == [(hopeful, 0, 1)]
     assert scheduler.expired(8.5) == [late]
 
