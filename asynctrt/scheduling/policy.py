@@ -22,17 +22,6 @@ class Policy:
     second_look: float = 0.05
     """If the loop was blocked, an overdue batch may have ended unseen. It has this long to show."""
 
-    # The sizes of batches that run side by side
-
-    few_rows: int = 4
-    """A batch of up to this many rows takes about as long as one row."""
-    longest_hold: float = 1.5e-3
-    """A small batch makes poor use of a GPU that larger ones share, so it waits for more rows until
-    this long after the last of them began. [hold for size]"""
-    most_padding: float = 1 / 4
-    """Padding costs a busy GPU as much as real rows. A batch that would need a larger share of it
-    stops at the graph below. [spare padding]"""
-
     # The loop's time
 
     step_time: float = 120e-6

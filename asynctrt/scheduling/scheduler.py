@@ -14,8 +14,9 @@ The rules, in the order in which `schedule` applies them:
 5. The last ticket is cut to fit, and keeps its turn for a few batches. All its rows run on one
    model, with one set of weights.
 
-A batch waits for more rows in one case only: the GPU has other work, only a job's items wait, and
-more have come since the last time of asking. So a quick job's batches are full.
+No timer makes a batch wait for more rows. One that is not full waits for a turn of the loop in two
+cases: the loop is still gathering another, so it could not be gathered anyway; or the GPU has other
+work, only a job's items wait, and the job has just brought more.
 """
 
 import itertools
@@ -68,7 +69,7 @@ class Scheduler(Generic[T, M]):
         self._next_due = math.inf  # No launch is due before this.
         self._callers_wait = False  # Whether any ticket since the queue was last empty is no job's.
         self._latest_item: T | None = None  # Of a job, if one has come since the last `schedule`.
-        self._held_until: float | None = None  # If the last `schedule` kept a batch waiting.
+        self._is_holding = False  # Whether the last `schedule` waited for more such items.
 
     # What is so
 
@@ -125,11 +126,9 @@ class Scheduler(Generic[T, M]):
 
     def next_time(self) -> float:
         """When to call `expired`, `overdue` and `schedule` again, if nothing happens before."""
-        when = self._next_due
-        if self._held_until is not None:
-            when = min(when, self._held_until)
-        elif not self._is_settled and self._choose() is not None:
+        if self._is_holding or not (self._is_settled or self._choose() is None):
             return -math.inf
+        when = self._next_due
         if self._deadlines.items:
             when = min(when, self._deadlines.first().deadline)
         return min(when, self._late.first().deadline) if self._late.items else when
@@ -195,7 +194,7 @@ class Scheduler(Generic[T, M]):
         for behind in launch.stream.launches:  # Its own run begins only now.
             behind.watch_until(now + self._watchdog)
             self._next_due = min(self._next_due, behind.due)
-        self._is_settled, self._held_until = not self.waiting, None
+        self._is_settled = not self.waiting
         if not self._running:
             self._next_due = math.inf
             self.expects_lone_caller = self._is_settled and len(launch.parts) == 1
@@ -245,24 +244,15 @@ class Scheduler(Generic[T, M]):
 
     def schedule(self, now: float, *, is_gathering: bool = False) -> Launch[T, M] | None:
         """The next batch to start. One at a time, so that whoever arrives meanwhile can join."""
-        item, self._latest_item, self._held_until = self._latest_item, None, None
+        item, self._latest_item = self._latest_item, None
         is_fed = item is not None and not self._callers_wait
-        if (
-            item
-            and is_fed
-            and self._running
-            and self._current.queues[item.place].rows(item.key) < item.room
-        ):
-            self._held_until = now
-            return None
-        if self._is_settled or (choice := self._choose()) is None:
+        self._is_holding = False
+        if item is not None and is_fed and self._running:
+            self._is_holding = self._current.queues[item.place].rows(item.key) < item.room
+        if self._is_holding or self._is_settled or (choice := self._choose()) is None:
             return None
         service, stream, leader, waiting = choice
         if is_gathering and waiting < leader.room and not self.is_full():
-            self._held_until = now
-            return None
-        if service.model.spread > 1 and now < (until := self._hold_for_size(leader, waiting)):
-            self._held_until = until
             return None
         enough = leader.room if is_fed else self._enough(service.model, leader, waiting)
         parts: list[Part[T]] = []
@@ -352,33 +342,14 @@ class Scheduler(Generic[T, M]):
         batches = waiting // leader.room
         return batches > 2 and len(abreast) >= batches - 1
 
-    def _hold_for_size(self, leader: T, waiting: int) -> float:
-        """Until when a batch waits to be as large as those that run."""
-        batches, policy = len(self._running), self._policy
-        if (
-            batches < 2
-            or self._running_rows <= batches * max(waiting, policy.few_rows)
-            or self.is_full()
-        ):
-            return -math.inf
-        latest = next(reversed(self._running))
-        is_alike = latest.key == leader.key and latest.priority >= leader.priority
-        return latest.started + policy.longest_hold if is_alike else -math.inf
-
     def _enough(self, model: M, leader: T, waiting: int) -> int:
         """The rows after which no further ticket joins: a size that has a graph, if possible."""
         if model.spread == 1 or waiting == 1 or self.is_full():
             return leader.room
-        running = self._running_rows
-        share = min(waiting, math.ceil((waiting + running) / model.spread))
+        share = min(waiting, math.ceil((waiting + self._running_rows) / model.spread))
         sizes = model.graph_sizes.get(leader.key, ())
         index = bisect_left(sizes, share)
-        if index == len(sizes):
-            return leader.room
-        is_padded = waiting < sizes[index] * (1 - self._policy.most_padding)
-        if is_padded and running and index and sizes[index] > self._policy.few_rows:
-            index -= 1
-        return min(sizes[index], leader.room)
+        return min(sizes[index], leader.room) if index < len(sizes) else leader.room
 
     def _send_to_back(self, ticket: T) -> None:
         self._is_settled = False

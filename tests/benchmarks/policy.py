@@ -63,8 +63,6 @@ RULES = {
     "copy workers": tuned(most_shares=math.inf, copy_load=math.inf),
     "hold for a job": partial(patch.object, Scheduler, "schedule", never_fed),
     "hold while gathering": partial(patch.object, Scheduler, "schedule", never_gathering),
-    "hold for size": tuned(longest_hold=0),
-    "spare padding": tuned(most_padding=1),
     "copies on the loop": tuned(copy_load=-1),
     "driver's copies": partial(patch.object, HostCopier, "is_usable", lambda _: False),
     "pause": tuned(gil_interval=math.inf),
@@ -79,8 +77,7 @@ TRIED = {
         "copies on the loop",
     ],
     ("ResNet-50", "100 callers"): ["saturation", "copies on the loop", "step limit"],
-    ("ResNet-50", "p99 at half its capacity"): ["hold for size", "spare padding"],
-    ("ResNet-50", "p99 at 70% of its capacity"): ["hold for size", "hold while gathering"],
+    ("ResNet-50", "p99 at 70% of its capacity"): ["hold while gathering"],
     ("ResNet-50", "16 callers"): ["spread"],
     ("ResNet-50", "one caller's latency"): ["lone launch", "pacing", "naps"],
     ("ResNet-50", "heartbeat's p99 lag"): ["step limit", "shares"],
@@ -181,7 +178,6 @@ LOADS = {
     "map over a generator": lambda pool, requests: map_throughput(
         pool, partial(itertools.cycle, requests), SECONDS
     ),
-    "p99 at half its capacity": partial(p99_of_arrivals, 0.5),
     "p99 at 70% of its capacity": partial(p99_of_arrivals, 0.7),
     "beside a busy task": beside_a_busy_task,
     "overload with timeouts": answers_in_time,

@@ -104,18 +104,17 @@ class Machine(RuleBasedStateMachine):
     def wait(self, seconds):
         self.now += seconds
 
-    @rule()
-    def start_one(self):
+    @rule(is_gathering=st.booleans())
+    def start_one(self, is_gathering=False):
         self.look_at_the_time()
-        if launch := self.scheduler.schedule(self.now):
+        if launch := self.scheduler.schedule(self.now, is_gathering=is_gathering):
             self.check(launch)
 
     @rule()
     def start_all(self):
         """As the dispatcher does: it asks again whenever `next_time` says, and at no other time."""
         self.start_one()
-        while (when := self.scheduler.next_time()) <= self.now + self.policy.longest_hold:
-            self.now = max(self.now, when)
+        while (when := self.scheduler.next_time()) <= self.now:
             self.start_one()
         self.check_that_no_slot_idles()
         deadlines = [request.deadline for request in self.requests if not self.ends[request]]
@@ -275,17 +274,6 @@ def test_a_busy_gpu_lets_a_job_fill_its_batch_unless_a_caller_waits(in_bulk, sta
     scheduler.add(Request(in_bulk=True))
     assert bool(scheduler.schedule(0)) == starts
     assert bool(scheduler.schedule(0)) != starts  # The job has brought no more.
-
-
-@pytest.mark.parametrize(("priority", "is_held"), [(0, True), (9, False)])
-def test_a_small_batch_waits_a_moment_to_match_those_that_run(priority, is_held):
-    scheduler = make(places=(0, 0, 0), spread=3)
-    scheduler.add(Request(rows=16))
-    assert len(launches(scheduler)) == 2
-    scheduler.add(Request(priority=priority))
-    assert (scheduler.schedule(0) is None) == is_held
-    assert scheduler.next_time() == (POLICY.longest_hold if is_held else WATCHDOG)
-    assert bool(scheduler.schedule(POLICY.longest_hold)) == is_held
 
 
 @pytest.mark.parametrize(("rows", "starts"), [(7, False), (8, True)])
