@@ -1,7 +1,8 @@
 """Carrying calls from any thread to a pool's event loop, and their outcomes back.
 
 Calls that arrive together share one wake-up of the loop, and a request needs no task there.
-`run_coroutine_threadsafe` and anyio's portals spend a wake-up, a task and two futures on each.
+`run_coroutine_threadsafe` and anyio's portals spend a wake-up, a task and two futures on each;
+docs/performance.md has what that costs.
 """
 
 from collections import deque

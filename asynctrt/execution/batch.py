@@ -79,17 +79,14 @@ class Batch:
 
     def keep_sources_in_place(self) -> None:
         """None takes the place of what has been gathered, so that no caller's memory is held."""
-        nothing, pairs = (
-            [None] * len(self.sources[0]),
-            zip(self.requests, self.sources, strict=True),
-        )
+        nothing = [None] * len(self.sources[0])
+        pairs = zip(self.requests, self.sources, strict=True)
         self.sources = [sources if request.in_place else nothing for request, sources in pairs]
 
     def spans(self) -> list[tuple[int, int]]:
         """The start and stop of each part's rows in the launch."""
-        return list(
-            pairwise(accumulate([stop - start for _, start, stop in self.parts], initial=0))
-        )
+        rows = [stop - start for _, start, stop in self.parts]
+        return list(pairwise(accumulate(rows, initial=0)))
 
     def indexes(self, axes: Axes) -> list[Any]:
         """Each part's index in a tensor of the launch."""

@@ -6,7 +6,6 @@ The other batches, which are the usual ones, copy each tensor whole, often insid
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -76,33 +75,30 @@ class DeviceCopies:
             if not (is_packed := row is not None):
                 work.copy(port.device, port.host)
             is_padded = padding is not None and padding.values[index] is not None
-            uploads: list[list[Any]] = []
+            uploads: list[list[int]] = []
             pieces: list[int] = []
             row = row or 0
-            for request, sources, span in zip(
-                batch.requests, self._sources, self._spans, strict=True
-            ):
+            parts = zip(batch.requests, self._sources, self._spans, strict=True)
+            for request, sources, span in parts:
                 source, offset, size = sources[index], span[0] * row, (span[1] - span[0]) * row
                 if type(source) is not Region:
                     if size and isinstance(source, _STORED):
-                        _add_range(
-                            uploads, port.host.block, port.host.address + offset, offset, size
-                        )
+                        _add_range(uploads, offset, size)
                     elif size:
                         rows, targets = produced[type(source)]
                         rows.append(source)
                         targets.append(Buffer(port.device.block, base + offset, size))
                 elif not (is_packed and source.contiguous) or (is_padded and request.padding):
                     _copy_strided(work, self._rows_of(axes, port, span), source, request, index)
-                elif size and (block := source.buffer.block).device is None:
-                    _add_range(uploads, block, source.address, offset, size)
+                elif size and source.buffer.block.device is None:
+                    work.use(source.buffer)
+                    work.copy(port.device.view(offset, size), source.buffer)
                 elif size:
                     work.use(source.buffer)
                     pieces += (base + offset, source.address, size)
             kernels.copy_pieces(work, pieces)
-            for block, address, offset, size in uploads:
-                work.use(host := Buffer(block, address, size))
-                work.copy(port.device.view(offset, size), host)
+            for offset, size in uploads:
+                work.copy(port.device.view(offset, size), port.host.view(offset, size))
         for kind, (rows, targets) in produced.items():
             kind.make(work, rows, targets)
 
@@ -114,13 +110,13 @@ class DeviceCopies:
             if not self._selections:
                 work.copy(port.host, port.device, None if row is None else self._spans[-1][1] * row)
                 continue
-            downloads: list[list[Any]] = []
+            downloads: list[list[int]] = []
             pieces: list[int] = []
             for part, span in zip(batch.parts, self._spans, strict=True):
                 request, selection = part[0], part[0].selection
                 offset, size = span[0] * (row or 0), (span[1] - span[0]) * (row or 0)
                 if selection is None or name in selection.downloaded:
-                    _add_range(downloads, None, offset, offset, size)
+                    _add_range(downloads, offset, size)
                 elif name in selection.kept and not request.ended:
                     kept = self._keep(work, name, axes, port, part)
                     if kept is not None and (row is None or not kept.contiguous):
@@ -130,7 +126,7 @@ class DeviceCopies:
                         pieces += (kept.address, port.device.address + offset, size)
             work.lock(port.device)
             kernels.copy_pieces(work, pieces)
-            for _, _, offset, size in downloads:
+            for offset, size in downloads:
                 size = port.device.size if row is None else size
                 work.copy(port.host.view(offset, size), port.device.view(offset, size))
 
@@ -179,12 +175,9 @@ def _copy_strided(
         copying.copy_direct(work, target, source)
 
 
-def _add_range(
-    ranges: list[list[Any]], block: object, address: int, offset: int, size: int
-) -> None:
-    """Neighbours, both by `address` on the host and by `offset` in the slot, become one."""
-    last = ranges[-1] if ranges else None
-    if last and last[0] is block and last[1] + last[3] == address and last[2] + last[3] == offset:
-        last[3] += size
+def _add_range(ranges: list[list[int]], offset: int, size: int) -> None:
+    """Each is an offset and a size, and neighbours become one."""
+    if ranges and sum(ranges[-1]) == offset:
+        ranges[-1][1] += size
     else:
-        ranges.append([block, address, offset, size])
+        ranges.append([offset, size])

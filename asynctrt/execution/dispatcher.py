@@ -36,6 +36,8 @@ from asynctrt.scheduling.streams import Launch
 
 logger = logging.getLogger(__name__)
 
+_COLLECT, _START, _COPY = range(3)  # The stages of a step.
+
 
 class Dispatcher:
     def __init__(
@@ -58,12 +60,13 @@ class Dispatcher:
         self._table = RequestTable(self._scheduler)
         self._metrics = Metrics()
         self._executor = Executor(model, self._table, self._metrics, tracer, self._post, watchdog)
-        self._background = Threads(2, "asynctrt-change", watchdog)  # And one to wait for slots.
+        # One thread for a refit or a swap, and one to wait for the slots after a stop.
+        self._background = Threads(2, "asynctrt-change", watchdog)
         self._gil = GilRelief(POLICY.gil_interval, POLICY.gil_pause)
         self._listeners: dict[Callable[[AsyncTRTError], None], None] = {}
         self._on_drained: Callable[[], None] | None = None
         self._on_stuck: Callable[[], None] | None = None
-        self._next_stage = 0
+        self._next_stage = _COLLECT
         self._steps = Wakeups(loop, partial(self._guard, self._step))
 
     @property
@@ -129,21 +132,22 @@ class Dispatcher:
     def _step(self, waited: float) -> None:
         """Answer one batch, start one, and copy one share. A long step gives way between these."""
         scheduler, executor = self._scheduler, self._executor
-        stage, self._next_stage, now = self._next_stage, 0, clock.now()
+        stage, self._next_stage, now = self._next_stage, _COLLECT, clock.now()
         give_way_at = now + max(POLICY.step_time, waited * POLICY.step_share)
-        if stage == 0 and executor.polled and executor.collect(may_spin=not scheduler.waiting):
+        may_collect = stage == _COLLECT and executor.polled
+        if may_collect and executor.collect(may_spin=not scheduler.waiting):
             if executor.polled:  # Another may have ended too.
                 self._steps.soon()
             elif scheduler.expects_lone_caller and self._on_drained is None:
                 return None
             if (now := clock.now()) > give_way_at:
-                return self._give_way(1)
-        elif stage == 0:
+                return self._give_way(_START)
+        elif stage == _COLLECT:
             for launch in scheduler.overdue(now):
                 shapes = launch.model.signature.with_rows(launch.key, launch.size)
                 logger.error("%s; its inputs have the shapes %s", self.complaint, shapes)
-        if stage <= 1 and self._start(now) and executor.shares and clock.now() > give_way_at:
-            return self._give_way(2)
+        if stage != _COPY and self._start(now) and executor.shares and clock.now() > give_way_at:
+            return self._give_way(_COPY)
         if executor.shares:
             executor.copy_a_share()
         return self._plan()
@@ -154,9 +158,8 @@ class Dispatcher:
 
     def _expire(self, now: float) -> None:
         for request in self._scheduler.expired(now):
-            self._table.fail(
-                request, TimeoutError("the request was not answered within its timeout")
-            )
+            error = TimeoutError("the request was not answered within its timeout")
+            self._table.fail(request, error)
 
     def _start(self, now: float) -> bool:
         self._expire(now)
@@ -172,11 +175,8 @@ class Dispatcher:
     def _plan(self) -> None:
         if self._on_drained is not None or self.refusal is not None:
             self._tell_waiters()
-        when = (
-            self._gil.pause_if_starved()
-            if self._executor.has_work_in_threads()
-            else self._gil.reset()
-        )
+        gil = self._gil
+        when = gil.pause_if_starved() if self._executor.has_work_in_threads() else gil.reset()
         if self._steps.is_due:
             return
         if self._executor.shares or (when := min(when, self._scheduler.next_time())) <= clock.now():
@@ -188,8 +188,10 @@ class Dispatcher:
     def _tell_waiters(self) -> None:
         if self._scheduler.stuck:
             self._table.emptied.notify()
-        stuck = self._on_stuck if self._scheduler.stuck else None
-        if then := self._on_drained if self._scheduler.is_drained else stuck:
+        then = self._on_stuck if self._scheduler.stuck else None
+        if self._scheduler.is_drained:
+            then = self._on_drained
+        if then is not None:
             self._on_drained = self._on_stuck = None
             then()
 
@@ -315,10 +317,11 @@ class Dispatcher:
         return self._scheduler.due() - clock.now()
 
     def wait_for_slots(self) -> None:
-        """After `stop`. This and the next block."""
+        """After `stop`. Blocks."""
         self._executor.wait_for_slots()
 
     def wait_for_changes(self) -> None:
+        """After `stop`. Blocks."""
         self._background.join()
 
     def give_up(self, reason: AsyncTRTError) -> None:

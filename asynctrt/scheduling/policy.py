@@ -25,15 +25,15 @@ class Policy:
     # The loop's time
 
     step_time: float = 120e-6
-    """A step that has spent this long on answers lets other tasks run before it starts a batch.
-    That halves their delay. [step limit]"""
+    """A step that has taken this long lets other tasks run before it goes on. [step limit]"""
     step_share: float = 1 / 4
     """Where those tasks take long, giving way costs as much, so a step may take this share of
     their last turn. [step limit]"""
     map_time_slice: float = 400e-6
     """Neither a map's source nor its consumer need ever await, so both give way this often."""
     gil_interval: float = 5e-3
-    """A busy loop pauses when no thread has come back for Python's own switch interval. [pause]"""
+    """A busy loop pauses when no thread has come back for Python's own switch interval. On some
+    hosts a thread otherwise waits for seconds, and on others this changes nothing. [pause]"""
     gil_pause: float = 100e-6
     """Long enough for a thread to wake. [pause]"""
 
@@ -77,6 +77,7 @@ class Policy:
     nap_below: float = 3e-3
     """For a longer batch, that is not worth the waking."""
     wake_early_from_nap: float = 50e-6
+    """Waking from a nap is quicker."""
     watch_past: float = 100e-6
     """It then polls closely until at least this long after the expected end."""
     close_interval: float = 25e-6

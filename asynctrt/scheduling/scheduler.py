@@ -294,11 +294,9 @@ class Scheduler(Generic[T, M]):
                 if led is None:
                     continue
                 leader, waiting = led
-                if (
-                    waiting >= leader.room
-                    if stream.launches
-                    else not self._is_crowded(service, *led)
-                ):
+                if stream.launches and waiting < leader.room:
+                    continue
+                if stream.launches or not self._is_crowded(service, leader, waiting):
                     return service, stream, leader, waiting
         self._is_settled = True
         return None
@@ -331,11 +329,8 @@ class Scheduler(Generic[T, M]):
             return False
         abreast = set()
         for launch in self._running:
-            if (
-                launch.key == leader.key
-                and launch.priority >= leader.priority
-                and not launch.is_stuck
-            ):
+            is_alike = launch.key == leader.key and launch.priority >= leader.priority
+            if is_alike and not launch.is_stuck:
                 waiting += launch.rows
                 if launch.size == leader.room:
                     abreast.add(launch.stream)

@@ -36,6 +36,7 @@ PARTS = {
     "floats": light.four_floats,
     "sentences": light.sentences,
     "policy": policy.run,
+    "portals": policy.portals,
     "cameras": cameras.run,
     "memory": memory.run,
     "overload": production.overload,

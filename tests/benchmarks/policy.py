@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+from anyio.from_thread import BlockingPortal
 
 import asynctrt
 from asynctrt.backends.tensorrt.slot import GpuSlot
@@ -19,7 +21,15 @@ from asynctrt.scheduling.scheduler import Scheduler
 from tests import models
 from tests.benchmarks.assets import minilm_feed, resnet_images, resnet_plan
 from tests.benchmarks.light import BUCKETS
-from tests.benchmarks.rounds import CALLERS, ROUNDS, Tally, heartbeat, latency, map_throughput
+from tests.benchmarks.rounds import (
+    CALLERS,
+    ROUNDS,
+    Tally,
+    heartbeat,
+    interleave,
+    latency,
+    map_throughput,
+)
 
 SECONDS = 0.15
 CAPACITIES = {}
@@ -184,6 +194,32 @@ LOADS = {
 }
 
 
+async def portals(report, _):
+    report.heading("Threads that call a four-float model")
+    x = models.rows(1)
+
+    async def rate(call, threads):
+        def calls():
+            return sum(1 for _ in iter(lambda: time.perf_counter() < end and call(x), False))
+
+        end = time.perf_counter() + 2 * SECONDS
+        with ThreadPoolExecutor(threads) as executor:
+            counts = [asyncio.wrap_future(executor.submit(calls)) for _ in range(threads)]
+            return sum(await asyncio.gather(*counts)) / (2 * SECONDS)
+
+    async with asynctrt.open_pool(models.D) as pool, BlockingPortal() as portal:
+        ways = {
+            "BlockingPool": asynctrt.BlockingPool(pool).infer,
+            "anyio's portal": partial(portal.call, pool.infer),
+        }
+        measures = {
+            f"{name}, {threads} at a time": partial(rate, call, threads)
+            for threads in (1, 32)
+            for name, call in ways.items()
+        }
+        await interleave(report, measures, "a second")
+
+
 async def run(report, folder):
     report.heading("Each rule off, against all on: rates a second, and times in microseconds")
     async with AsyncExitStack() as stack:
@@ -195,11 +231,18 @@ async def run(report, folder):
             found = {rule: [] for rule in ("", *rules)}
             await LOADS[load](*served[model])
             for _, rule in itertools.product(range(ROUNDS), found):
+                wall, cpu = time.perf_counter(), time.process_time()
                 with RULES.get(rule, nullcontext)():
-                    found[rule].append(await LOADS[load](*served[model]))
-            on = found.pop("")
-            usual = np.median(on)
-            report.figure(f"{model}, {load}", f"{usual:,.0f} ({min(on):,.0f} to {max(on):,.0f})")
-            for rule, values in found.items():
+                    value = await LOADS[load](*served[model])
+                found[rule].append(
+                    (value, (time.process_time() - cpu) / (time.perf_counter() - wall))
+                )
+            usual = np.median(found[""], axis=0)[0]
+            for rule, rounds in found.items():
+                values, cores = np.transpose(rounds)
                 low, middle, high = np.percentile(values, [0, 50, 100]) / usual
-                report.figure(f"  without [{rule}]", f"{middle:.2f} ({low:.2f} to {high:.2f})")
+                value = f"{middle:.2f}" if rule else f"{usual:,.0f}"
+                name = f"  without [{rule}]" if rule else f"{model}, {load}"
+                report.figure(
+                    name, f"{value} ({low:.2f} to {high:.2f}), {np.median(cores):.2f} cores"
+                )

@@ -8,8 +8,9 @@ import onnxruntime
 import pytest
 
 import asynctrt
-from asynctrt import AsyncTRTError, DeviceError, InputError
+from asynctrt import AsyncTRTError, DeviceError, InputError, PoolClosedError
 from asynctrt.backends.cpu import CpuBackend
+from asynctrt.blocking.portal import RequestCall
 from asynctrt.runtime.loop import Condition, current_loop
 from tests import models
 from tests.foreign import values
@@ -178,3 +179,15 @@ async def test_each_cancelled_wait_costs_the_same_however_many_there_are():
         for scope in reversed(scopes):
             scope.cancel()
     assert (len(condition._waiters), len(comparisons)) == (0, 0)
+
+
+async def test_a_threads_call_may_be_cancelled_while_the_process_exits(open_stepped, monkeypatch):
+    """Ctrl-C does that, and an error on the loop would print a second traceback."""
+    async with open_stepped(grace=0) as pool:
+        dispatcher, call = pool._dispatcher, RequestCall(lambda: pool.submit(rows(1)))
+        call.begin(dispatcher)
+        with monkeypatch.context() as exiting:
+            exiting.setattr(dispatcher, "is_disowned", True)
+            exiting.setattr(dispatcher, "refusal", PoolClosedError("the process is exiting"))
+            call.cancel(dispatcher)
+        assert not call.ended
