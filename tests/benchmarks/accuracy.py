@@ -49,6 +49,10 @@ async def resnet(report, folder):
         answers = await asyncio.gather(*(pool.infer(images[i % 2]) for i in range(2048)))
         error = max(relative_error(a["logits"][0], expected[i % 2]) for i, a in enumerate(answers))
         report.figure("Worst error of 2,048 at once, in full batches", f"{error:.1e}")
+        async with pool.map(images[i % 2] for i in range(2048)) as results:
+            answers = [outputs async for outputs in results]
+        error = max(relative_error(a["logits"][0], expected[i % 2]) for i, a in enumerate(answers))
+        report.figure("The same through map", f"{error:.1e}")
 
 
 async def minilm(report, folder):
@@ -57,11 +61,17 @@ async def minilm(report, folder):
     buckets = asynctrt.Buckets([16, 32, 64], dict.fromkeys(MINILM_INPUTS, 0))
     async with asynctrt.open_pool(folder / "minilm.onnx", buckets=buckets) as pool:
         report.figure("Batching", pool.batching)
-        for name, copies in (("one request each", 1), ("200 requests each, at once", 200)):
+        for name, copies in (("alone", 1), ("by infer", 200), ("by map", 200)):
             indices = list(range(len(SENTENCES))) * copies
             feeds = (minilm_feed(reference[f"ids{index}"]) for index in indices)
-            async with pool.map(feeds) as results:
-                found = [outputs["last_hidden_state"] async for outputs in results]
+            if name == "by map":
+                async with pool.map(feeds) as results:
+                    answers = [outputs async for outputs in results]
+            elif name == "by infer":
+                answers = await asyncio.gather(*map(pool.infer, feeds))
+            else:
+                answers = [await pool.infer(feed) for feed in feeds]
+            found = [outputs["last_hidden_state"] for outputs in answers]
             expected = [reference[f"hidden{index}"] for index in indices]
             error = max(map(relative_error, found, expected))
             largest = max(np.abs(a - b).max() for a, b in zip(found, expected, strict=True))

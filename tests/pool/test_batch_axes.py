@@ -20,13 +20,11 @@ STEP = models.model(
 
 @pytest.fixture(autouse=True)
 def rows_on_the_second_axis(monkeypatch):
-    check = opening.check_options
-    axes = {"state": 1, "after": 1}
-    monkeypatch.setattr(
-        opening,
-        "check_options",
-        lambda **given: dataclasses.replace(check(**given), batch_axes=axes),
-    )
+    def check(check=opening.check_options, **given):
+        axes = dict.fromkeys(["state", "after", "steps", "doubled"], 1)
+        return dataclasses.replace(check(**given), batch_axes=axes)
+
+    monkeypatch.setattr(opening, "check_options", check)
 
 
 def step(value, count, width):
@@ -68,18 +66,13 @@ async def test_with_inputs_and_outputs_on_the_device(open_pool):
             assert_stepped(await request.result(), inputs)
 
 
-async def test_with_the_first_axis_padded(open_pool, monkeypatch):
-    check = opening.check_options
-    axes = {"x": 1, "y": 1}
-    monkeypatch.setattr(
-        opening,
-        "check_options",
-        lambda **given: dataclasses.replace(check(**given), batch_axes=axes),
+async def test_with_the_first_axis_padded(open_pool):
+    model = models.model(
+        "(float[t, n] steps) => (float[t, n] doubled)", "doubled = Add(steps, steps)"
     )
-    buckets = Buckets([4, 8], {"x": 0}, axis=0)
-    async with open_pool(models.double("t, n"), buckets=buckets, streams=1) as pool:
+    async with open_pool(model, buckets=Buckets([4, 8], {"steps": 0}, axis=0), streams=1) as pool:
         for widths in ([1, 1, 1, 1], [1, 2, 11, 1]):
             given = [models.rows(n, 2 + n, width) for n, width in enumerate(widths)]
             for request, x in [(pool.submit(x), x) for x in given]:
-                np.testing.assert_array_equal((await request.result())["y"], 2 * x + 1)
+                np.testing.assert_array_equal((await request.result())["doubled"], 2 * x)
         assert pool.statistics().batches < pool.statistics().requests

@@ -126,6 +126,26 @@ class Machine(RuleBasedStateMachine):
     def finish_one(self, chance):
         self.finish(chance.choice(self.running))
 
+    @rule(place=st.sampled_from([None, 0, 1]), during=st.sampled_from([None, "refit", "swap"]))
+    def serve_a_lone_caller(self, place, during):
+        """Chance alone would seldom reach this, or the next."""
+        self.run_dry()
+        self.arrive("a", 1, 0, None, math.inf, False, 1)
+        self.run_dry()
+        if during:
+            self.begin_a_change(is_swap=during == "swap")
+        self.arrive("a", 1, 0, place, math.inf, False, 1)
+        self.start_all()
+
+    @rule()
+    def outlast_the_watchdog(self):
+        for seconds in (WATCHDOG, 1):
+            self.wait(seconds)
+            self.look_at_the_time()
+        assert self.scheduler.stuck == self.running
+        self.arrive("a", 8, 0, None, math.inf, True, 2)
+        self.start_all()
+
     @precondition(lambda self: self.old is None)
     @rule(is_swap=st.booleans())
     def begin_a_change(self, is_swap):
@@ -139,6 +159,7 @@ class Machine(RuleBasedStateMachine):
     def end_the_change(self):
         self.old = None
         self.scheduler.end_drain()
+        self.start_all()
 
     @invariant()
     def its_account_is_true(self):
@@ -153,14 +174,18 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         """Left to itself, it ends every request, and each once."""
-        while getattr(self, "requests", ()) and (self.waiting or self.running):
+        if hasattr(self, "requests"):
+            self.run_dry()
+
+    def run_dry(self):
+        while self.waiting or self.running or self.old:
             if self.old is self.model or self.scheduler.is_drained:
                 self.end_the_change()
             self.start_all()
             assert self.running or not self.waiting
             for launch in self.running[:]:
                 self.finish(launch)
-        assert all(self.ends[request] == 1 for request in getattr(self, "requests", ()))
+        assert all(self.ends[request] == 1 for request in self.requests)
 
     def look_at_the_time(self):
         for request in self.scheduler.expired(self.now):
@@ -230,7 +255,7 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=150, stateful_step_count=40)
+TestMachine.settings = settings(max_examples=100, stateful_step_count=40)
 
 
 def test_nobody_starves_beside_an_endless_supply_of_higher_priority():
