@@ -7,12 +7,17 @@ from pathlib import Path
 
 from asynctrt.backends.cache import write_atomically
 from asynctrt.backends.options import Options
+from asynctrt.backends.remembering import as_freed_or_not
 from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
+from asynctrt.cuda.graph import disturbing
 from asynctrt.errors import DeviceError, InputError, ModelError
 from asynctrt.pool.options import (
+    AxesOption,
+    BatchAxesOption,
+    BucketsOption,
     CacheOption,
     PluginsOption,
     ProfilesOption,
@@ -30,6 +35,9 @@ def build(
     max_batch: int | None = None,
     shapes: ShapesOption | None = None,
     profiles: ProfilesOption | None = None,
+    axes: AxesOption | None = None,
+    batch_axes: BatchAxesOption | None = None,
+    buckets: BucketsOption = None,
     precision: str | None = None,
     refittable: bool = False,
     workspace: int | str | None = None,
@@ -47,6 +55,9 @@ def build(
         max_batch=max_batch,
         shapes=shapes,
         profiles=profiles,
+        axes=axes,
+        batch_axes=batch_axes,
+        buckets=buckets,
         precision=precision,
         refittable=refittable,
         workspace=workspace,
@@ -80,13 +91,17 @@ def _build(source: Source, options: Options) -> bytes:
         if options.refittable:
             raise DeviceError(f"{library} needs a GPU to build a refittable engine") from None
         device = None
-    with device or nullcontext():
+
+    def plan(source: Source, options: Options) -> bytes:
         try:
-            library.load_plugins(options.plugins)
             return bytes(build_engine(library, source, source.read(), options, device)[0])
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the builder.
             raise
+
+    with device or nullcontext(), disturbing():
+        library.load_plugins(options.plugins)
+        return as_freed_or_not(source.holding(), options, plan)
 
 
 def _check_output(output: object, source: Source) -> Path:

@@ -9,10 +9,10 @@ import numpy as np
 from asynctrt.admission.checking import Inputs
 from asynctrt.admission.selection import Names
 from asynctrt.backends.source import Model
-from asynctrt.blocking import open_blocking
+from asynctrt.blocking.client import open_blocking, pool_of
 from asynctrt.errors import AsyncTRTError, InputError
 from asynctrt.pool.opening import open_pool
-from asynctrt.pool.pool import Outputs
+from asynctrt.pool.pool import Outputs, signature_of
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Array
 
@@ -97,6 +97,9 @@ class PoolStage:
             raise
         self._columns = {name: (columns or {}).get(name, name) for name in pool.inputs}
         self._outputs = list(pool.outputs) if wanted is None else wanted
+        signature = signature_of(pool_of(pool))
+        self._axes = {name: signature[name].batch for name in (*pool.inputs, *pool.outputs)}
+        self._has_rows_first = all(axis == 0 for axis in self._axes.values())
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         if not isinstance(batch, Mapping):
@@ -110,17 +113,17 @@ class PoolStage:
             )
         inputs = {name: batch[column] for name, column in self._columns.items()}
         uniform = all(len(column) and column.dtype != object for column in inputs.values())
-        if uniform and self._pool.batching:
+        if uniform and self._pool.batching and self._has_rows_first:
             outputs = self._pool.infer(inputs, outputs=self._outputs)
         else:
             outputs = self._row_by_row(inputs)
         return {name: batch[name] for name in keep} | outputs
 
     def _row_by_row(self, inputs: Mapping[str, Array]) -> Outputs:
-        """For rows of several shapes, and for a model whose rows would affect one another."""
+        """For rows of several shapes, and for a model whose rows mix or are not all first."""
         pool = self._pool
         requests = (
-            {name: np.asarray(value)[None] for name, value in zip(inputs, row, strict=True)}
+            {name: self._as_request(name, value) for name, value in zip(inputs, row, strict=True)}
             for row in zip(*inputs.values(), strict=True)
         )
         with pool.map(requests, outputs=self._outputs) as results:
@@ -128,8 +131,16 @@ class PoolStage:
         columns = {}
         for name in self._outputs:
             has_batch_axis = pool.batching or pool.outputs[name].shape[:1] == (1,)
-            columns[name] = _column([a[name][0] if has_batch_axis else a[name] for a in answers])
+            axis = self._axes[name] if pool.batching else 0
+            rows = (a[name].take(0, axis) if has_batch_axis else a[name] for a in answers)
+            columns[name] = _column(list(rows))
         return columns
+
+    def _as_request(self, name: str, value: Any) -> Array:
+        axis, rank = self._axes[name], len(self._pool.inputs[name].shape)
+        if axis is None and np.ndim(value) == rank:
+            return np.asarray(value)
+        return np.expand_dims(value, axis or 0)
 
 
 def _column(values: Sequence[Array]) -> Array:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from asynctrt.errors import InputError
-from asynctrt.spec import FREE, Array, Buckets, InputSpec, Shape, Shapes, TensorSpec
+from asynctrt.findings import PaddingPlan
+from asynctrt.spec import FREE, Array, InputSpec, Shape, Shapes, TensorSpec
 
 Index: TypeAlias = tuple[slice, ...]
 
@@ -22,7 +22,8 @@ class Axes:
     """One tensor's. It has no rows if `batch` is None, or if its rank is too low for that axis."""
 
     batch: int | None = 0
-    padded: tuple[int, ...] = ()
+    padded: tuple[tuple[int, int], ...] = ()
+    """Each padded axis, and which of the model's padded lengths it has."""
 
     def rows(self, shape: Shape) -> int | None:
         return shape[self.batch] if self.batch is not None and self.batch < len(shape) else None
@@ -33,8 +34,9 @@ class Axes:
             return shape
         return (*shape[:axis], rows, *shape[axis + 1 :])
 
-    def with_length(self, shape: Shape, length: int) -> Shape:
-        return tuple(length if axis in self.padded else n for axis, n in enumerate(shape))
+    def with_lengths(self, shape: Shape, lengths: Sequence[int]) -> Shape:
+        own = {axis: lengths[which] for axis, which in self.padded}
+        return tuple(own.get(axis, length) for axis, length in enumerate(shape))
 
     def rows_vary(self, spec: InputSpec) -> bool:
         return self.rows(spec.min_shape) != self.rows(spec.max_shape)
@@ -53,10 +55,9 @@ class Axes:
             return array[:, None]
         return np.moveaxis(np.expand_dims(array, self.batch + 1), self.batch, 0)
 
-    def unpadded(self, length: int) -> Index | None:
-        """The index of what is not padding, or None for a tensor that is never padded."""
-        axes = range(max(self.padded, default=-1) + 1)
-        return tuple(slice(length) if axis in self.padded else _ALL for axis in axes) or None
+    def filled(self, shape: Shape) -> Index:
+        """The index of what a request of this shape fills, once it is padded."""
+        return tuple(_ALL if axis == self.batch else slice(n) for axis, n in enumerate(shape))
 
 
 _USUAL = Axes()
@@ -69,37 +70,29 @@ class Signature:
     """
 
     def __init__(self, data_inputs: Sequence[TensorSpec], axes: Mapping[str, Axes]) -> None:
-        self._data_inputs = data_inputs
         self._axes = axes
         self.inputs = [self[spec.name] for spec in data_inputs]
+        self.shared = [index for index, axes in enumerate(self.inputs) if axes.batch is None]
+        """The data inputs that have no rows."""
 
     @classmethod
     def declared(
         cls,
         data_inputs: Sequence[TensorSpec],
         batch_axes: Mapping[str, int | None],
-        buckets: Buckets | None = None,
+        padding: PaddingPlan | None = None,
     ) -> "Signature":
         """Rows lie on the first axis, except in the tensors that `batch_axes` names."""
         axes = {name: Axes(axis) for name, axis in batch_axes.items()}
-        if buckets is None:
-            return cls(data_inputs, axes)
-        for name in buckets.pad:
-            batch = axes.get(name, _USUAL).batch
-            if batch == buckets.axis:
-                raise InputError(
-                    f"buckets= cannot pad axis {batch}, which holds the rows of {name!r}; "
-                    "pad another, usually one after the first"
-                )
-            axes[name] = Axes(batch, (buckets.axis,))
+        axes |= {spec.name: Axes(None) for spec in data_inputs if not spec.shape}
+        for which, padded in enumerate(padding.axes if padding else ()):
+            for name, axis in padded.members:
+                own = axes.get(name, _USUAL)
+                axes[name] = Axes(own.batch, (*own.padded, (axis, which)))
         return cls(data_inputs, axes)
 
     def __getitem__(self, name: str) -> Axes:
         return self._axes.get(name, _USUAL)
-
-    def with_padded(self, padded: Mapping[str, Sequence[int]]) -> "Signature":
-        more = {name: Axes(self[name].batch, tuple(axes)) for name, axes in padded.items()}
-        return Signature(self._data_inputs, {**self._axes, **more})
 
     def rows(self, shapes: Shapes) -> int:
         """A launch's rows, by its first input that has any. With none, it counts as one row."""

@@ -41,14 +41,18 @@ class InputSpec(TensorSpec):
 
 @dataclass(frozen=True)
 class Buckets:
-    """Pad one axis of some inputs up to a few lengths, so that more requests share a batch."""
+    """Pad free axes up to a few lengths, so that more requests share a batch."""
 
-    lengths: Sequence[int]
-    pad: Mapping[str, float]
-    """The inputs that share the axis, and the value to pad each with."""
-    axis: int = 1
+    lengths: Sequence[int] | Sequence[Sequence[int]] | None = None
+    """For every axis, or a list for each. By default they are chosen from the inputs' range."""
+    pad: Mapping[str, float] | None = None
+    """The inputs that share the axes, and each one's pad value. By default, all with zeros."""
+    axis: int | Sequence[int] = 1
+    """Without `pad`, 1 stands for every free axis."""
     trim: Mapping[str, int | Sequence[int]] | None = None
     """The axes of each output to cut back. By default, those whose length follows the inputs'."""
+    exact: bool = True
+    """Whether to run exact shapes instead, if padding is found to change the answer."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,11 @@ class MemoryPlan:
             **({"pinned on the host, for each slot": self.pinned} if self.pinned else {}),
         }
         return "\n".join(f"{label:<34}{format_size(size):>12}" for label, size in rows.items())
+
+
+def is_axis_name(name: str) -> bool:
+    """Exporters write such things as "?" and "None" for any unknown length."""
+    return name != "None" and any(map(str.isalpha, name))
 
 
 def format_size(size: int | None) -> str:

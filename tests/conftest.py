@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from asynctrt import DeviceError
+from asynctrt.backends import study
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
 from asynctrt.runtime import clock, timer
@@ -77,6 +78,16 @@ def tune(monkeypatch):
             monkeypatch.setitem(vars(POLICY), name, number)
 
     return tune
+
+
+@pytest.fixture
+def samples_only(monkeypatch):
+    """No graph is studied, as with an engine that another tool has built."""
+
+    def unreadable(*_):
+        raise study.Unreadable
+
+    monkeypatch.setattr(study, "study", unreadable)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 import asynctrt
+from asynctrt.backends.onnx_file import require
 
 
 def model(signature, body, **constants):
@@ -83,6 +84,33 @@ def exact_convolutions():
         "a = Conv<pads=[1, 1, 1, 1]>(x, k) b = Relu(a) y = Conv<pads=[1, 1, 1, 1]>(b, k)",
         k=np.random.default_rng(0).integers(-1, 2, (8, 8, 3, 3)).astype(np.float32),
     )
+
+
+def alone(serialized, requests):
+    session = require("onnxruntime", "comparing").InferenceSession(serialized)
+    names = [output.name for output in session.get_outputs()]
+    return [dict(zip(names, session.run(None, feed), strict=True)) for feed in requests]
+
+
+def recurrent_step(first="batch", second="batch", width=4):
+    """One step of an LSTM. Its two states are stacked, so their rows are on the second axis."""
+    random = np.random.default_rng(0)
+    w, r = random.normal(0, width**-0.5, (2, 1, 4 * width, width)).astype(np.float32)
+    signature = (
+        f'(float["{first}", {width}] x, float[2, "{second}", {width}] state) '
+        f'=> (float["{first}", {width}] y, float[2, "{second}", {width}] after)'
+    )
+    body = (
+        "step = Unsqueeze(x, zero) h, c = Split<num_outputs = 2>(state) "
+        f"all, h2, c2 = LSTM<hidden_size = {width}>(step, w, r, , , h, c) "
+        "y = Squeeze(h2, zero) after = Concat<axis = 0>(h2, c2)"
+    )
+    return model(signature, body, w=w, r=r, zero=np.int64([0]))
+
+
+def step_inputs(seed, width=4):
+    values = np.random.default_rng(seed).normal(size=(3, 1, width)).astype(np.float32)
+    return {"x": values[0], "state": values[1:]}
 
 
 def rows(value, count=1, width=4):

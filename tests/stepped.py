@@ -9,6 +9,7 @@ import numpy as np
 from asynctrt import Decision, InputSpec, TensorSpec
 from asynctrt.backends.planning import plan_memory
 from asynctrt.backends.profiles import Profiles
+from asynctrt.findings import Findings
 
 
 class SteppedSlot:
@@ -34,6 +35,9 @@ class SteppedSlot:
         self.backend.launches.append(self.x[:rows].copy())
         self.backend.changed.set()
 
+    def has_graph(self, shapes):
+        return False
+
     def done(self):
         self.backend.on_look()
         return self.finished
@@ -56,7 +60,7 @@ class SteppedBackend:
     survives_bad_values = True
     spread = 1
     saturating = None
-    has_second_slots = False
+    has_second_slots = prefers_few_shapes = has_too_many_shapes = False
 
     def __init__(self):
         self.launches = []
@@ -71,7 +75,7 @@ class SteppedBackend:
         self.on_load()
         dtype, largest = np.dtype(np.float32), (options.max_batch, 1 << 22)
         self.profiles = Profiles(
-            {0: [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]}, options
+            {0: [InputSpec("x", dtype, (-1, -1), (1, 1), largest, largest)]}, Findings()
         )
         self.outputs = [TensorSpec("y", dtype, (-1, -1))]
         self.slots = [SteppedSlot(self) for _ in range(options.streams)]
@@ -80,6 +84,9 @@ class SteppedBackend:
         }
         self.memory = plan_memory(options, 1, weights=0, activations=0, buffers=0, pinned=0)
         return self
+
+    def is_new(self, shapes):
+        return False
 
     def prepare_refit(self, weights):
         def apply():
@@ -119,6 +126,6 @@ class SteppedBackend:
 
 def counted_batch(rows, now):
     """As much of a batch as the metrics read."""
-    model = SimpleNamespace(graph_shapes=())
+    slot = SimpleNamespace(has_graph=lambda shapes: False)
     entered = {"gathering": now}
-    return SimpleNamespace(model=model, rows=rows, launched_rows=rows, shapes=(), entered=entered)
+    return SimpleNamespace(slot=slot, rows=rows, launched_rows=rows, shapes=(), entered=entered)

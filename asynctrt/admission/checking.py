@@ -12,17 +12,19 @@ from numpy.typing import ArrayLike
 
 from asynctrt.admission.conversion import check_kind, check_values, convert, copy_cost
 from asynctrt.admission.intake import Intake
-from asynctrt.admission.layouts import Layouts
+from asynctrt.admission.layouts import Layout, Layouts
 from asynctrt.admission.produced import Produced, Source
 from asynctrt.admission.selection import Names, Selection, Selector
+from asynctrt.admission.sharing import Sharing
 from asynctrt.admission.state import RequestState
+from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.protocol import Backend
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.memory.operations import host_array
 from asynctrt.memory.pins import Pin, pins
 from asynctrt.memory.region import Region
-from asynctrt.model.buckets import Bucketing
+from asynctrt.model.padding import Padded
 from asynctrt.runtime import clock
 from asynctrt.scheduling.policy import POLICY
 from asynctrt.spec import Decision, InputSpec, Shape, Shapes, format_range
@@ -42,23 +44,24 @@ Inputs: TypeAlias = Mapping[str, Input] | Input
 
 
 class Checker:
-    def __init__(self, backend: Backend, batching: Decision, bucketing: Bucketing | None) -> None:
+    def __init__(self, backend: Backend, batching: Decision, buckets: Padded) -> None:
         self.invalid = 0  # How many it has refused.
         self.gpus = gpus = backend.gpus
         self.selector = Selector([spec.name for spec in backend.outputs], on_gpu=bool(gpus))
         self._in_turn = itertools.cycle(gpus)
         self._intake = Intake(gpus)
-        self._profiles = profiles = backend.profiles
-        self._bucketing = bucketing
+        self.serve(backend.profiles, batching, buckets)
+
+    def serve(self, profiles: Profiles, batching: Decision, buckets: Padded) -> None:
+        self.profiles, self.batching, self.buckets = profiles, batching, buckets
         self._inputs = inputs = profiles.inputs
         self._names = [spec.name for spec in inputs]
-        self._only_dtype = inputs[0].dtype if len(inputs) == 1 and profiles.data else None
-        self._dtypes = [] if profiles.valued else [(spec.name, spec.dtype) for spec in inputs]
-        self.set_batching(batching)
-
-    def set_batching(self, batching: Decision) -> None:
-        self.batching = batching
-        self._layout = Layouts(self._profiles, batching, self._bucketing).of
+        self._defaults = profiles.defaults()
+        self._sharing = Sharing(profiles) if batching and profiles.signature.shared else None
+        is_plain = not (profiles.valued or self._sharing)
+        self._only_dtype = inputs[0].dtype if len(inputs) == 1 and is_plain else None
+        self._dtypes = [(spec.name, spec.dtype) for spec in inputs if is_plain]
+        self._layout = Layouts(profiles, batching, buckets).of
 
     def check(self, inputs: Inputs) -> RequestState:
         try:
@@ -106,9 +109,9 @@ class Checker:
             request.place = self.any_gpu().ordinal
 
     def lay_out_again(self, request: RequestState) -> None:
-        """For one that was checked before `set_batching`."""
-        shapes = tuple(source.shape for source in request.sources)
-        layout = self._layout(shapes, request.key[len(shapes) :])
+        """For one that was checked before `serve`."""
+        request.sources = sources = list(request.sources)
+        layout = self._lay_out(sources, request.key[len(sources) : len(self._inputs)])
         request.key, request.rows, request.room, request.whole, request.padding = layout
 
     def count_invalid(self) -> None:
@@ -121,7 +124,7 @@ class Checker:
 
     def copy_arrays(self, sources: Sequence[Source]) -> list[Source]:
         """Any thread may call this."""
-        pairs = zip(self._profiles.data, sources, strict=True)
+        pairs = zip(self.profiles.data, sources, strict=True)
         return [convert(spec, s) if isinstance(s, np.ndarray) else s for spec, s in pairs]
 
     def any_gpu(self) -> Device:
@@ -133,7 +136,7 @@ class Checker:
             return None
         found = {
             spec.name: source.device
-            for spec, source in zip(self._profiles.data, sources, strict=True)
+            for spec, source in zip(self.profiles.data, sources, strict=True)
             if not isinstance(source, np.ndarray) and source.device is not None
         }
         ordinals = {device.ordinal for device in found.values()}
@@ -155,7 +158,7 @@ class Checker:
             if isinstance(source, np.ndarray) and source.dtype != spec.dtype:
                 check_kind(spec, source)
                 converts = True
-        request = RequestState(sources, self._layout(tuple([s.shape for s in sources]), values))
+        request = RequestState(sources, self._lay_out(sources, values))
         request.pins = held
         self._use(request, sources)
         if request.produced:
@@ -164,6 +167,11 @@ class Checker:
             self._check_conversion(request)
         return request
 
+    def _lay_out(self, sources: list[Source], values: Shapes) -> Layout:
+        shared = self._sharing.share(sources) if self._sharing else None
+        pads = all(isinstance(source, np.ndarray | Region) for source in sources)
+        return self._layout(tuple([source.shape for source in sources]), values, shared, pads)
+
     def _use(self, request: RequestState, sources: Sequence[Source]) -> None:
         others = [type(s) is Region for s in sources if not isinstance(s, np.ndarray)]
         request.sources, request.produced = sources, not all(others)
@@ -171,8 +179,8 @@ class Checker:
         request.place = self.place(sources) if others else None
 
     def _check_produced(self, request: RequestState) -> None:
-        signature = self._profiles.signature
-        for index, spec in enumerate(self._profiles.data):
+        signature = self.profiles.signature
+        for index, spec in enumerate(self.profiles.data):
             if not isinstance(request.sources[index], Produced):
                 continue
             if request.padding is not None and request.padding.values[index] is not None:
@@ -189,7 +197,7 @@ class Checker:
         if cost <= POLICY.converted_at_once:
             request.sources = self.copy_arrays(request.sources)
         elif cost <= POLICY.large_allocation:
-            for spec, source in zip(self._profiles.data, request.sources, strict=True):
+            for spec, source in zip(self.profiles.data, request.sources, strict=True):
                 if isinstance(source, np.ndarray):
                     check_values(spec, source)
             request.converts, request.is_usual = "checked", False
@@ -200,9 +208,12 @@ class Checker:
         names = self._names
         kind: Any = type(inputs)
         if not _is_mapping(kind):
-            if len(names) > 1:
-                raise InputError(f"the model has the inputs {names}; pass a dict with those keys")
-            return (inputs,)
+            needed = [name for name in names if name not in self._defaults]
+            if len(needed) > 1:
+                raise InputError(f"the model has the inputs {needed}; pass a dict with those keys")
+            return [self._defaults.get(name, inputs) for name in names]
+        if self._defaults:
+            inputs = {**self._defaults, **inputs}
         if len(inputs) == len(names) and all(name in inputs for name in names):
             return [inputs[name] for name in names]
         problems = [f"input {name!r} is missing" for name in names if name not in inputs]

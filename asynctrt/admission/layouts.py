@@ -1,15 +1,23 @@
 """Checking a request's shapes, and working out how it is scheduled."""
 
 import functools
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from asynctrt.admission.sharing import ALONE
 from asynctrt.backends.profiles import Profiles, within
 from asynctrt.errors import InputError
-from asynctrt.model.buckets import Bucketing, Padding
+from asynctrt.model.buckets import Padding
+from asynctrt.model.padding import Padded
 from asynctrt.signature import Axes
 from asynctrt.spec import FREE, Decision, InputSpec, Shape, Shapes, format_range
 
+logger = logging.getLogger(__name__)
+
+MANY_SHAPES = 8
+_MANY = "requests have come in %d shapes, which is slow. They are not padded, because %s"
 _CACHED = 1024
 
 
@@ -28,21 +36,45 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    def __init__(self, profiles: Profiles, batching: Decision, bucketing: Bucketing | None) -> None:
+    def __init__(self, profiles: Profiles, batching: Decision, buckets: Padded) -> None:
         self._profiles = profiles
         self._specs = profiles.data
         self._batching = batching
-        self._bucketing = bucketing
+        self._bucketing, self._advice_on_shapes = buckets.bucketing, buckets.advice
+        self._keys: set[Shapes] = set()
         self._ties = profiles.tied_axes()
+        self._rows_may_differ = len({profiles.tie(*axis) for axis in profiles.row_axes()}) > 1
         # The queue compares keys by identity first, which is far quicker.
         self._same_object = functools.lru_cache(_CACHED)(lambda key: key)
-        self.of = functools.lru_cache(_CACHED)(self._check)
+        self.of = functools.lru_cache(_CACHED)(self._choose)
 
-    def _check(self, shapes: Shapes, values: Shapes = ()) -> Layout:
-        profiles, signature, padding = self._profiles, self._profiles.signature, None
-        if self._bucketing is not None:
-            shapes, padding = self._bucketing.round_up(shapes)
-        whole = not self._batching or 0 in map(Axes.rows, signature.inputs, shapes)
+    def _choose(
+        self, shapes: Shapes, values: Shapes = (), shared: int | None = None, pads: bool = True
+    ) -> Layout:
+        """The pool's own padding gives way, if a request cannot be padded or would then not fit."""
+        bucketing = self._bucketing
+        if bucketing is not None and bucketing.plan.asked:
+            return self._check(*bucketing.round_up(shapes), values, shared)
+        if bucketing is not None and pads:
+            with suppress(InputError):
+                return self._check(*bucketing.round_up(shapes), values, shared)
+        layout = self._check(shapes, None, values, shared)
+        if self._advice_on_shapes:
+            self._keys.add(self._profiles.signature.key(shapes))
+            if len(self._keys) == MANY_SHAPES:
+                advice, self._advice_on_shapes = self._advice_on_shapes, ""
+                logger.warning(_MANY, MANY_SHAPES, advice)
+        return layout
+
+    def _check(
+        self, shapes: Shapes, padding: Padding | None, values: Shapes, shared: int | None
+    ) -> Layout:
+        profiles, signature = self._profiles, self._profiles.signature
+        rows = {axes.rows(shape) for axes, shape in zip(signature.inputs, shapes, strict=True)} - {
+            None
+        }
+        is_uneven = len(rows) > 1 and self._rows_may_differ
+        whole = not self._batching or 0 in rows or shared == ALONE or is_uneven
         for spec, axes, shape in zip(self._specs, signature.inputs, shapes, strict=True):
             if not fits_but_for_rows(spec, Axes(None) if whole else axes, shape):
                 raise InputError(
@@ -59,8 +91,9 @@ class Layouts:
         else:
             remedy = "if they are not rows, open with batching=False"
             self._check_equal(shapes, profiles.row_axes(), remedy)
-            key = self._same_object(signature.key(launch))
+            key = signature.key(launch)
             if room := max((high for _, high in profiles.row_ranges(key)), default=0):
+                key = self._same_object(key if shared is None else (*key, (shared,)))
                 return Layout(key, signature.rows(shapes), room, False, padding)
         offered = (", ".join(map(format_range, p.low, p.high)) for p in profiles)
         names = [spec.name for spec in (*self._specs, *profiles.valued)]
@@ -79,7 +112,7 @@ class Layouts:
 
     def _advice(self, spec: InputSpec, axes: Axes, shape: Shape) -> str:
         rank = len(spec.shape)
-        if len(shape) == rank - 1:
+        if len(shape) == rank - 1 and axes.batch is not None:
             return (
                 f"for a single item, add the batch axis with array[{':, ' * (axes.batch or 0)}None]"
             )
@@ -90,6 +123,8 @@ class Layouts:
             return "resize it, or open with wider shapes=" if wider else "resize it"
         if axes.rows(shape) == 0:
             return "send at least one row"
+        if self._batching:
+            return "rows are not split, as its shared inputs are large or on a GPU, or rows differ"
         return f"rows are neither split nor padded, because batching is {self._batching}"
 
 

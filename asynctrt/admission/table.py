@@ -117,8 +117,8 @@ class RequestTable:
                 self._tell([request])  # `finish` was interrupted, as by Ctrl-C.
 
     def requeue(self, change: Callable[[RequestState], None]) -> None:
-        """Change each waiting request, keeping their order. None may have begun."""
-        for request in self._scheduler.waiting_tickets():
+        """Change each waiting request that has not begun, keeping their order."""
+        for request in [r for r in self._scheduler.waiting_tickets() if not r.taken]:
             self._scheduler.remove(request)
             try:
                 change(request)

@@ -5,6 +5,7 @@ import logging
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.backends.options import Options
 from asynctrt.backends.protocol import Backend
+from asynctrt.backends.remembering import studied
 from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
 from asynctrt.backends.tensorrt.library import load_library
@@ -17,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 def load_backend(model: Model | Source, options: Options) -> Backend:
     """Load the model, allocate the slots and warm them up. Blocks."""
-    source = identify(model)
+    source = identify(model).holding()
+    options = studied(source, options)
     for plugin in options.plugins:
         if not plugin.is_file():
             raise ModelError(f"the plugin library {str(plugin)!r} is missing")

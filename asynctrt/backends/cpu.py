@@ -1,6 +1,7 @@
 """The pool's backend on the CPU, over ONNX Runtime."""
 
 import ctypes
+import dataclasses
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +12,16 @@ import ml_dtypes
 import numpy as np
 
 from asynctrt.backends import onnx_file
+from asynctrt.backends.axes import assumed
 from asynctrt.backends.options import Options
 from asynctrt.backends.planning import input_sizes, plan_memory
-from asynctrt.backends.protocol import Route, Slot
+from asynctrt.backends.protocol import Route, Slot, run_blocking
 from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
 from asynctrt.backends.source import Source
 from asynctrt.backends.weights import not_refittable, with_new_weights
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError, ModelError
+from asynctrt.findings import Findings
 from asynctrt.spec import FREE, Array, Decision, Shapes, TensorSpec
 
 # One run already uses every core; a second slot covers the gap between runs.
@@ -49,11 +52,17 @@ class CpuBackend:
                 "on the CPU, open the ONNX model that it was built from"
             )
         self._runtime = onnx_file.require("onnxruntime", "running on the CPU")
-        self._source = source
+        self._name = str(source)
         options.progress.begin("Loading the model")
         self._model = onnx_file.with_weights(source, source.read()) if options.refittable else None
-        self._session = self._load(source.content)
-        self.metadata = dict(self._session.get_modelmeta().custom_metadata_map)
+        findings = options.findings or Findings()
+        # ONNX Runtime does not hold like-named axes equal, so they need no names of their own.
+        self._rewriter = onnx_file.Rewriter(dataclasses.replace(findings.edits, untied=()), None)
+        content = source.content
+        if self._rewriter.is_needed:
+            content = self._rewriter.rewrite(onnx_file.with_weights(source, source.read()))
+        self._session = self._load(content)
+        self.metadata = {**self._session.get_modelmeta().custom_metadata_map, **findings.metadata}
         self.growing_outputs: Sequence[str] = ()  # The check for batching finds them by running.
         self.device = "cpu"
         self.gpu: Device | None = None
@@ -62,12 +71,13 @@ class CpuBackend:
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
         self.spread = 1
+        self.prefers_few_shapes = self.has_too_many_shapes = False
         self.saturating: Shapes | None = None
         self.second_slots: Mapping[Slot, Slot] = {}
         self.survives_bad_values = True
         declared = [_describe(tensor) for tensor in self._session.get_inputs()]
-        self.profiles = resolve_profiles(declared, options)
-        described = map(_describe, self._session.get_outputs())
+        described = [_describe(tensor) for tensor in self._session.get_outputs()]
+        self.profiles = resolve_profiles(declared, assumed(declared, described, options))
         self.outputs = [TensorSpec(t.name, t.dtype, t.shape) for t in described]
         self._needs_own_values = any(t.dtype in _NOT_NUMPYS for t in (*declared, *self.outputs))
         # ONNX Runtime allocates activations and outputs as it runs, so they cannot be planned.
@@ -103,12 +113,24 @@ class CpuBackend:
         if self._model is None:
             raise not_refittable()
         model, _ = with_new_weights(self._model, weights)
-        session = self._load(onnx_file.serialize(model, "refitting"))
+        session = self._load(self._rewriter.rewrite(model))
 
         def apply() -> None:
             self._model, self._session = model, session
 
         return apply
+
+    def output_shapes(self, shapes: Shapes) -> Shapes:
+        zeros = [
+            np.zeros(s, spec.dtype) for spec, s in zip(self.profiles.data, shapes, strict=False)
+        ]
+        return tuple(a.shape for a in run_blocking(self.slots[0], zeros, shapes[len(zeros) :]))
+
+    def is_new(self, shapes: Shapes) -> bool:
+        return False
+
+    def forget_shapes(self) -> None:
+        return
 
     def drop_graphs(self) -> None:
         return
@@ -126,7 +148,7 @@ class CpuBackend:
         try:
             return self._runtime.InferenceSession(model, settings, ["CPUExecutionProvider"])
         except Exception as error:
-            raise ModelError(f"ONNX Runtime cannot load {self._source}: {error}") from error
+            raise ModelError(f"ONNX Runtime cannot load {self._name}: {error}") from error
 
     def _run_with_own_values(self, feed: dict[str, Array]) -> list[Array]:
         value = self._runtime.OrtValue
@@ -181,8 +203,12 @@ class CpuSlot:
         if rows is not None:  # As padding, zeros or stale rows might be invalid values.
             inputs = self._backend.profiles.signature.inputs
             for axes, array in zip(inputs, self._staged, strict=True):
-                array[axes.span(rows, sys.maxsize)] = array[axes.span(rows - 1, rows)]
+                if axes.batch is not None:
+                    array[axes.span(rows, sys.maxsize)] = array[axes.span(rows - 1, rows)]
         self._outputs = self._backend.run(self._staged, self._values)
+
+    def has_graph(self, shapes: Shapes) -> bool:
+        return False
 
     def has_read_inputs(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""Reading and converting ONNX. Only this needs the `onnx` package, which is an extra."""
+"""Reading ONNX, and rewriting it. This needs `onnx` and `onnx-ir`, which come with the extras."""
 
 import importlib
 import os
@@ -10,8 +10,13 @@ import numpy as np
 
 from asynctrt.backends.protobuf import without_weights
 from asynctrt.backends.source import Source
-from asynctrt.errors import DeviceError, ModelError
-from asynctrt.spec import FREE, TensorSpec
+from asynctrt.errors import AsyncTRTError, DeviceError, InputError, ModelError
+from asynctrt.findings import Edits
+from asynctrt.spec import FREE, TensorSpec, is_axis_name
+
+
+class NotOnnx(ModelError):
+    """Protobuf cannot make a model of the bytes."""
 
 
 def require(module: str, purpose: str) -> Any:
@@ -26,7 +31,7 @@ def require(module: str, purpose: str) -> Any:
 
 
 def outline(source: Source, data: bytes) -> Any:
-    """The model's graph and metadata, with no weights. It is quick."""
+    """The model's graph and metadata, without its large weights. It is quick."""
     return parse(source, without_weights(data))
 
 
@@ -36,19 +41,31 @@ def parse(source: Source, data: bytes) -> Any:
     try:
         model = onnx.load_from_string(data)
     except Exception as error:  # Protobuf's error class depends on its implementation.
-        raise ModelError(f"cannot parse {source} as ONNX; is it whole? {error}") from None
+        raise NotOnnx(f"cannot parse {source} as ONNX; is it whole? {error}") from None
     if not model.HasField("graph"):
-        raise ModelError(f"cannot parse {source} as ONNX: it has no graph")
+        raise NotOnnx(f"cannot parse {source} as ONNX: it has no graph")
+    for value in (*model.graph.input, *model.graph.output):
+        if isinstance(value.name, bytes):
+            raise ModelError(f"{source} has a tensor whose name is not UTF-8: {value.name!r}")
     return model
 
 
 def with_weights(source: Source, data: bytes) -> Any:
+    """ONNX's own loader refuses symbolic links, of which the Hugging Face cache is made."""
     model = parse(source, data)
     external_files(source, model)
-    try:
-        require("onnx", "reading ONNX").load_external_data_for_model(model, str(source.folder))
-    except Exception as error:
-        raise ModelError(f"cannot read the external weights of {source}: {error}") from None
+    for tensor in _external_tensors(model):
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        try:
+            with (source.folder / place["location"]).open("rb") as file:
+                file.seek(int(place.get("offset", 0)))
+                tensor.raw_data = weights = file.read(length := int(place.get("length", -1)))
+            if len(weights) < length:
+                raise ValueError(f"{place['location']!r} is cut short")
+        except (KeyError, OSError, ValueError) as error:
+            raise ModelError(f"cannot read the external weights of {source}: {error}") from None
+        tensor.data_location = tensor.DEFAULT
+        del tensor.external_data[:]
     return model
 
 
@@ -62,11 +79,13 @@ def serialize(model: Any, purpose: str) -> bytes:
 def external_files(source: Source, model: Any) -> list[Path]:
     locations = {
         entry.value
-        for tensor in _tensors(model)
-        if tensor.data_location == tensor.EXTERNAL
+        for tensor in _external_tensors(model)
         for entry in tensor.external_data
         if entry.key == "location"
     }
+    for location in locations:
+        if Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
+            raise ModelError(f"{source} keeps weights in {location!r}, which is outside its folder")
     files = [source.folder / location for location in sorted(locations)]
     for file in files:
         if not file.is_file():
@@ -96,37 +115,52 @@ def declared_tensors(model: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
     return inputs, [describe(value) for value in model.graph.output]
 
 
-def untie_axes(model: Any) -> bool:
-    """Remove names such as "?", which exporters give to any unknown length. Says if it did.
-
-    TensorRT takes input axes of one name to be equal. Renaming them after parsing is too late.
-    """
-
-    def unknown_axes(*groups: Any) -> list[Any]:
-        axes = (axis for group in groups for v in group for axis in v.type.tensor_type.shape.dim)
-        return [a for a in axes if a.dim_param and not is_axis_name(a.dim_param)]
-
-    graph = model.graph
-    if len(unknown_axes(graph.input)) < 2:
-        return False
-    for axis in unknown_axes(graph.input, graph.output, graph.value_info):
-        axis.ClearField("dim_param")
-    return True
+def has_unknown_axes(model: Any) -> bool:
+    """Whether several input axes have a name such as "?", which TensorRT would hold equal."""
+    axes = (axis for value in model.graph.input for axis in value.type.tensor_type.shape.dim)
+    return sum(bool(axis.dim_param) and not is_axis_name(axis.dim_param) for axis in axes) > 1
 
 
-def is_axis_name(name: str) -> bool:
-    return name != "None" and any(map(str.isalpha, name))
+class Rewriter:
+    """Makes the model that is built or run from the one in the file, and again after a refit."""
+
+    def __init__(self, edits: Edits, precision: str | None) -> None:
+        self._edits, self._precision = edits, precision
+        self._halved: frozenset[int] | None = None
+        self.is_needed = edits != Edits() or precision is not None
+
+    def settle(self, model: Any) -> None:
+        """Choose the nodes by the weights that the engine was built with, if that is yet to do."""
+        if self._precision and self._halved is None:
+            self.rewrite(model)
+
+    def rewrite(self, model: Any) -> bytes:
+        """`model` is left as it is. Every call converts the nodes that the first one did."""
+        if not (self.is_needed or has_unknown_axes(model)):
+            return serialize(model, "refitting")
+        purpose = "precision='fp16'" if self._precision else "rewriting the model"
+        require("onnx_ir", purpose)
+        from asynctrt.rewriting import editing, fp16
+
+        try:
+            graph = editing.read(model)
+            editing.edit(graph, self._edits)
+            editing.unname_unknown_axes(graph)
+            if self._precision:
+                fitting = fp16.choose_nodes(graph)
+                self._halved = fitting if self._halved is None else self._halved
+                if not self._halved <= fitting:
+                    raise InputError("these weights do not fit in fp16; swap the model instead")
+                fp16.convert(graph, self._halved)
+            return serialize(editing.write(graph), purpose)
+        except (AsyncTRTError, MemoryError):
+            raise
+        except Exception as error:  # onnx-ir has no one class for a malformed graph.
+            raise ModelError(f"{purpose} failed; is the model valid ONNX? {error}") from None
 
 
-def to_fp16(model: Any) -> Any:
-    """A model that computes in float16, and has the same input and output types."""
-    converter = require("onnxruntime.transformers.float16", "precision='fp16'")
-    copy = type(model)()
-    copy.CopyFrom(model)
-    try:
-        return converter.convert_float_to_float16(copy, keep_io_types=True)
-    except Exception as error:
-        raise ModelError(f"cannot convert the model to fp16: {error}") from None
+def _external_tensors(model: Any) -> Iterator[Any]:
+    return (tensor for tensor in _tensors(model) if tensor.data_location == tensor.EXTERNAL)
 
 
 def _tensors(model: Any) -> Iterator[Any]:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from asynctrt.backends.progress import Progress
+from asynctrt.findings import Findings
 from asynctrt.spec import Buckets, Shape
 
 
@@ -24,9 +26,13 @@ class Options:
     max_batch: int | None = None
     profiles: tuple[dict[str, ShapeRange], ...] = ({},)
     """From `profiles=`, or the one from `shapes=`."""
-    buckets: Buckets | None = None
+    axes: Mapping[str, tuple[int, int | None, int]] = field(default_factory=dict)
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
-    """For the tensors whose rows are not on the first axis. No argument sets this."""
+    buckets: Buckets | Literal[False] | None = None
+    frees_rows: bool = True
+    """Whether an export that is fixed at one row may be rewritten to take more."""
+    findings: Findings | None = None
+    """Loading fills this in, from the graph, the engine, or else the shapes alone."""
     graphs: bool = True
     memory_limit: int | None = None
     precision: str | None = None
@@ -36,6 +42,7 @@ class Options:
     allow_engine_code: bool = False
     cache: Path | None = None
     cache_limit: int = 0
+    shape_memory_limit: int = 8 << 30
     progress: Progress = field(default_factory=Progress)
 
     @property

@@ -6,14 +6,17 @@ the values of each shape tensor. So those values are a part of every batch's and
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from asynctrt.backends.onnx_file import is_axis_name
-from asynctrt.backends.options import Options
+import numpy as np
+
+from asynctrt.backends.lengths import with_lengths
+from asynctrt.findings import Findings
 from asynctrt.signature import Signature
-from asynctrt.spec import InputSpec, Shape, Shapes
+from asynctrt.spec import Array, InputSpec, Shape, Shapes, is_axis_name
 
 _CACHED = 1024
 
@@ -55,24 +58,26 @@ class Profile(NamedTuple):
     def fits(self, shapes: Shapes) -> bool:
         return all(map(within, shapes, self.low, self.high))
 
-    def tuned(self, rows: int, length: int = 0) -> Shapes:
-        """The opt shapes, with this many rows wherever rows can vary, and any padded length."""
+    def tuned(self, rows: int, lengths: Sequence[int] = ()) -> Shapes:
+        """The opt shapes, with this many rows wherever rows can vary, and any padded lengths."""
         shapes = list(self.opt)
         for index, (axes, spec) in enumerate(zip(self.signature.inputs, self.data, strict=True)):
             if axes.rows_vary(spec):
                 shapes[index] = axes.with_rows(shapes[index], rows)
-            if length:
-                shapes[index] = axes.with_length(shapes[index], length)
+            if lengths:
+                shapes[index] = axes.with_lengths(shapes[index], lengths)
         return tuple(shapes)
 
 
 class Profiles:
-    def __init__(self, numbered: Mapping[int, Sequence[InputSpec]], options: Options) -> None:
+    def __init__(self, numbered: Mapping[int, Sequence[InputSpec]], findings: Findings) -> None:
         """The numbers are the engine's own. Narrowing may have left some out."""
         self.inputs = [_hull(specs) for specs in zip(*numbered.values(), strict=True)]
         self.data = [spec for spec in self.inputs if spec.min_values is None]
         self.valued = [spec for spec in self.inputs if spec.min_values is not None]
-        self.signature = Signature.declared(self.data, options.batch_axes, options.buckets)
+        self.findings, plan = findings, findings.padding
+        self.padding = plan and with_lengths(plan, list(numbered.values()))
+        self.signature = Signature.declared(self.data, findings.batch_axes, plan)
         self.numbered = {n: Profile.of(inputs, self.signature) for n, inputs in numbered.items()}
         self.max_rows = max(1, *(profile.row_limits[1] for profile in self))
         self.choose = functools.lru_cache(_CACHED)(self._choose)
@@ -88,15 +93,34 @@ class Profiles:
         """The smallest launch that holds these rows. Some profile must reach that far."""
         return min(max(rows, low) for low, high in self.row_ranges(key) if high >= rows)
 
+    def defaults(self) -> dict[str, Array]:
+        """The values of the inputs that a request may leave out."""
+        return {
+            spec.name: np.frombuffer(bytes.fromhex(own.data), spec.dtype).reshape(own.shape)
+            for spec in self.inputs
+            if (own := self.findings.defaults.get(spec.name))
+        }
+
+    def buckets(self) -> list[Shape]:
+        """Each combination of padded lengths. There are none if the graph rules padding out."""
+        if self.padding is None or not self.padding.applies:
+            return []
+        return list(itertools.product(*(axis.lengths for axis in self.padding.axes)))
+
     def tied_axes(self) -> list[list[tuple[int, int]]]:
-        """Groups of (data input, axis) that ONNX names alike, so TensorRT needs them equal."""
-        groups: dict[tuple[str, int, int], list[tuple[int, int]]] = {}
+        """Groups of (data input, axis) that ONNX names alike, and the graph does not set apart."""
+        groups: dict[object, list[tuple[int, int]]] = {}
         for index, spec in enumerate(self.data):
             for axis, name in enumerate(spec.axis_names):
                 if name.isidentifier() and is_axis_name(name):
-                    key = (name, spec.min_shape[axis], spec.max_shape[axis])
+                    key = (name, spec.min_shape[axis], spec.max_shape[axis], self.tie(index, axis))
                     groups.setdefault(key, []).append((index, axis))
         return [group for group in groups.values() if len(group) > 1]
+
+    def tie(self, index: int, axis: int) -> int | None:
+        """Axes for which this differs need not be equal."""
+        member, groups = (self.data[index].name, axis), enumerate(self.findings.ties or ())
+        return next((number for number, group in groups if member in group), None)
 
     def row_axes(self) -> list[tuple[int, int]]:
         """The (data input, axis) pairs that must be equal where requests are merged."""

@@ -1,9 +1,11 @@
-"""Leaving the weights out of a serialized ONNX model, without parsing it.
+"""Leaving the large weights out of a serialized ONNX model, without parsing it.
 
 Protobuf holds the GIL while it parses, for a millisecond a megabyte, which would stop the loop.
 """
 
 from collections.abc import Iterator, Sequence
+
+from asynctrt.findings import SMALL_CONSTANT
 
 # ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
 _WEIGHTS = (7, 5, 9)
@@ -27,6 +29,8 @@ def _without(message: memoryview, path: Sequence[int]) -> bytes:
         elif len(path) > 1:
             inner = _without(payload, path[1:])
             pieces += (_encode(tag), _encode(len(inner)), inner)
+        elif len(payload) <= SMALL_CONSTANT:
+            pieces.append(whole)
     return b"".join(pieces)
 
 

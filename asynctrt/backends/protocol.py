@@ -59,6 +59,8 @@ class Slot(Protocol):
         Only a slot on a GPU is given a route.
         """
 
+    def has_graph(self, shapes: Shapes) -> bool: ...
+
     def has_read_inputs(self) -> bool:
         """Whether the run is past what its route sent. Otherwise like `done`."""
 
@@ -90,6 +92,8 @@ class Backend(Protocol):
     """Over how many streams a few waiting requests are best spread."""
     saturating: Shapes | None
     """The shapes of a full batch, if there are second slots and two such batches fill the GPU."""
+    prefers_few_shapes: bool
+    """Whether padding a batch's rows costs less than launching one more shape does."""
     survives_bad_values: bool
     """Whether a wild input value can at worst raise an error, and not take the device down."""
 
@@ -99,6 +103,19 @@ class Backend(Protocol):
 
     @property
     def slots(self) -> Sequence[Slot]: ...
+
+    @property
+    def has_too_many_shapes(self) -> bool:
+        """Whether it is time to `forget_shapes`."""
+
+    def output_shapes(self, shapes: Shapes) -> Shapes:
+        """Those of a launch, or an InputError. Blocks, and needs the first slot to be idle."""
+
+    def is_new(self, shapes: Shapes) -> bool:
+        """Whether a launch would have to compile kernels first. Never blocks."""
+
+    def forget_shapes(self) -> None:
+        """Free what was compiled since the open. Blocks, and needs every slot to be idle."""
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
         """Check the weights while the slots run on. Blocks, and changes nothing.

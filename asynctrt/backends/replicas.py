@@ -21,6 +21,8 @@ class Replicas:
         self.metadata, self.profiles, self.outputs = first.metadata, first.profiles, first.outputs
         self.growing_outputs = first.growing_outputs
         self.survives_bad_values = first.survives_bad_values
+        self.prefers_few_shapes = first.prefers_few_shapes
+        self.output_shapes = first.output_shapes
         self.spread = sum(backend.spread for backend in backends)
         self.saturating: Shapes | None = None  # Keeping a batch back might leave another GPU idle.
         self.second_slots: Mapping[Slot, Slot] = {
@@ -32,6 +34,18 @@ class Replicas:
         # The first free slot is taken, so taking turns here spreads the load.
         in_turn = zip_longest(*(backend.slots for backend in backends))
         self.slots = [slot for slots in in_turn for slot in slots if slot is not None]
+
+    @property
+    def has_too_many_shapes(self) -> bool:
+        return any(backend.has_too_many_shapes for backend in self._backends)
+
+    def is_new(self, shapes: Shapes) -> bool:
+        return all(backend.is_new(shapes) for backend in self._backends)
+
+    def forget_shapes(self) -> None:
+        for backend in self._backends:
+            if backend.has_too_many_shapes:
+                backend.forget_shapes()
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
         changes = [backend.prepare_refit(weights) for backend in self._backends]

@@ -36,6 +36,10 @@ class Source:
         """Where an ONNX model's external weights are looked for."""
         return self.content.parent if isinstance(self.content, Path) else Path()
 
+    def holding(self) -> "Source":
+        """ONNX is read once, so that the graph that is studied is the one that is built."""
+        return replace(self, held=self.read()) if self.is_onnx else self
+
     def size(self) -> int:
         content = self.content if self.held is None else self.held
         return content.stat().st_size if isinstance(content, Path) else len(content)

@@ -84,6 +84,10 @@ class BlockingPool:
         return self._pool.batching
 
     @property
+    def buckets(self) -> Decision:
+        return self._pool.buckets
+
+    @property
     def graphs(self) -> Decision:
         return self._pool.graphs
 
@@ -284,3 +288,8 @@ def open_blocking(model: Model, **options: Any) -> BlockingPool:
     pool._host = host
     weakref.finalize(pool, host.ask_to_close, finish=True).atexit = False
     return pool
+
+
+def pool_of(client: BlockingPool) -> Pool:
+    """For what any thread may read of it."""
+    return client._pool

@@ -1,5 +1,6 @@
 """The arguments that several commands share. A mistake in one is a usage error."""
 
+import logging
 import re
 from collections.abc import Callable
 from enum import StrEnum
@@ -8,9 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from asynctrt.cli.axis_flags import named
 from asynctrt.errors import InputError
 from asynctrt.pool.options import check_device, check_range, check_size, in_bytes
 from asynctrt.spec import Shape
+
+logger = logging.getLogger(__name__)
 
 
 class PrecisionName(StrEnum):
@@ -76,14 +80,16 @@ def profiles_from(
         raise typer.BadParameter("give --min-shapes, --opt-shapes and --max-shapes once a profile")
     profiles = []
     for number in range(max(counts, default=0)):
-        low, opt, high = (_parse(flags[number]) if flags else {} for flags in given)
+        low, opt, high = (
+            _parse(f"--{end}-shapes", flags[number]) if flags else {}
+            for end, flags in zip(("min", "opt", "max"), given, strict=True)
+        )
         profile = {}
         for name in low | opt | high:
-            ends = low.get(name), opt.get(name), high.get(name)
-            if ends[0] and ends[2]:
-                profile[name] = (ends[0], ends[1] or ends[2], ends[2])
-            elif ends[1] and not (ends[0] or ends[2]):
-                profile[name] = (ends[1], ends[1], ends[1])
+            if name in low and name in high:
+                profile[name] = (low[name], opt.get(name, high[name]), high[name])
+            elif name not in low and name not in high:
+                profile[name] = (opt[name], opt[name], opt[name])
             else:
                 raise typer.BadParameter(f"{name!r} needs both --min-shapes and --max-shapes")
             try:
@@ -96,18 +102,16 @@ def profiles_from(
     return profiles or None
 
 
-def _parse(text: str) -> dict[str, Shape]:
-    """`a:1x3,'b:0':4`. A name may hold colons, and commas too if it is quoted."""
-    shapes: dict[str, Shape] = {}
-    item = re.compile(r"\s*('[^']+'|\"[^\"]+\"|[^,]+?)\s*:\s*([0-9]+(?:[xX][0-9]+)*)\s*(?:,|$)")
-    position = 0
-    while position < len(text) or not shapes:
-        found = item.match(text, position)
-        if found is None:
-            raise typer.BadParameter(f"{text!r} is not like x:1x3x48x32 or ids:1x8,mask:1x8")
-        name = found[1][1:-1] if found[1][0] == found[1][-1] in "'\"" else found[1]
-        if name in shapes:
-            raise typer.BadParameter(f"{text!r} names {name!r} twice")
-        shapes[name] = tuple(map(int, found[2].lower().split("x")))
-        position = found.end()
-    return shapes
+def _parse(flag: str, text: str) -> dict[str, Shape]:
+    found = named(flag, [text], "[0-9]+(?:[xX][0-9]+)*|scalar", "x:1x3x48x32 or ids:1x8,mask:1x8")
+    return {name: tuple(map(int, re.findall("[0-9]+", lengths))) for name, lengths in found}
+
+
+def workspace_from(size: str | None) -> str | None:
+    if size and size.isdigit():
+        logger.warning(
+            "--workspace %s is in bytes, where trtexec's is in MiB; for that, write %sMiB",
+            size,
+            size,
+        )
+    return in_bytes(size)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from asynctrt.backends.ranges import DEFAULT_MAX_BATCH
-from asynctrt.cli import arguments
+from asynctrt.cli import arguments, axis_flags
 from asynctrt.cli.measuring.bar import still_bar
 from asynctrt.cli.measuring.bounds import measure_bounds
 from asynctrt.cli.measuring.plot import SUFFIXES, check_plot, write_plot
@@ -62,6 +62,12 @@ def command(
     opt_shapes: arguments.OptShapes = None,
     max_shapes: arguments.MaxShapes = None,
     max_batch: arguments.MaxBatch = None,
+    axes: axis_flags.Axes = None,
+    batch_axes: axis_flags.BatchAxes = None,
+    buckets: axis_flags.Lengths = None,
+    pad: axis_flags.Pad = None,
+    pad_axes: axis_flags.PadAxes = None,
+    inexact: axis_flags.Inexact = False,
     precision: arguments.Precision = None,
     plugins: arguments.Plugins = None,
     allow_engine_code: arguments.AllowEngineCode = False,
@@ -73,6 +79,7 @@ def command(
     With no usable GPU, ONNX is measured on the CPU.
     """
     profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
+    by_axis = axis_flags.axis_options(axes, batch_axes, buckets, pad, pad_axes, inexact)
     stream_counts, sizes = _counts("--streams", streams), _counts("--batches", batches)
     caller_counts, rates = _counts("--callers", callers), _rates(rate)
     if caller_counts and rates:
@@ -90,6 +97,7 @@ def command(
         device=device or "auto",
         max_batch=max_batch,
         profiles=profiles,
+        **by_axis,
         precision=precision,
         plugins=plugins or [],
         allow_engine_code=allow_engine_code,

@@ -8,9 +8,8 @@ import typer
 
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.building import build
-from asynctrt.cli import arguments
+from asynctrt.cli import arguments, axis_flags
 from asynctrt.cli.reporting import explaining_failure, show
-from asynctrt.pool.options import in_bytes
 from asynctrt.spec import format_size
 
 
@@ -21,6 +20,12 @@ def command(
     opt_shapes: arguments.OptShapes = None,
     max_shapes: arguments.MaxShapes = None,
     max_batch: arguments.MaxBatch = None,
+    axes: axis_flags.Axes = None,
+    batch_axes: axis_flags.BatchAxes = None,
+    buckets: axis_flags.Lengths = None,
+    pad: axis_flags.Pad = None,
+    pad_axes: axis_flags.PadAxes = None,
+    inexact: axis_flags.Inexact = False,
     precision: arguments.Precision = None,
     refittable: Annotated[bool, typer.Option("--refittable", help="Allow pool.refit.")] = False,
     workspace: arguments.Workspace = None,
@@ -30,6 +35,7 @@ def command(
 ) -> None:
     """Build an engine from ONNX. With TensorRT-RTX this needs no GPU."""
     profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
+    by_axis = axis_flags.axis_options(axes, batch_axes, buckets, pad, pad_axes, inexact)
     with explaining_failure(as_json):
         start = time.monotonic()
         plan = build(
@@ -38,9 +44,10 @@ def command(
             device=device or "auto",
             max_batch=max_batch,
             profiles=profiles,
+            **by_axis,
             precision=precision,
             refittable=refittable,
-            workspace=in_bytes(workspace),
+            workspace=arguments.workspace_from(workspace),
             plugins=plugins or (),
         )
         seconds, library = time.monotonic() - start, str(load_library())

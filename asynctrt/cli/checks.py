@@ -25,6 +25,8 @@ class Checks:
         self._samples = samples
         self._tolerance = tolerance
         self._names = [spec.name for spec in backend.outputs]
+        self.first_failure: Sample | None = None
+        """Against the reference."""
 
     def against_reference(self, reference: Backend | None) -> Tally:
         tally = Tally("engine against ONNX Runtime", self._tolerance)
@@ -37,13 +39,20 @@ class Checks:
         if missing := set(self._names) - set(order):
             raise ModelError(f"the ONNX model lacks the engine's outputs {sorted(missing)}")
         for sample in self._samples:
-            named = dict(
-                zip((s.name for s in self._backend.profiles.data), sample.arrays, strict=True)
-            )
+            exact, kept = sample.unpadded(), sample.padding.kept if sample.padding else {}
+            named = {
+                s.name: a for s, a in zip(self._backend.profiles.data, exact.arrays, strict=True)
+            }
+            named = reference.profiles.defaults() | named
             arrays = [named[spec.name] for spec in reference.profiles.data]
             outputs = run_blocking(reference.slots[0], arrays, sample.values)
             expected = [outputs[order.index(name)] for name in self._names]
-            tally.add(self._names, self._run(sample), expected, _label(sample))
+            found = [
+                a[kept.get(n, ...)] for n, a in zip(self._names, self._run(sample), strict=True)
+            ]
+            tally.add(self._names, found, expected, _label(exact))
+            if tally.failures and self.first_failure is None:
+                self.first_failure = sample
         return tally
 
     def batched_against_single(self) -> Tally:
@@ -132,19 +141,21 @@ class Checks:
         return [output[signature[name].span(row, row + 1)] for name, output in named]
 
 
-def runnable(backend: Backend, samples: Sequence[Sample]) -> list[Sample]:
-    """Random samples, less those at a corner of the range that the model itself refuses."""
+def runnable(backend: Backend, samples: Sequence[Sample]) -> tuple[list[Sample], list[str]]:
+    """Random samples, less those that the model itself refuses; and a line for each of those."""
     kept, refusals = [], []
+    tuned = {profile.signature.key(profile.opt) for profile in backend.profiles}
     for sample in samples:
         try:
             sample.run(backend.slots[0])
         except InputError as refusal:
-            refusals.append(str(refusal))
+            kind = "the opt shapes" if sample.key in tuned else "the shapes"
+            refusals.append(f"{kind} {_label(sample)} cannot run: {refusal}")
         else:
             kept.append(sample)
     if not kept:
         raise InputError(f"the model refuses random inputs, so give --inputs: {refusals[0]}")
-    return kept
+    return kept, refusals
 
 
 def _label(sample: Sample) -> str:

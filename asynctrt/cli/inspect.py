@@ -10,11 +10,12 @@ import anyio
 from asynctrt.backends import onnx_file
 from asynctrt.backends.ranges import MissingRange
 from asynctrt.backends.source import Source, identify
-from asynctrt.cli import arguments
+from asynctrt.cli import arguments, axis_flags
 from asynctrt.cli.reporting import explaining_failure, in_flags, show
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.model import describing
 from asynctrt.pool.opening import open_pool
+from asynctrt.pool.pool import signature_of
 from asynctrt.spec import InputSpec, TensorSpec
 
 _ON_THE_CPU = "This is the model on the CPU. Graphs and a GPU's memory show with --device cuda."
@@ -26,6 +27,12 @@ def command(
     opt_shapes: arguments.OptShapes = None,
     max_shapes: arguments.MaxShapes = None,
     max_batch: arguments.MaxBatch = None,
+    axes: axis_flags.Axes = None,
+    batch_axes: axis_flags.BatchAxes = None,
+    buckets: axis_flags.Lengths = None,
+    pad: axis_flags.Pad = None,
+    pad_axes: axis_flags.PadAxes = None,
+    inexact: axis_flags.Inexact = False,
     precision: arguments.Precision = None,
     plugins: arguments.Plugins = None,
     allow_engine_code: arguments.AllowEngineCode = False,
@@ -37,6 +44,7 @@ def command(
     ONNX is opened on the CPU unless --device says otherwise. An engine needs a GPU.
     """
     profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
+    by_axis = axis_flags.axis_options(axes, batch_axes, buckets, pad, pad_axes, inexact)
     with explaining_failure(as_json):
         source = identify(model)
         opening = partial(
@@ -45,6 +53,7 @@ def command(
             device=device or ("cpu" if source.is_onnx else "cuda"),
             max_batch=max_batch,
             profiles=profiles,
+            **by_axis,
             precision=precision,
             plugins=plugins or (),
             allow_engine_code=allow_engine_code,
@@ -53,7 +62,7 @@ def command(
         try:
             fields, text = anyio.run(_opened, opening)
         except (ModelError, DeviceError) as error:
-            chosen = device or profiles or max_batch or plugins
+            chosen = device or profiles or max_batch or plugins or any(by_axis.values())
             if not source.is_onnx or (chosen and not isinstance(error, MissingRange)):
                 raise
             fields, text = _declared(source, in_flags(str(error)))
@@ -71,6 +80,10 @@ async def _opened(opening: Any) -> tuple[dict[str, Any], str]:
             "device_name": pool.device_name,
             "max_batch": pool.max_batch,
             "batching": dataclasses.asdict(pool.batching),
+            "batch_axes": {
+                name: signature_of(pool)[name].batch for name in (*pool.inputs, *pool.outputs)
+            },
+            "buckets": dataclasses.asdict(pool.buckets),
             "graphs": dataclasses.asdict(pool.graphs),
             "memory": vars(memory) | {"per_slot": memory.per_slot, "total": memory.total},
             "not_opened": None,
@@ -84,7 +97,16 @@ def _declared(source: Source, reason: str) -> tuple[dict[str, Any], str]:
     graph = onnx_file.outline(source, source.read())
     onnx_file.external_files(source, graph)
     tensors, metadata = onnx_file.declared_tensors(graph), onnx_file.metadata(graph)
-    unknown = ("profiles", "device", "device_name", "max_batch", "batching", "graphs", "memory")
+    unknown: tuple[str, ...] = (
+        "profiles",
+        "device",
+        "device_name",
+        "max_batch",
+        "batching",
+        "graphs",
+        "memory",
+    )
+    unknown += ("batch_axes", "buckets")
     fields = {"tensors": _tensors(*tensors), "metadata": metadata, **dict.fromkeys(unknown)}
     text = describing.sections(
         ("Tensors", describing.tensor_lines(*tensors)),

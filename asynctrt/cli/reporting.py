@@ -1,11 +1,13 @@
 """How every command prints its result, and how it ends."""
 
+import ast
 import json
 import logging
 import math
 import re
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,7 +21,13 @@ JSON_VERSION = 1
 FAILED, INTERRUPTED = 1, 130
 
 # The library's messages name its arguments, and here the user has flags.
-_FLAGS = {
+_FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"\baxes=(\{.*?\)\})": lambda found: _axes_flag(found[1]),
+    r"\bbatch_axes=": "--batch-axes",
+    r"\baxes=": "--axes",
+    r"pass Buckets\(\.\.\., exact=False\)": "pass --inexact",
+    r"\bbuckets=False": "--buckets off",
+    r"\bbuckets=(?= )": "--buckets",
     r"shapes=\{.*\}": "--min-shapes NAME:AxBxC --max-shapes NAME:AxBxC",
     r"\bshapes=": "--min-shapes and --max-shapes",
     r"\bmax_batch=": "--max-batch ",
@@ -42,6 +50,14 @@ def in_flags(message: str) -> str:
     for argument, flag in _FLAGS.items():
         message = re.sub(argument, flag, message)
     return message
+
+
+def _axes_flag(written: str) -> str:
+    try:
+        ranges = [f"{name}:{low}:{high}" for name, (low, high) in ast.literal_eval(written).items()]
+    except (SyntaxError, ValueError):  # A name has brackets of its own.
+        ranges = ["NAME:MIN:MAX"]
+    return f"--axes {shlex.quote(','.join(ranges))}"
 
 
 @contextmanager
@@ -76,7 +92,8 @@ def _public_class(error: Exception) -> type:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return _printable(f"{record.levelname.lower()}: {record.getMessage()}", sys.stderr.encoding)
+        message = in_flags(record.getMessage())
+        return _printable(f"{record.levelname.lower()}: {message}", sys.stderr.encoding)
 
 
 def _printable(text: str, encoding: str | None) -> str:

@@ -1,6 +1,5 @@
 """The inputs that `verify` and `bench` run: the user's own, or random ones."""
 
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +10,8 @@ from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.protocol import Backend, Slot, run_blocking
 from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import integer_limits, is_float
+from asynctrt.model.buckets import Bucketing, Padding
+from asynctrt.model.padding import Padded
 from asynctrt.signature import Signature
 from asynctrt.spec import Array, Decision, InputSpec, Shape, Shapes
 
@@ -23,6 +24,7 @@ class Sample(NamedTuple):
     arrays: list[Array]
     values: Shapes
     signature: Signature
+    padding: Padding | None = None
 
     @property
     def shapes(self) -> Shapes:
@@ -43,11 +45,32 @@ class Sample(NamedTuple):
         """Rows from `first` on, starting over at the end."""
         chosen = np.arange(first, first + count)
         pairs = zip(self.arrays, self.signature.inputs, strict=True)
-        return self._replace(arrays=[a.take(chosen, axes.batch, mode="wrap") for a, axes in pairs])
+        arrays = [a if x.batch is None else a.take(chosen, x.batch, mode="wrap") for a, x in pairs]
+        return self._replace(arrays=arrays)
+
+    def unpadded(self) -> "Sample":
+        """As a caller would send it."""
+        if self.padding is None:
+            return self
+        arrays = [
+            np.array(a[part]) for a, part in zip(self.arrays, self.padding.filled, strict=True)
+        ]
+        return self._replace(arrays=arrays, padding=None)
+
+    def padded(self, bucketing: Bucketing | None) -> "Sample":
+        if bucketing is None:
+            return self
+        shapes, padding = bucketing.round_up(tuple(array.shape for array in self.arrays))
+        if padding is None:
+            return self
+        return self._replace(arrays=padding.apply(self.arrays, shapes), padding=padding)
 
 
-def random_samples(profiles: Profiles) -> list[Sample]:
-    """For each profile: its opt shapes with a few rows, and its smallest and largest rows."""
+def random_samples(profiles: Profiles, bucketing: Bucketing | None) -> list[Sample]:
+    """For each profile: its opt shapes with a few rows, and its smallest and largest rows.
+
+    Where padding is to keep the answer, one more is padded.
+    """
     random, launches, inputs = np.random.default_rng(0), [], profiles.signature.inputs
     for profile in profiles:
         low, high = profile.row_limits
@@ -60,7 +83,12 @@ def random_samples(profiles: Profiles) -> list[Sample]:
                 )
             ]
             launches.append((*varied, *profile.opt[len(profile.data) :]))
-    return [random_sample(random, profiles, shapes) for shapes in dict.fromkeys(launches)]
+    samples = [random_sample(random, profiles, shapes) for shapes in dict.fromkeys(launches)]
+    if bucketing is not None and bucketing.plan.exact:
+        lengths = [max(axis.lengths[0] - 1, 1) for axis in bucketing.plan.axes]
+        short = random_sample(random, profiles, profile.tuned(max(low, 1), lengths))
+        samples += [padded for padded in [short.padded(bucketing)] if padded.padding]
+    return samples
 
 
 def random_sample(random: np.random.Generator, profiles: Profiles, shapes: Shapes) -> Sample:
@@ -68,20 +96,22 @@ def random_sample(random: np.random.Generator, profiles: Profiles, shapes: Shape
     return Sample(arrays, shapes[len(arrays) :], profiles.signature)
 
 
-def file_samples(path: Path, backend: Backend, batching: Decision) -> list[Sample]:
-    """The arrays of an .npz file, checked as a pool would, and cut into launches."""
-    profiles, checker = backend.profiles, Checker(backend, batching, None)
+def file_samples(path: Path, backend: Backend, batching: Decision, buckets: Padded) -> list[Sample]:
+    """The arrays of an .npz file, checked and padded as a pool would, and cut into launches."""
+    profiles, checker = backend.profiles, Checker(backend, batching, buckets)
     named = read_inputs(path)
-    single = len(named) == len(profiles.inputs) == 1
+    single = len(named) == len(profiles.inputs) - len(profiles.findings.defaults) == 1
     checked = checker.check(named.popitem()[1] if single else named)
     arrays = list(map(np.asarray, checker.copy_arrays(checked.sources)))
-    whole = Sample(arrays, checked.key[len(arrays) :], profiles.signature)
+    key = checked.key[: len(profiles.inputs)]
+    whole = Sample(arrays, key[len(arrays) :], profiles.signature)
+    whole = whole.padded(buckets.bucketing if checked.padding else None)
     if checked.whole:
         return [whole]
     samples = []
     for first in range(0, checked.rows, checked.room):
         left = min(checked.rows - first, checked.room)
-        samples.append(whole.rows(first, profiles.fewest_rows(checked.key, left)))
+        samples.append(whole.rows(first, profiles.fewest_rows(key, left)))
     return samples
 
 
@@ -91,10 +121,15 @@ def read_inputs(path: Path) -> dict[str, Array]:
         if isinstance(loaded, np.ndarray):
             return {path.stem: loaded}
         with loaded:
-            return dict(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            arrays = dict(loaded)
+    except MemoryError:
+        raise
+    except Exception as error:  # Damage shows as an error of zipfile, zlib, tokenize or numpy.
         reason = getattr(error, "strerror", None) or "it is not a whole .npz file of numbers"
         raise InputError(f"cannot read the inputs {str(path)!r}: {reason}") from None
+    for name in [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+        raise InputError(f"cannot read the inputs {str(path)!r}: {name!r} in it is not an array")
+    return arrays
 
 
 def _random(random: np.random.Generator, spec: InputSpec, shape: Shape) -> Array:

@@ -10,15 +10,18 @@ import typer
 from asynctrt.backends.choice import load_backend
 from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.protocol import Backend
+from asynctrt.backends.remembering import as_freed_or_not
 from asynctrt.backends.source import identify
-from asynctrt.cli import arguments
+from asynctrt.cli import arguments, axis_flags
 from asynctrt.cli.checks import Checks, runnable
 from asynctrt.cli.comparing import Tally
+from asynctrt.cli.locating import first_wrong_tensor
 from asynctrt.cli.reporting import FAILED, explaining_failure, show
 from asynctrt.cli.samples import file_samples, random_samples
 from asynctrt.errors import ModelError
 from asynctrt.model import describing
 from asynctrt.model.independence import decide_batching
+from asynctrt.model.padding import decide_buckets
 from asynctrt.pool.options import check_options
 
 
@@ -36,6 +39,12 @@ def command(
     opt_shapes: arguments.OptShapes = None,
     max_shapes: arguments.MaxShapes = None,
     max_batch: arguments.MaxBatch = None,
+    axes: axis_flags.Axes = None,
+    batch_axes: axis_flags.BatchAxes = None,
+    buckets: axis_flags.Lengths = None,
+    pad: axis_flags.Pad = None,
+    pad_axes: axis_flags.PadAxes = None,
+    inexact: axis_flags.Inexact = False,
     precision: arguments.Precision = None,
     plugins: arguments.Plugins = None,
     allow_engine_code: arguments.AllowEngineCode = False,
@@ -47,6 +56,7 @@ def command(
     It needs a GPU, unless --device cpu asks for the checks that apply there.
     """
     profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
+    by_axis = axis_flags.axis_options(axes, batch_axes, buckets, pad, pad_axes, inexact)
     if math.isnan(tolerance):
         raise typer.BadParameter("--tolerance must be a number")
     with explaining_failure(as_json, takes_cpu=True):
@@ -56,6 +66,7 @@ def command(
             max_batch=max_batch,
             shapes=None,
             profiles=profiles,
+            **by_axis,
             precision=precision,
             refittable=False,
             workspace=None,
@@ -64,15 +75,17 @@ def command(
             cache=True,
         )
         reference = onnx or (model if identify(model).is_onnx else None)
-        name, tallies = options.progress.run(
+        name, tallies, not_run, (tensor, note) = options.progress.run(
             lambda: _verify(model, reference, inputs, options, tolerance, runs), shown=True
         )
         passed = not any(tally.failures for tally in tallies)
         fields = {"passed": passed, "device_name": name, "checks": [t.fields() for t in tallies]}
+        fields |= {"not_run": not_run, "first_wrong_tensor": tensor}
         rows = describing.table(
             (t.status.upper() if t.failures else t.status, t.name, t.detail()) for t in tallies
         )
-        show(as_json, fields, "\n".join([name, *rows]))
+        notes = [f"note: {line}" for line in (note, *not_run) if line]
+        show(as_json, fields, "\n".join([name, *rows, *notes]))
     if not passed:
         raise typer.Exit(FAILED)
 
@@ -84,15 +97,25 @@ def _verify(
     options: Options,
     tolerance: float,
     runs: int,
-) -> tuple[str, list[Tally]]:
+) -> tuple[str, list[Tally], list[str], tuple[str | None, str]]:
+    """The device, the checks, the samples that could not run, and the first wrong tensor."""
     begin = options.progress.begin
     with ExitStack() as stack:
-        backend = stack.enter_context(closing(load_backend(model, options)))
-        batching = decide_batching(backend, None)
+        backend = as_freed_or_not(identify(model).holding(), options, load_backend)
+        stack.callback(backend.close)
+        batching, buckets, not_run = (
+            decide_batching(backend, None),
+            decide_buckets(backend),
+            list[str](),
+        )
+        if backend.profiles.findings.proven and "a row of output" in batching.reason:
+            batching = decide_batching(backend, True)  # The fault is the engine's, so show it.
         if inputs is None:
-            samples = runnable(backend, random_samples(backend.profiles))
+            samples, not_run = runnable(
+                backend, random_samples(backend.profiles, buckets.bucketing)
+            )
         else:
-            samples = file_samples(inputs, backend, batching)
+            samples = file_samples(inputs, backend, batching, buckets)
         reference = None
         if onnx is not None and (backend.gpu is not None or onnx != model):
             reference = stack.enter_context(closing(_open_reference(onnx, backend, options)))
@@ -105,7 +128,13 @@ def _verify(
         graphs = checks.graph_against_plain()
         begin("Comparing batches with single rows")
         batches = checks.batched_against_single()
-        return backend.device_name, [against_reference, batches, streams, graphs]
+        first: tuple[str | None, str] = None, ""
+        if checks.first_failure is not None and onnx == model:
+            begin("Looking for the first wrong tensor")
+            first = first_wrong_tensor(model, backend, checks.first_failure, options, tolerance)
+        elif checks.first_failure is not None:
+            first = None, "verify the ONNX model itself to find the first tensor that goes wrong"
+        return backend.device_name, [against_reference, batches, streams, graphs], not_run, first
 
 
 def _open_reference(onnx: Path, backend: Backend, options: Options) -> Backend:
@@ -115,9 +144,13 @@ def _open_reference(onnx: Path, backend: Backend, options: Options) -> Backend:
         dict(zip(names, map(ShapeRange, p.low, p.opt, p.high), strict=True))
         for p in backend.profiles
     )
-    on_cpu = Options(device="cpu", streams=1, profiles=profiles, progress=options.progress)
+    on_cpu = Options(
+        device="cpu", streams=1, profiles=profiles, buckets=False, progress=options.progress
+    )
     reference = load_backend(onnx, on_cpu)
     ours, theirs = ({s.name: s.dtype.name for s in b.profiles.inputs} for b in (backend, reference))
+    for name in reference.profiles.findings.defaults.keys() - ours.keys():
+        del theirs[name]  # The engine has it as a constant.
     if ours != theirs:
         raise ModelError(f"the engine's inputs are {ours}, but the ONNX model's are {theirs}")
     return reference

@@ -1,11 +1,45 @@
 """CUDA graphs: work recorded once, and replayed with one quick call."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from asynctrt.cuda.driver import api, call, release
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
+
+# While any stream is captured, a wait for the whole device fails in whichever thread makes it.
+_CUDA_LIBRARIES = (
+    *("torch", "cupy", "jax", "tensorflow", "paddle", "mxnet", "numba.cuda", "pycuda", "warp"),
+    *("rmm", "cuda.core", "cuda.bindings.runtime", "cuda.cudart", "nvidia.dali", "cvcuda"),
+    *("nvidia.nvimgcodec", "PyNvVideoCodec", "faiss", "ctranslate2", "taichi", "polygraphy.cuda"),
+)
+_capturing = threading.Lock()
+_disturbances: set[object] = set()
+
+
+def is_alone_with_cuda() -> bool:
+    """Whether no library that is known to use CUDA has been imported."""
+    return not any(name in sys.modules for name in _CUDA_LIBRARIES)
+
+
+@contextmanager
+def disturbing() -> Iterator[None]:
+    """For our own work that may wait for the whole device. No pool that is open captures in it."""
+    token = object()
+    with _capturing:
+        _disturbances.add(token)
+    try:
+        yield
+    finally:
+        _disturbances.discard(token)
+
+
+@contextmanager
+def unless_disturbed() -> Iterator[bool]:
+    with _capturing:
+        yield not _disturbances
 
 
 class sparing_captures:

@@ -43,10 +43,7 @@ class Batch:
         self.model, self.slot, self.parts = model, slot, parts
         first, start, stop = parts[0]
         self.rows = None if first.whole else rows
-        if first.whole:
-            self.shapes, self.launched_rows = first.key, model.signature.rows(first.key)
-        else:
-            self.shapes, self.launched_rows = model.launch_for(first.key, size)
+        self.shapes, self.launched_rows = model.launch_for(first.key, size)
         # Such a request gets the outputs as they are, whether they have its rows or not.
         self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
         self.requests = requests = [part[0] for part in parts]
@@ -57,7 +54,7 @@ class Batch:
             list(map(self._cut, parts)) if self.has_cut_request else [r.sources for r in requests]
         )
         self.padding: Padding | None = None  # That of any request that is shorter than its bucket.
-        if model.bucketing is not None:
+        if model.buckets.bucketing is not None:
             self.padding = next((request.padding for request in requests if request.padding), None)
         self.spots: Sequence[Sequence[Spot]] = ()  # If there is nothing to gather.
         self.in_place: Sequence[RequestState] = ()
@@ -102,7 +99,7 @@ class Batch:
         if stop - start == request.rows:
             return request.sources
         inputs: Any = zip(self.model.signature.inputs, request.sources, strict=True)
-        return [source[axes.span(start, stop)] for axes, source in inputs]
+        return [s if axes.batch is None else s[axes.span(start, stop)] for axes, s in inputs]
 
 
 def check_joins(name: str, earlier: Shape, shape: Shape) -> None:

@@ -71,6 +71,9 @@ class DeviceCopies:
         produced: dict[type[Produced], tuple[list[Produced], list[Buffer]]]
         produced = defaultdict(lambda: ([], []))
         for index, (axes, port) in enumerate(zip(batch.model.signature.inputs, ports, strict=True)):
+            if axes.batch is None and batch.rows is not None:  # It is shared, and was gathered.
+                work.copy(port.device, port.host)
+                continue
             row, base, padding = self._row_size(axes, port), port.device.address, batch.padding
             if not (is_packed := row is not None):
                 work.copy(port.device, port.host)

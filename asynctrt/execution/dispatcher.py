@@ -53,6 +53,7 @@ class Dispatcher:
         self.complaint = f"a launch has not ended after {watchdog:g} s"
         self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
         self.is_stopped = self.is_disowned = False
+        self.on_too_many_shapes: Callback = lambda: None
         self._max_queue = max_queue
         self._overloaded = self._swaps = 0
         self._scheduler: Scheduler[RequestState, LoadedModel]
@@ -144,7 +145,7 @@ class Dispatcher:
                 return self._give_way(_START)
         elif stage == _COLLECT:
             for launch in scheduler.overdue(now):
-                shapes = launch.model.signature.with_rows(launch.key, launch.size)
+                shapes, _ = launch.model.launch_for(launch.key, launch.size)
                 logger.error("%s; its inputs have the shapes %s", self.complaint, shapes)
         if stage != _COPY and self._start(now) and executor.shares and clock.now() > give_way_at:
             return self._give_way(_COPY)
@@ -219,6 +220,8 @@ class Dispatcher:
             if not self.is_disowned:
                 self._gil.reset()
                 self._guard(callback)
+                if self.model.backend.has_too_many_shapes and self.refusal is None:
+                    self._guard(self.on_too_many_shapes)
                 if not self._steps.is_due:
                     self._guard(self._plan)
 
@@ -244,13 +247,13 @@ class Dispatcher:
         self._swaps += 1
         self._steps.soon()
 
-    def resume(self, change: Callable[[RequestState], None] | None = None) -> None:
-        """`change` is applied to each waiting request first."""
+    def resume(self) -> None:
         self._scheduler.end_drain()
         self._on_drained = self._on_stuck = None
-        if change is not None:
-            self._table.requeue(change)
         self._steps.soon()
+
+    def requeue(self, change: Callable[[RequestState], None]) -> None:
+        self._table.requeue(change)
 
     # Reporting. Each value is read in one step, so any thread may ask.
 
@@ -304,6 +307,7 @@ class Dispatcher:
         if self.is_stopped:
             return
         self.is_stopped, self.refusal = True, reason
+        self.on_too_many_shapes = lambda: None
         self._steps.close()
         is_reading = self._executor.abandon()
         self._table.fail_all(reason)

@@ -37,7 +37,9 @@ def pieces(batch: Batch) -> list[Piece]:
     found, buffers = [], batch.slot.stage(batch.shapes)
     for index, column in enumerate(zip(*batch.sources, strict=True)):
         axes, buffer = batch.model.signature.inputs[index], buffers[index]
-        if is_usual:
+        if axes.batch is None and batch.rows is not None:  # Every request has the same.
+            found.append(Piece(index, axes, buffer, column[:1]))
+        elif is_usual:
             is_full = batch.rows in (None, batch.launched_rows)
             found.append(
                 Piece(
@@ -73,13 +75,13 @@ def in_shares(work: list[Piece], count: int) -> list[list[Piece]]:
 
 
 def copy(batch: Batch, work: Sequence[Piece]) -> None:
-    masks: dict[tuple[int, int], list[Array]] = {}
+    masks: dict[object, Array] = {}
     for index, axes, target, sources, first, request in work:
         if request is not None:
             _copy_own(batch, request, index, target, sources[0])
         elif batch.padding is not None and (pad := batch.padding.values[index]) is not None:
             target[...] = pad
-            _copy_short_rows(target, axes, sources, masks.setdefault((first, len(sources)), []))
+            _copy_short_rows(target, axes, sources, masks, first)
         elif len(sources) == 1:
             target[...] = sources[0]
         else:
@@ -159,16 +161,18 @@ def _copy_own(batch: Batch, request: RequestState, index: int, target: Array, so
         target[...] = source
 
 
-def _copy_short_rows(target: Array, axes: Axes, rows: Sequence[Array], mask: list[Array]) -> None:
-    """Each source is one row, or less. The same requests' other inputs share the `mask`."""
-    (axis,) = axes.padded
+def _copy_short_rows(
+    target: Array, axes: Axes, rows: Sequence[Array], masks: dict[object, Array], first: int
+) -> None:
+    """Each source is one row, or less. The same requests' other inputs share the `masks`."""
+    (axis, which), *more = axes.padded
     if len(rows) == 1:
         target[tuple(map(slice, rows[0].shape))] = rows[0]
-    elif (axes.batch, axis) == (0, 1) and target.nbytes <= POLICY.short_row * len(rows):
-        if not mask:
+    elif (axes.batch, axis, more) == (0, 1, []) and target.nbytes <= POLICY.short_row * len(rows):
+        if (mask := masks.get(key := (which, first, len(rows)))) is None:
             lengths = np.array([row.shape[axis] for row in rows])
-            mask.append(np.arange(target.shape[axis]) < lengths[:, None])
-        target[mask[0]] = np.concatenate(rows, axis)[0]
+            mask = masks[key] = np.arange(target.shape[axis]) < lengths[:, None]
+        target[mask] = np.concatenate(rows, axis)[0]
     else:
         for own, row in zip(axes.each_row(target), rows, strict=True):
-            own[axes.unpadded(row.shape[axis])] = row
+            own[tuple(map(slice, row.shape))] = row

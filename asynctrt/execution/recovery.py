@@ -49,7 +49,7 @@ def _each_part_alone(batch: Batch) -> list[Batch]:
         sources = [
             source
             if batch.spots or (part[0].in_place and not isinstance(source, np.ndarray))
-            else buffer[axes.span(*span)].copy()
+            else (buffer if axes.batch is None else buffer[axes.span(*span)]).copy()
             for axes, buffer, source in zip(model.signature.inputs, staged, given, strict=True)
         ]
         rows = span[1] - span[0]

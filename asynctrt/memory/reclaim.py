@@ -23,7 +23,7 @@ from typing import TypeAlias
 
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.driver import call
-from asynctrt.cuda.graph import sparing_captures
+from asynctrt.cuda.graph import disturbing, sparing_captures
 from asynctrt.errors import DeviceError
 from asynctrt.memory.fence import Fence, spare_events
 
@@ -110,7 +110,8 @@ def stalling() -> Iterator[None]:
     try:
         if not announced:
             time.sleep(_NOTICE)
-        yield
+        with disturbing():
+            yield
     finally:
         stalls.discard(token)
 

@@ -13,6 +13,7 @@ from anyio.lowlevel import checkpoint
 
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import call
+from asynctrt.cuda.graph import disturbing
 from asynctrt.errors import InputError
 from asynctrt.memory import kernels, reclaim
 from asynctrt.memory.buffers import Buffer
@@ -103,7 +104,7 @@ def synchronize(device: str = "cuda") -> None:
     """Block until a GPU is idle, release every lock, and give unused memory back to it."""
     gpu = parse_device(device)
     if gpu is not None:
-        with gpu:
+        with gpu, disturbing():
             call("cuCtxSynchronize")
         reclaim.flush()
 

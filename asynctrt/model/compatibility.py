@@ -13,6 +13,14 @@ def check_replacement(old: LoadedModel, new: LoadedModel, name: object) -> None:
         raise ModelError(f"{name} cannot be swapped in: {problem}")
 
 
+def merges_by_its_graph(model: LoadedModel) -> bool:
+    """Whether its rows were freed, or are not all first. A successor need not match it in that."""
+    is_unusual = any(axes.batch != 0 for axes in model.signature.inputs)
+    return bool(model.profiles.findings.edits.freed or model.profiles.findings.declared) or (
+        is_unusual and bool(model.batching)
+    )
+
+
 def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
     before, after = old.profiles, new.profiles
     yield from _differences("input", before.inputs, after.inputs)
@@ -20,7 +28,10 @@ def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
     if [spec.name for spec in before.valued] != [spec.name for spec in after.valued]:
         yield "other inputs of it are shape tensors"
     for profile in before:
-        if not any(other.fits(profile.low) and other.fits(profile.high) for other in after):
+        ends = [profile.low, profile.high]
+        if before.findings.declared or before.findings.edits.freed:
+            ends = [old.signature.with_rows(shapes, 1) for shapes in ends]
+        if not any(all(map(other.fits, ends)) for other in after):
             yield (
                 f"the pool takes inputs of {_ranges(profile)}, but it takes only "
                 f"{'; or '.join(map(_ranges, after))}; build it for those, or open the pool with "
@@ -34,10 +45,16 @@ def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
         if not any(tie.issuperset(group) for tie in ties):
             names = sorted({after.data[index].name for index, _ in group})
             yield f"it needs axes of the inputs {names} to be equal, which the pool does not"
-    if old.batching and not new.batching:
-        yield f"the pool merges requests, but {new.batching.reason}"
-    if old.bucketing and new.bucketing and old.bucketing.trims != new.bucketing.trims:
-        yield "other axes of its outputs follow the padded length"
+    if old.batching and not merges_by_its_graph(old):
+        if not new.batching:
+            yield f"the pool merges requests, but {new.batching.reason}"
+        if any(axes.batch != 0 for axes in new.signature.inputs):
+            yield "its inputs have their rows on other axes"
+    if (padded := old.buckets.bucketing) and padded.plan.asked:
+        if new.buckets.bucketing is None:
+            yield f"the pool pads requests, but {new.buckets.decision.reason}"
+        elif padded.trims != new.buckets.bucketing.trims:
+            yield "other axes of its outputs follow the padded length"
     for spec, other in zip(old.backend.outputs, new.backend.outputs, strict=True):
         shape = old.signature[spec.name].with_rows(spec.shape, FREE) if old.batching else spec.shape
         if any(a != b and FREE not in (a, b) for a, b in zip(shape, other.shape, strict=True)):

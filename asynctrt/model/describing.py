@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from asynctrt.backends.profiles import Profiles
 from asynctrt.spec import InputSpec, TensorSpec, format_range
 
 _LONGEST_VALUE = 70
@@ -32,6 +33,21 @@ def profile_lines(profiles: Sequence[Mapping[str, InputSpec]]) -> list[str]:
                 tuned = spec.opt_values or ()
             rows.append((str(number), repr(name), span, f"tuned for {tuned}"))
     return table(rows)
+
+
+def axis_rows(profiles: Profiles) -> list[tuple[str, str]]:
+    """What is unusual about where the rows lie, as rows of a table."""
+    findings, places = profiles.findings, dict[str, list[str]]()
+    for name, axis in findings.batch_axes.items():
+        if axis != 0 and name not in findings.defaults:
+            places.setdefault("shared" if axis is None else f"rows on axis {axis}", []).append(name)
+    places["optional"] = list(findings.defaults)
+    rows = [
+        (label, _shortened(", ".join(map(repr, names)))) for label, names in places.items() if names
+    ]
+    if findings.declared:
+        rows.append(("freed", f"the export takes one row, and now takes {profiles.max_rows}"))
+    return rows
 
 
 def metadata_lines(metadata: Mapping[str, Any]) -> list[str]:

@@ -1,34 +1,30 @@
 """Deciding whether requests may share a batch.
 
-They may if each output row depends on the matching input row and on nothing else. The check
-runs sample batches and looks for three kinds of dependence: on the other rows' values, on
-the row's position, and on the size of the batch. It gives evidence and not proof, so
-whatever is inconclusive counts against batching.
+They may if each output row depends on the matching input row and on nothing else. The graph is
+asked first. Sample batches then look for three kinds of dependence: on the other rows' values, on
+the row's position, and on the size of the batch. Unless the graph gave proof, whatever is
+inconclusive counts against batching.
 """
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from asynctrt.backends.profiles import Profile
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.errors import InputError, ModelError
-from asynctrt.memory.dtypes import integer_limits, is_float
-from asynctrt.spec import FREE, Array, Decision, InputSpec, Shapes
+from asynctrt.model import sampling
+from asynctrt.spec import FREE, Array, Decision, Shapes
 
 _SAMPLE_ROWS = 4
 # Enough for a row not to be degenerate, and small enough for the check to be quick.
 _SAMPLE_LENGTH = 32
-# With only the neighbours changed, the same kernels do the same arithmetic on a row.
-_SAME_KERNEL_ULPS = 2
-# At another position or batch size, other kernels may round otherwise, and an engine may
-# compute in fp16 whatever its outputs' type. These are shares of a row's largest value.
-_OTHER_KERNEL_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-2}
-_OTHER_KERNEL_ULPS = 16
+_MOST_CAPTURED_VALUES = 16 << 20
+_ROWS_COMPARED = 8  # At each end of the largest batch, if the graph gave proof.
 
 Tensors: TypeAlias = list[Array]
 
@@ -45,6 +41,7 @@ def decide_batching(backend: Backend, batching: bool | None) -> Decision:
     """Blocks, and uses the first slot."""
     if batching is False:
         return Decision(False, "batching=False was passed")
+    findings = backend.profiles.findings
     try:
         if backend.growing_outputs:
             name = backend.growing_outputs[0]
@@ -53,19 +50,25 @@ def decide_batching(backend: Backend, batching: bool | None) -> Decision:
             _check_batch_axes(profile)
         if batching:
             return Decision(True, "batching=True was passed")
-        _check_samples(backend)
+        if findings.mixing:
+            raise _Dependent(findings.mixing)
+        with suppress(*[_Inconclusive] * (findings.proven and backend.profiles.max_rows > 1)):
+            _check_samples(backend, is_proven=findings.proven)
     except _Dependent as reason:
         if batching:
             raise ModelError(f"batching=True is impossible: {reason}") from None
         return Decision(False, str(reason))
-    return Decision(True, "rows were independent on sample inputs")
+    if findings.proven:
+        return Decision(True, "the graph keeps rows independent, and no sample showed otherwise")
+    gap = f"; {findings.gap}" if findings.gap else ""
+    return Decision(True, f"rows were independent on sample inputs{gap}")
 
 
 def find_dependence(backend: Backend) -> str | None:
     """After a refit: how rows now depend on each other, if the samples show that they do."""
     try:
         with suppress(_Inconclusive):
-            _check_samples(backend)
+            _check_samples(backend, is_proven=False)
     except _Dependent as reason:
         return str(reason)
     return None
@@ -74,16 +77,18 @@ def find_dependence(backend: Backend) -> str | None:
 def _check_batch_axes(profile: Profile) -> None:
     if not profile.data:
         raise _Dependent("every input is a shape tensor, so there are no rows")
+    if len(profile.signature.shared) == len(profile.data):
+        raise _Dependent("no input has rows: each is a scalar, or is shared")
     low, high = profile.row_limits
     for axes, spec in zip(profile.signature.inputs, profile.data, strict=True):
         fewest, most = axes.rows(spec.min_shape), axes.rows(spec.max_shape)
         if fewest is None or most is None:
-            raise _Dependent(f"input {spec.name!r} is a scalar, so it has no rows")
+            continue
         if not fewest <= low <= high <= most or not high:
             raise _Dependent(f"the batch axis of input {spec.name!r} cannot match the others'")
 
 
-def _check_samples(backend: Backend) -> None:
+def _check_samples(backend: Backend, *, is_proven: bool) -> None:
     # A profile whose rows can vary shows the most.
     profile = max(backend.profiles, key=lambda p: (len(set(p.row_limits)), p.row_limits[1]))
     if profile.row_limits[1] < 2:
@@ -98,28 +103,59 @@ def _check_samples(backend: Backend) -> None:
         )
         for spec in profile.data
     )
-    tuned = tuple(spec.opt_shape for spec in profile.data)
-    for key in dict.fromkeys(map(profile.signature.key, [modest, tuned])):
+    low, high = profile.row_limits
+    rows = min(high, max(_SAMPLE_ROWS, low + 1))
+    sizes = sorted({max(low, 1), max(low, rows // 2), rows, high})
+    values, signature = profile.opt[len(profile.data) :], profile.signature
+    keys = {signature.key(shapes): sizes for shapes in ((*modest, *values), profile.opt)}
+    captured = signature.batch_sizes(filter(profile.fits, backend.graph_shapes))
+    if captured:  # These need no more kernels, which TensorRT-RTX would compile.
+        key = min(captured, key=lambda key: (_values_in(key) < _values_in(modest), _values_in(key)))
+        if (
+            captured[key][-1] > 1
+            and _values_in(key) * _main(captured[key]) <= _MOST_CAPTURED_VALUES
+        ):
+            keys = {key: captured[key]} | {k: own for k, own in keys.items() if k != key}
+    for key, own in keys.items():
         try:
-            return _Probe(backend, profile, key).check()
+            return _Probe(backend, profile, key, own, is_proven).check()
         except InputError as error:
             refusal = str(error)
     raise _Inconclusive(f"sample inputs were refused, so rows could not be compared: {refusal}")
 
 
+def _values_in(shapes: Shapes) -> int:
+    return sum(abs(math.prod(shape)) for shape in shapes)
+
+
+def _main(sizes: Sequence[int]) -> int:
+    """The size at which most samples are run."""
+    return next((size for size in sizes[1:] if size >= _SAMPLE_ROWS), sizes[-1])
+
+
 class _Probe:
     """It holds each tensor with the rows first, wherever the model has them."""
 
-    def __init__(self, backend: Backend, profile: Profile, key: Shapes) -> None:
-        self._backend = backend
+    def __init__(
+        self, backend: Backend, profile: Profile, key: Shapes, sizes: Sequence[int], is_proven: bool
+    ) -> None:
+        self._backend, self._sizes, self._is_proven = backend, sizes, is_proven
         self._signature = profile.signature
-        self._inputs = profile.data
-        self._shape_values = profile.opt[len(profile.data) :]
-        self._row_shapes = [tuple(n for n in shape if n != FREE) for shape in key]
-        self._low, high = profile.row_limits
-        self._rows = min(high, max(_SAMPLE_ROWS, self._low + 1))
+        self._shape_values = key[len(profile.data) :]
+        self._rows = _main(sizes)
         self._random = np.random.default_rng(0)
-        self._tolerance = _OTHER_KERNEL_TOLERANCE[backend.device.partition(":")[0]]
+        inputs = list(zip(profile.data, key, self._signature.inputs, strict=False))
+        self._inputs = [
+            (spec, tuple(n for n in shape if n != FREE))
+            for spec, shape, axes in inputs
+            if axes.batch is not None
+        ]
+        # Ones keep a factor from hiding anything, and are a valid index.
+        self._shared = [
+            sampling.sample(self._random, "unit" if shape else "ones", spec, shape)
+            for spec, shape, axes in inputs
+            if axes.batch is None
+        ]
 
     def check(self) -> None:
         base = self._sample("unit")
@@ -132,9 +168,12 @@ class _Probe:
                 responds |= self._check_neighbours(base, expected, other, kept, kind)
 
         self._check_placement(base, expected)
-        with suppress(InputError):  # Against zeros, even a small offset stands out.
-            zeros = self._sample("zeros")
-            self._check_placement(zeros, self._run(zeros))
+        if not self._is_proven:
+            with suppress(InputError):  # Against zeros, even a small offset stands out.
+                zeros = self._sample("zeros")
+                self._check_placement(zeros, self._run(zeros))
+        if self._sizes[-1] > self._rows:
+            self._check_largest(base, expected)
         if not responds:
             raise _Inconclusive(
                 "every sample input gave the same answer, so rows could not be compared; "
@@ -142,9 +181,11 @@ class _Probe:
             )
 
     def _kinds(self) -> Iterator[str]:
-        yield from ("unit", "large", "zeros", "ones")
-        if self._backend.survives_bad_values:
-            yield "wild"
+        yield "unit"
+        if not self._is_proven:
+            yield from ("large", "zeros", "ones")
+            if self._backend.survives_bad_values:
+                yield from ("wild", "huge")
 
     def _check_neighbours(
         self, base: Tensors, expected: Tensors, other: Tensors, kept: int, kind: str
@@ -162,30 +203,43 @@ class _Probe:
         for output, source in zip(wanted, expected, strict=True):
             output[kept] = source[kept]
         self._require(self._run(mixed), wanted, "the other rows", same_kernels=True)
-        return kind != "wild" and not all(map(_agree, theirs, expected, itertools.repeat(0.0)))
+        return kind not in ("wild", "huge") and not all(
+            map(sampling.agree, theirs, expected, itertools.repeat(0.0))
+        )
 
     def _check_placement(self, sample: Tensors, expected: Tensors) -> None:
         moved = self._run([np.roll(array, 1, axis=0) for array in sample])
         rolled = [np.roll(output, 1, axis=0) for output in expected]
         self._require(moved, rolled, "its position in the batch", same_kernels=False)
-        for rows in sorted({max(self._low, 1), max(self._low, self._rows // 2)} - {self._rows}):
+        for rows in [size for size in self._sizes if size < self._rows]:
             fewer = self._run([array[:rows] for array in sample])
             first = [output[:rows] for output in expected]
             self._require(fewer, first, "the size of the batch", same_kernels=False)
 
+    def _check_largest(self, sample: Tensors, expected: Tensors) -> None:
+        order = np.arange(self._sizes[-1]) % self._rows
+        try:
+            found = self._run([array[order] for array in sample])
+        except InputError as error:
+            raise _Dependent(f"a batch of {len(order)} rows was refused: {error}") from None
+        ends = np.arange(len(order))
+        if self._is_proven:
+            ends = np.union1d(ends[:_ROWS_COMPARED], ends[-_ROWS_COMPARED:])
+        wanted = [output[order[ends]] for output in expected]
+        self._require([a[ends] for a in found], wanted, "the size of the batch", same_kernels=False)
+
     def _require(self, found: Tensors, wanted: Tensors, cause: str, *, same_kernels: bool) -> None:
         for spec, a, b in zip(self._backend.outputs, found, wanted, strict=True):
-            ulp = float(ml_dtypes.finfo(spec.dtype).eps) if is_float(spec.dtype) else 0.0
-            if same_kernels or not ulp:
-                tolerance = _SAME_KERNEL_ULPS * ulp
-            else:
-                tolerance = max(self._tolerance, _OTHER_KERNEL_ULPS * ulp)
-            if not _agree(a, b, tolerance):
+            allowed = sampling.tolerance(self._backend, spec.dtype, same_kernels=same_kernels)
+            if not sampling.agree(a, b, allowed):
                 raise _Dependent(f"a row of output {spec.name!r} changes with {cause}")
 
     def _run(self, arrays: Tensors) -> Tensors:
-        rows, inputs = len(arrays[0]), zip(arrays, self._signature.inputs, strict=True)
-        moved = [np.moveaxis(array, 0, axes.batch or 0) for array, axes in inputs]
+        rows, own, shared = len(arrays[0]), iter(arrays), iter(self._shared)
+        moved = [
+            next(shared) if axes.batch is None else np.moveaxis(next(own), 0, axes.batch)
+            for axes in self._signature.inputs
+        ]
         found = run_blocking(self._backend.slots[0], moved, self._shape_values)
         outputs = []
         for spec, output in zip(self._backend.outputs, found, strict=True):
@@ -200,33 +254,6 @@ class _Probe:
 
     def _sample(self, kind: str) -> Tensors:
         return [
-            self._values(kind, spec, (self._rows, *shape)).astype(spec.dtype)
-            for spec, shape in zip(self._inputs, self._row_shapes, strict=True)
+            sampling.sample(self._random, kind, spec, (self._rows, *shape))
+            for spec, shape in self._inputs
         ]
-
-    def _values(self, kind: str, spec: InputSpec, shape: tuple[int, ...]) -> Array:
-        if kind in ("zeros", "ones"):
-            return np.full(shape, kind == "ones")
-        if is_float(spec.dtype):
-            values = self._random.random(shape, np.float32)
-            if kind == "wild":
-                return np.where(values < 0.5, np.float32("nan"), values)
-            return (values - 0.5) * 200 if kind == "large" else values
-        low, high = integer_limits(spec.dtype)
-        if spec.dtype.itemsize > 1:
-            # Wide integers are often indices, and a kernel need not check its bounds.
-            low, high = (0, 100) if kind == "wild" else (0, 1)
-        return self._random.integers(low, high, shape, endpoint=True)
-
-
-def _agree(a: Array, b: Array, tolerance: float) -> bool:
-    """Whether each row is the same, to within a share of its largest finite value."""
-    if a.shape != b.shape:
-        return False
-    if not is_float(a.dtype) or not a.size:
-        return bool(np.array_equal(a, b))
-    a, b = (array.astype(np.float64).reshape(len(array), -1) for array in (a, b))
-    scale = np.where(np.isfinite(b), np.abs(b), 0).max(axis=1, keepdims=True)
-    with np.errstate(invalid="ignore"):
-        same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.abs(a - b) <= tolerance * scale)
-    return bool(same.all())

@@ -2,18 +2,23 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from contextlib import suppress
 
 from asynctrt.backends.choice import load_backend
+from asynctrt.backends.lengths import batch_sizes
 from asynctrt.backends.options import Options
 from asynctrt.backends.protocol import Backend
+from asynctrt.backends.remembering import as_freed_or_not
 from asynctrt.backends.replicas import Replicas, close_all
 from asynctrt.backends.source import Model, Source, identify
+from asynctrt.cuda.graph import disturbing
+from asynctrt.errors import ModelError
 from asynctrt.memory import reclaim
-from asynctrt.model.buckets import Bucketing
 from asynctrt.model.independence import decide_batching
+from asynctrt.model.padding import decide_buckets
 from asynctrt.runtime.failures import clear_frames
-from asynctrt.spec import Buckets, Shapes
+from asynctrt.spec import FREE, Shapes
 
 _CACHED = 1024
 
@@ -21,29 +26,43 @@ _CACHED = 1024
 class LoadedModel:
     """A backend, and what the checks at open found. It is also the scheduler's `Capacity`."""
 
-    def __init__(self, backend: Backend, buckets: Buckets | None, batching: bool | None) -> None:
+    def __init__(self, backend: Backend, options: Options, batching: bool | None) -> None:
         self.backend = backend
         self.profiles = profiles = backend.profiles
         self.signature = signature = profiles.signature
         self.outputs = [(spec.name, signature[spec.name]) for spec in backend.outputs]
         self.batching = decide_batching(backend, batching)
-        self.bucketing = Bucketing(backend, buckets, bool(self.batching)) if buckets else None
+        self.buckets = decide_buckets(backend, is_refused=options.buckets is False)
 
         second = backend.second_slots
         self.streams = [(s.place, [s, second[s]] if s in second else [s]) for s in backend.slots]
-        self.graph_shapes = frozenset(backend.graph_shapes)
-        self.graph_sizes = signature.batch_sizes(backend.graph_shapes if self.batching else ())
         self.spread = backend.spread
         full = backend.saturating
         self.saturating_key = signature.key(full) if full and self.batching else full
+        captured = signature.batch_sizes(backend.graph_shapes)
+        count = len(profiles.inputs)  # A key may end in a number for the inputs that are shared.
 
         @functools.lru_cache(_CACHED)
         def launch_for(key: Shapes, rows: int) -> tuple[Shapes, int]:
             """The shapes and rows of the smallest launch that holds these rows."""
-            rows = profiles.fewest_rows(key, rows)
-            return signature.with_rows(key, rows), rows
+            if signature.rows(key) != FREE:  # It is a whole request's.
+                return key, signature.rows(key)
+            rows = profiles.fewest_rows(key[:count], rows)
+            return signature.with_rows(key[:count], rows), rows
 
-        self.launch_for = launch_for
+        @functools.lru_cache(_CACHED)
+        def sizes(key: Shapes) -> Sequence[int]:
+            if signature.rows(key) != FREE:
+                return ()
+            if key[:count] in captured or not backend.prefers_few_shapes:
+                return captured.get(key[:count], ())
+            ranges = profiles.row_ranges(key[:count])
+            return sorted({n for low, high in ranges for n in batch_sizes(max(low, 1), high)})
+
+        self.launch_for, self.sizes = launch_for, sizes
+
+    def is_new(self, key: Shapes, size: int) -> bool:
+        return self.backend.is_new(self.launch_for(key, size)[0])
 
 
 class Loader:
@@ -59,21 +78,28 @@ class Loader:
         return identify(model, hold=len(self._devices) > 1)
 
     def load(self, model: Model | Source, options: Options) -> LoadedModel:
-        source = self.identify(model)
+        with disturbing():
+            loaded = as_freed_or_not(self.identify(model).holding(), options, self._load)
+        backend = loaded.backend
+        self._backends.append(backend)
+        if self._devices == ["auto"]:  # A later model goes to the same device.
+            self._devices = [backend.device]
+        return loaded
+
+    def _load(self, source: Source, options: Options) -> LoadedModel:
         backends: list[Backend] = []
         try:
             for device in self._devices:
                 backends.append(load_backend(source, dataclasses.replace(options, device=device)))
             backend = Replicas(backends) if len(backends) > 1 else backends[0]
-            loaded = LoadedModel(backend, options.buckets, self.batching)
+            loaded = LoadedModel(backend, options, self.batching)
+            if source.is_onnx and backend.profiles.findings.edits.freed and not loaded.batching:
+                raise ModelError(loaded.batching.reason)
         except BaseException as error:
             clear_frames(error)
             close_all(backends)
             reclaim.flush()
             raise
-        self._backends.append(backend)
-        if self._devices == ["auto"]:  # A later model goes to the same device.
-            self._devices = [backend.device]
         return loaded
 
     def unload(self, *backends: Backend) -> None:

@@ -1,4 +1,4 @@
-"""Refits and swaps. They take turns, in the order of the calls, so that each builds on the last.
+"""Refits, swaps, and forgetting compiled shapes. They take turns, in the order of the calls.
 
 Like a batch, a change is carried by callbacks, so that no caller's `await` can leave the pool
 paused.
@@ -9,21 +9,27 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 from asynctrt.admission.checking import Checker
+from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.progress import Progress
 from asynctrt.backends.source import Model
 from asynctrt.errors import AsyncTRTError, DeviceError
 from asynctrt.execution.dispatcher import Dispatcher
-from asynctrt.model.compatibility import check_replacement
+from asynctrt.model.compatibility import check_replacement, merges_by_its_graph
 from asynctrt.model.independence import find_dependence
 from asynctrt.model.loading import LoadedModel, Loader
+from asynctrt.model.padding import Padded, find_change, stopped
 from asynctrt.model.weights import Weights, borrowed_weights, read_weights
 from asynctrt.runtime.failures import for_caller
 from asynctrt.runtime.loop import Callback, Condition
 from asynctrt.spec import Decision
 
 logger = logging.getLogger(__name__)
+
+
+_Terms: TypeAlias = tuple[Profiles, Decision, Padded]
 
 
 class _Change:
@@ -51,7 +57,11 @@ class Changes:
         self._dispatcher, self._checker, self._loader = dispatcher, checker, loader
         self._original = dispatcher.model  # The pool keeps its interface.
         self._line: deque[_Change] = deque()
+        # What the model in service is held to, until a refit shows otherwise.
+        self._terms = checker.profiles, checker.batching, checker.buckets
+        self._forgetting: _Change | None = None
         dispatcher.on_stop(self._fail_all)
+        dispatcher.on_too_many_shapes = self._forget_soon
 
     async def refit(self, weights: Weights) -> None:
         await self._run(_Change(partial(self._prepare, borrowed_weights(weights))))
@@ -59,10 +69,13 @@ class Changes:
     async def swap(self, model: Model) -> None:
         await self._run(_Change(partial(self._load, model)))
 
-    async def _run(self, change: _Change) -> None:
+    def _add(self, change: _Change) -> None:
         self._line.append(change)
         if len(self._line) == 1:
             self._next()
+
+    async def _run(self, change: _Change) -> None:
+        self._add(change)
         try:
             await change.changed.wait_until(self._dispatcher.loop, lambda: change.ended)
         finally:
@@ -86,21 +99,36 @@ class Changes:
         for change in line:
             change.end(reason)
 
-    def _resume(self, batching: Decision) -> None:
-        was_on = self._checker.batching
-        if batching != was_on:
-            self._checker.set_batching(batching)
-        self._dispatcher.resume(self._checker.lay_out_again if was_on and not batching else None)
+    def _serve(self, terms: _Terms) -> None:
+        checker = self._checker
+        if terms != (checker.profiles, checker.batching, checker.buckets):
+            checker.serve(*terms)
+            self._dispatcher.requeue(checker.lay_out_again)
+
+    def _forget_soon(self) -> None:
+        def forget() -> _Terms:
+            if (backend := self._dispatcher.model.backend).has_too_many_shapes:
+                logger.info("the kernels for new shapes have reached their limit, and are freed")
+                backend.forget_shapes()
+            return self._checker.profiles, self._checker.batching, self._checker.buckets
+
+        def begin(change: _Change) -> None:
+            self._pause(change, forget, None)
+
+        if self._forgetting is None or self._forgetting.ended:
+            self._forgetting = _Change(begin)
+            self._add(self._forgetting)
 
     # A refit is prepared while the pool runs, and applied once it has come to rest.
 
     def _prepare(self, weights: Weights, change: _Change) -> None:
         backend = self._dispatcher.model.backend
         self._dispatcher.in_background(
-            lambda: backend.prepare_refit(read_weights(weights)), partial(self._pause, change)
+            lambda: partial(self._refit, backend.prepare_refit(read_weights(weights))),
+            partial(self._pause, change),
         )
 
-    def _pause(self, change: _Change, apply: Callback, error: Exception | None) -> None:
+    def _pause(self, change: _Change, apply: Callable[[], _Terms], error: Exception | None) -> None:
         if error is not None or change.ended:
             return self._finish(change, error)
 
@@ -110,28 +138,29 @@ class Changes:
 
         def at_rest() -> None:
             change.undo = None
-            self._dispatcher.in_background(
-                partial(self._apply, apply), partial(self._applied, change)
-            )
+            self._dispatcher.in_background(apply, partial(self._applied, change))
 
         change.undo = undo
         stuck = DeviceError(f"cannot refit: {self._dispatcher.complaint}")
         return self._dispatcher.pause(at_rest, partial(change.end, stuck))
 
-    def _apply(self, apply: Callback) -> Decision:
-        """New weights can make rows depend on each other, so the check at open is made again."""
+    def _refit(self, apply: Callback) -> _Terms:
+        """New weights can undo what the samples showed at open, so they are run again."""
         apply()
-        batching = self._original.batching
-        was_checked = batching and self._loader.batching is None
-        if was_checked and (dependence := find_dependence(self._dispatcher.model.backend)):
+        backend, (profiles, batching, buckets) = self._dispatcher.model.backend, self._terms
+        if batching and self._loader.batching is None and (dependence := find_dependence(backend)):
             logger.warning("batching is off, because after the refit %s", dependence)
-            return Decision(False, f"after a refit, {dependence}")
-        return batching
+            batching = Decision(False, f"after a refit, {dependence}")
+        padded = buckets.bucketing
+        if padded and padded.plan.exact and (change := find_change(backend, padded)):
+            buckets = stopped(padded.plan, f"after a refit, {change}")
+        return profiles, batching, buckets
 
-    def _applied(self, change: _Change, batching: Decision, error: Exception | None) -> None:
+    def _applied(self, change: _Change, terms: _Terms, error: Exception | None) -> None:
         if error is not None:
             raise error  # The weights may be a mixture, so this breaks the pool.
-        self._resume(batching)
+        self._dispatcher.resume()
+        self._serve(terms)
         self._finish(change)
 
     # A swap loads beside the old model, which then finishes what it has begun, and is freed.
@@ -168,11 +197,17 @@ class Changes:
         old = self._dispatcher.model
 
         def drained() -> None:
-            self._resume(self._original.batching)
+            self._dispatcher.resume()
             self._free(change, old)
 
         logger.info("the new model is serving")
-        return self._dispatcher.switch(new, drained)
+        self._dispatcher.switch(new, drained)
+        first = self._original
+        is_asked = first.profiles.padding is not None and first.profiles.padding.asked
+        buckets = first.buckets if is_asked and not first.buckets.decision else new.buckets
+        rows_as = new if merges_by_its_graph(first) else first
+        self._terms = rows_as.profiles, rows_as.batching, buckets
+        return self._serve(self._terms)
 
     def _free(self, change: _Change, model: LoadedModel) -> None:
         def freed(_: None, error: Exception | None) -> None:

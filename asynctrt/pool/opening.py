@@ -14,6 +14,9 @@ from asynctrt.model.loading import LoadedModel, Loader
 from asynctrt.pool import process
 from asynctrt.pool.closing import close
 from asynctrt.pool.options import (
+    AxesOption,
+    BatchAxesOption,
+    BucketsOption,
     CacheOption,
     PluginsOption,
     ProfilesOption,
@@ -27,7 +30,6 @@ from asynctrt.pool.options import (
 from asynctrt.pool.pool import Pool
 from asynctrt.runtime.loop import current_loop, result_of
 from asynctrt.runtime.threads import Threads
-from asynctrt.spec import Buckets
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +50,9 @@ async def open_pool(
     max_queue: int | None = None,
     memory_limit: int | str | None = None,
     profiles: ProfilesOption | None = None,
-    buckets: Buckets | None = None,
+    axes: AxesOption | None = None,
+    batch_axes: BatchAxesOption | None = None,
+    buckets: BucketsOption = None,
     precision: str | None = None,
     refittable: bool = False,
     workspace: int | str | None = None,
@@ -78,7 +82,10 @@ async def open_pool(
         max_queue: How many requests may wait before `OverloadedError`. None sets no limit.
         memory_limit: Bytes, or text such as "2 GiB". The default `streams` is lowered to fit.
         profiles: Several sets of `shapes`, each tuned by itself. A batch takes the best that fits.
-        buckets: The lengths up to which an axis is padded.
+        axes: `(min, max)` or `(min, opt, max)` lengths by ONNX's axis names. `shapes` wins over it.
+        batch_axes: A tensor's batch axis, or None for an input that a batch shares. By default
+            they are found from the graph.
+        buckets: How free axes are padded. None pads where that keeps the answer, and False never.
         precision: "fp16" converts an ONNX model for a GPU, keeping its input and output types.
         refittable: Whether `Pool.refit` is to be possible.
         workspace: The most scratch memory that a layer may use, in bytes or as text.
@@ -98,7 +105,10 @@ async def open_pool(
         max_batch=max_batch,
         shapes=shapes,
         profiles=profiles,
+        axes=axes,
+        batch_axes=batch_axes,
         buckets=buckets,
+        batching=batching,
         graphs=graphs,
         memory_limit=memory_limit,
         precision=precision,

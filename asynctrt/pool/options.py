@@ -7,21 +7,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from asynctrt.admission.checking import as_float
 from asynctrt.backends.cache import DEFAULT_LIMIT, default_folder
+from asynctrt.backends.naming import AxisRange
 from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.errors import InputError
 from asynctrt.spec import Buckets
 
 ShapesOption: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
 ProfilesOption: TypeAlias = Sequence[ShapesOption]
+AxesOption: TypeAlias = Mapping[str, Sequence[int]]
+BatchAxesOption: TypeAlias = Mapping[str, int | None]
+BucketsOption: TypeAlias = Buckets | Literal[False] | None
 PluginsOption: TypeAlias = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
 CacheOption: TypeAlias = bool | str | os.PathLike[str]
 
 CACHE_VARIABLE = "ASYNCTRT_CACHE"
 CACHE_LIMIT_VARIABLE = "ASYNCTRT_CACHE_LIMIT"
+SHAPE_MEMORY_VARIABLE = "ASYNCTRT_SHAPE_MEMORY_LIMIT"
 
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b", re.IGNORECASE | re.ASCII)
 
@@ -40,18 +45,23 @@ def check_options(
     streams: object = None,
     graphs: object = True,
     memory_limit: object = None,
+    axes: object = None,
+    batch_axes: object = None,
     buckets: object = None,
+    batching: object = None,
     allow_engine_code: object = False,
 ) -> Options:
     if precision not in (None, "fp16"):
         raise InputError(f"precision must be 'fp16', or None for the model's own: {precision!r}")
-    limit = os.environ.get(CACHE_LIMIT_VARIABLE, "").strip() or f"{DEFAULT_LIMIT}"
     return Options(
         device=check_device(device),
         streams=check_count("streams", streams),
         max_batch=check_count("max_batch", max_batch),
         profiles=_check_profiles(shapes, profiles),
-        buckets=_check_buckets(buckets),
+        axes=check_axes(axes),
+        batch_axes=_check_batch_axes(batch_axes),
+        buckets=check_buckets(buckets),
+        frees_rows=batching is not False,
         graphs=check_flag("graphs", graphs),
         memory_limit=check_size("memory_limit", memory_limit),
         precision=None if precision is None else str(precision),
@@ -60,8 +70,13 @@ def check_options(
         plugins=_check_plugins(plugins),
         allow_engine_code=check_flag("allow_engine_code", allow_engine_code),
         cache=check_cache(cache),
-        cache_limit=check_size(CACHE_LIMIT_VARIABLE, in_bytes(limit)) or 0,
+        cache_limit=_size_from(CACHE_LIMIT_VARIABLE, DEFAULT_LIMIT),
+        shape_memory_limit=_size_from(SHAPE_MEMORY_VARIABLE, Options.shape_memory_limit),
     )
+
+
+def _size_from(variable: str, default: int) -> int:
+    return check_size(variable, in_bytes(os.environ.get(variable, "").strip()) or None) or default
 
 
 def check_device(device: object) -> str:
@@ -150,25 +165,56 @@ def _check_plugins(plugins: Any) -> tuple[Path, ...]:
         raise InputError(f"plugins must be the paths of libraries, not {plugins!r}") from None
 
 
-def _check_buckets(buckets: Any) -> Buckets | None:
-    if buckets is None:
-        return None
+def check_axes(axes: Any) -> dict[str, AxisRange]:
+    if not isinstance(axes, Mapping | None):
+        raise InputError(f"axes must map each axis's name to (min, max), not {axes!r}")
+    checked = {}
+    for name, given in (axes or {}).items():
+        try:
+            found = check_range(name, [[end] for end in given])
+        except (InputError, TypeError):
+            raise InputError(
+                f"axes[{name!r}] is {given!r}; it must be (min, max) or (min, opt, max): whole "
+                "numbers, with 0 <= min <= opt <= max"
+            ) from None
+        checked[name] = (found.min[0], found.opt[0] if found.opt else None, found.max[0])
+    return checked
+
+
+def _check_batch_axes(given: object) -> dict[str, int | None]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"batch_axes must map tensors' names to an axis or None, not {given!r}")
+    return {n: check_count(f"batch_axes[{n!r}]", a, least=0) for n, a in (given or {}).items()}
+
+
+def check_buckets(buckets: Any) -> BucketsOption:
+    if buckets is None or buckets is False:
+        return None if buckets is None else False
+
+    def integers(given: Any) -> tuple[int, ...]:
+        return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+
+    def ladder(given: Any) -> tuple[int, ...]:
+        if (lengths := tuple(sorted(set(map(operator.index, given)))))[0] < 1:
+            raise ValueError
+        return lengths
+
     try:
-        lengths = tuple(sorted(set(map(operator.index, buckets.lengths))))
-        axis, pad = operator.index(buckets.axis), dict(buckets.pad)
-        trim = None
-        if buckets.trim is not None:
-            trim = {
-                name: tuple(map(operator.index, axes if isinstance(axes, Iterable) else [axes]))
-                for name, axes in buckets.trim.items()
-            }
-        if lengths[0] > 0 and axis >= 0 and pad and None not in pad.values():
-            return Buckets(lengths, pad, axis, trim)
+        lengths: Any = None if buckets.lengths is None else list(buckets.lengths)
+        if lengths is not None:
+            is_nested = isinstance(lengths[0], Iterable)
+            lengths = tuple(map(ladder, lengths)) if is_nested else ladder(lengths)
+        axes, pad = integers(buckets.axis), None if buckets.pad is None else dict(buckets.pad)
+        trim = buckets.trim and {name: integers(own) for name, own in buckets.trim.items()}
+        is_distinct = min(axes) >= 0 and len(set(axes)) == len(axes)
+        if is_distinct and (pad is None or (pad and None not in pad.values())):
+            axis = axes if isinstance(buckets.axis, Iterable) else axes[0]
+            return Buckets(lengths, pad, axis, trim, check_flag("exact", buckets.exact))
     except (AttributeError, IndexError, TypeError, ValueError):
         pass
     raise InputError(
         "buckets must be like Buckets(lengths=[32, 64], pad={'input_ids': 0}, axis=1), with "
-        f"positive lengths and an axis after the first, not {buckets!r}"
+        f"positive lengths and an axis after the first, or else False or None; not {buckets!r}"
     )
 
 

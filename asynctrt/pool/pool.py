@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from anyio.lowlevel import checkpoint
 
@@ -24,9 +25,11 @@ from asynctrt.pool.mapping import Items, Results
 from asynctrt.pool.request import Request
 from asynctrt.pool.snapshots import Snapshots
 from asynctrt.pool.statistics import Statistics, Timing
+from asynctrt.signature import Signature
 from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
 
 Outputs: TypeAlias = dict[str, Array]
+Spec = TypeVar("Spec", bound=TensorSpec)
 
 _USUAL = 0  # The default priority. Any other object is checked, even an equal one.
 
@@ -38,12 +41,23 @@ class Pool:
         self._dispatcher = dispatcher
         model = dispatcher.model  # A swap keeps its interface.
         self._profiles = model.profiles
-        self._checker = Checker(model.backend, model.batching, model.bucketing)
+        self._checker = Checker(model.backend, model.batching, model.buckets)
         self._snapshots = Snapshots(self._checker, model.signature)
         dispatcher.on_stop(self._snapshots.close)
         self._changes = Changes(dispatcher, self._checker, loader)
-        self._inputs = MappingProxyType({spec.name: spec for spec in model.profiles.inputs})
-        self._outputs = MappingProxyType({spec.name: spec for spec in model.backend.outputs})
+        self._inputs = self._as_declared(model.profiles.inputs)
+        self._outputs = self._as_declared(model.backend.outputs)
+
+    def _as_declared(self, specs: Iterable[Spec]) -> Mapping[str, Spec]:
+        """An input with a default is left out, and a freed batch axis shows its one row."""
+        findings = self._profiles.findings
+        return MappingProxyType(
+            {
+                spec.name: replace(spec, shape=findings.declared.get(spec.name) or spec.shape)
+                for spec in specs
+                if spec.name not in findings.defaults
+            }
+        )
 
     @property
     def _backend(self) -> Backend:
@@ -62,9 +76,7 @@ class Pool:
     @property
     def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
         """The inputs, as each optimization profile takes them. `inputs` spans them all."""
-        return tuple(
-            MappingProxyType({spec.name: spec for spec in p.inputs}) for p in self._profiles
-        )
+        return tuple(self._as_declared(profile.inputs) for profile in self._profiles)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -100,6 +112,11 @@ class Pool:
     def batching(self) -> Decision:
         """Whether requests are merged, split and padded, and why."""
         return self._checker.batching
+
+    @property
+    def buckets(self) -> Decision:
+        """Whether free axes are padded, to which lengths, and why."""
+        return self._checker.buckets.decision
 
     @property
     def graphs(self) -> Decision:
@@ -311,6 +328,7 @@ class Pool:
 
     def __str__(self) -> str:
         serving = [("device", self.device_name), ("batching", str(self.batching))]
+        serving += [*describing.axis_rows(self._checker.profiles), ("buckets", str(self.buckets))]
         body = describing.sections(
             ("Tensors", describing.tensor_lines(self.inputs.values(), self.outputs.values())),
             ("Profiles", describing.profile_lines(self.profiles)),
@@ -324,6 +342,10 @@ class Pool:
 def dispatcher_of(pool: Pool) -> Dispatcher:
     """For the blocking client."""
     return pool._dispatcher
+
+
+def signature_of(pool: Pool) -> Signature:
+    return pool._checker.profiles.signature
 
 
 def gpus_of(pool: Pool) -> Sequence[Device]:

@@ -22,6 +22,9 @@ class Policy:
     second_look: float = 0.05
     """If the loop was blocked, an overdue batch may have ended unseen. It has this long to show."""
 
+    padding_to_spare: int = 4
+    """A batch is padded to this many times its size, if that spares compiling kernels for it."""
+
     # The loop's time
 
     step_time: float = 120e-6

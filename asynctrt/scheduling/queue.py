@@ -79,9 +79,9 @@ class TicketQueue(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return (ticket for line in self._by_age.items for ticket in line.tickets)
 
-    def add(self, ticket: T) -> None:
-        """At the back."""
-        ticket.turn = next(self._turns)
+    def add(self, ticket: T, turn: int | None = None) -> None:
+        """At the back; or at an earlier turn, if no later ticket of its key is here."""
+        ticket.turn = next(self._turns) if turn is None else turn
         line = self._latest  # Comparing with it is quicker than hashing a key.
         if line is None or line.key is not ticket.key or line.priority != ticket.priority:
             if line is not None and not self.count:
@@ -102,6 +102,12 @@ class TicketQueue(Generic[T]):
         self._close_if_empty(line)
         return True
 
+    def with_key(self, key: Hashable) -> list[T]:
+        group = self._groups.get(key)
+        return [
+            ticket for line in (group.lines.values() if group else ()) for ticket in line.tickets
+        ]
+
     def rows(self, key: Hashable) -> int:
         group = self._groups.get(key)
         return 0 if group is None else group.rows
@@ -119,7 +125,7 @@ class TicketQueue(Generic[T]):
             line.turn = ticket.turn
             self._rank(line)
 
-    def fill(self, parts: list[Part[T]], leader: T, rows: int, enough: int) -> int:
+    def fill(self, parts: list[Part[T]], leader: T, rows: int, enough: int, room: int) -> int:
         """Add tickets of the leader's key to a batch that has `rows`, and return how many it has.
 
         None joins once there are `enough`, and the last is cut to fit the room. In an empty batch
@@ -127,9 +133,9 @@ class TicketQueue(Generic[T]):
         """
         group = self._groups.get(leader.key)
         if group is not None and not parts and len(group.lines) > 1:
-            rows = self._take(group.lines[leader.priority], parts, rows, 1, leader.room)
+            rows = self._take(group.lines[leader.priority], parts, rows, 1, room)
         while group is not None and group.rows and rows < enough:
-            rows = self._take(group.by_priority.first(), parts, rows, enough, leader.room)
+            rows = self._take(group.by_priority.first(), parts, rows, enough, room)
         return rows
 
     def _take(self, line: _Line[T], parts: list[Part[T]], rows: int, enough: int, room: int) -> int:

@@ -13,6 +13,8 @@ The rules, in the order in which `schedule` applies them:
    streams if the model runs as fast that way, so that some run while others are answered.
 5. The last ticket is cut to fit, and keeps its turn for a few batches. All its rows run on one
    model, with one set of weights.
+6. One launch at a time compiles kernels for a new shape. Meanwhile other keys run at the sizes that
+   are compiled, and a key that has none is set aside, keeping its turn.
 
 No timer makes a batch wait for more rows. One that is not full waits for a turn of the loop in two
 cases: the loop is still gathering another, so it could not be gathered anyway; or the GPU has other
@@ -23,13 +25,13 @@ import itertools
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Generic
 
 from asynctrt.scheduling.heap import Heap
 from asynctrt.scheduling.policy import Policy
-from asynctrt.scheduling.queue import Part, Place, T, TicketQueue
-from asynctrt.scheduling.streams import Launch, M, Stream, streams_of
+from asynctrt.scheduling.queue import Part, Place, T, Ticket, TicketQueue
+from asynctrt.scheduling.streams import Capacity, Launch, M, Stream, streams_of
 
 _RECENT_BATCHES = 8
 
@@ -55,6 +57,8 @@ class Scheduler(Generic[T, M]):
         self._turns = itertools.count()
         self._current = self._service(model, streams_of(model))
         self._draining: _Service[T, M] | None = None  # It has the tickets that were cut before.
+        self._compiling: Launch[T, M] | None = None
+        self._aside: TicketQueue[T] = TicketQueue(self._turns)  # These wait for it to end.
         self._serve(self._current)
         self._running: dict[Launch[T, M], int] = {}  # The oldest first, with their rows.
         self._running_rows = 0
@@ -190,6 +194,9 @@ class Scheduler(Generic[T, M]):
     def finished(self, launch: Launch[T, M], now: float) -> None:
         self._running_rows -= self._running.pop(launch)
         launch.stream.launches.remove(launch)
+        if launch is self._compiling:
+            self._compiling = None
+            self._bring_back()
         self._durations.append(now - launch.started)
         for behind in launch.stream.launches:  # Its own run begins only now.
             behind.watch_until(now + self._watchdog)
@@ -201,6 +208,7 @@ class Scheduler(Generic[T, M]):
 
     def drain(self, successor: M | None) -> None:
         """Let the model finish only what it has begun. The rest go to `successor`, or else wait."""
+        self._bring_back()
         old = self._current
         self._draining = self._service(old.model, old.streams)
         for ticket in [ticket for ticket in self.waiting_tickets() if ticket.taken]:
@@ -249,17 +257,25 @@ class Scheduler(Generic[T, M]):
         self._is_holding = False
         if item is not None and is_fed and self._running:
             self._is_holding = self._current.queues[item.place].rows(item.key) < item.room
-        if self._is_holding or self._is_settled or (choice := self._choose()) is None:
-            return None
-        service, stream, leader, waiting = choice
+        while True:
+            if self._is_holding or self._is_settled or (choice := self._choose()) is None:
+                return None
+            service, stream, leader, waiting = choice
+            room = leader.room
+            if self._compiling is None or self._draining is not None:
+                break
+            if compiled := _compiled_sizes(service.model, leader):
+                room = min(room, compiled[-1])
+                break
+            self._set_aside(leader.key)
         if is_gathering and waiting < leader.room and not self.is_full():
             return None
-        enough = leader.room if is_fed else self._enough(service.model, leader, waiting)
+        enough = room if is_fed else min(self._enough(service.model, leader, waiting), room)
         parts: list[Part[T]] = []
         own = service.queues[leader.place]
-        rows = own.fill(parts, leader, 0, enough)
+        rows = own.fill(parts, leader, 0, enough, room)
         for queue in service.reach[stream.place] if rows < min(enough, waiting) else ():
-            rows = queue.fill(parts, leader, rows, enough)
+            rows = queue.fill(parts, leader, rows, enough, room)
 
         last, start, stop = parts[-1]
         turn = self._policy.batches_per_turn * last.room
@@ -276,12 +292,35 @@ class Scheduler(Generic[T, M]):
         self, service: _Service[T, M], stream: Stream, parts: list[Part[T]], rows: int, now: float
     ) -> Launch[T, M]:
         launch = Launch(service.model, stream, parts, rows, now, now + self._watchdog)
+        if service.model.is_new(launch.key, launch.size):
+            self._avoid_compiling(launch)
         stream.launches.append(launch)
         self._running[launch] = rows
         self._running_rows += rows
         if launch.due < self._next_due:
             self._next_due = launch.due
         return launch
+
+    def _avoid_compiling(self, launch: Launch[T, M]) -> None:
+        most = math.inf if self._compiling else launch.size * self._policy.padding_to_spare
+        compiled = _compiled_sizes(launch.model, launch.parts[0][0])
+        if sizes := [size for size in compiled if launch.rows <= size <= most]:
+            launch.pad_to(sizes)
+        elif self._compiling is None:
+            self._compiling = launch
+
+    def _set_aside(self, key: Hashable) -> None:
+        for queue in self._current.distinct:
+            for ticket in queue.with_key(key):
+                queue.remove(ticket)
+                self._aside.add(ticket, ticket.turn)
+
+    def _bring_back(self) -> None:
+        for key in {ticket.key for ticket in self._aside}:
+            self._set_aside(key)
+        for ticket in sorted(self._aside, key=lambda ticket: ticket.turn):
+            self._aside.remove(ticket)
+            self._current.queues[ticket.place].add(ticket, ticket.turn)
 
     def _choose(self) -> tuple[_Service[T, M], Stream, T, int] | None:
         """A stream, the ticket that leads its next batch, and the rows that wait with that key."""
@@ -309,7 +348,7 @@ class Scheduler(Generic[T, M]):
         for launch in self._running:
             stream = launch.stream
             is_free = len(stream.launches) < len(stream.slots) and not launch.is_stuck
-            if is_free and launch.model is service.model:
+            if is_free and launch is not self._compiling and launch.model is service.model:
                 yield stream
 
     def _leader(self, service: _Service[T, M], place: Place) -> tuple[T, int] | None:
@@ -342,7 +381,7 @@ class Scheduler(Generic[T, M]):
         if model.spread == 1 or waiting == 1 or self.is_full():
             return leader.room
         share = min(waiting, math.ceil((waiting + self._running_rows) / model.spread))
-        sizes = model.graph_sizes.get(leader.key, ())
+        sizes = model.sizes(leader.key)
         index = bisect_left(sizes, share)
         return min(sizes[index], leader.room) if index < len(sizes) else leader.room
 
@@ -354,13 +393,22 @@ class Scheduler(Generic[T, M]):
 
     def _serve(self, *services: _Service[T, M]) -> None:
         self._serving, self._is_settled = services, False
-        self._queues = self._current.distinct + (self._draining.distinct if self._draining else [])
+        self._queues = [
+            *self._current.distinct,
+            *(self._draining.distinct if self._draining else ()),
+        ]
+        self._queues.append(self._aside)
 
     def _service(self, model: M, streams: list[Stream]) -> _Service[T, M]:
         places = {stream.place for stream in streams}
         anywhere: TicketQueue[T] = TicketQueue(self._turns)
         queues = {p: TicketQueue(self._turns) if len(places) > 1 else anywhere for p in places}
         return _Service(model, streams, {**queues, None: anywhere})
+
+
+def _compiled_sizes(model: Capacity, ticket: Ticket) -> list[int]:
+    sizes = model.sizes(ticket.key) or [ticket.room]
+    return [size for size in sizes if not model.is_new(ticket.key, size)]
 
 
 def _due(heap: Heap[T], until: float) -> Iterator[T]:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from asynctrt.scheduling.queue import Part, Place, T
@@ -13,9 +13,11 @@ class Capacity(Protocol):
     def streams(self) -> Sequence[tuple[Place, Sequence[Any]]]:
         """Each stream's GPU, and its one or two slots."""
 
-    @property
-    def graph_sizes(self) -> Mapping[Any, Sequence[int]]:
-        """For each key, the numbers of rows that have a CUDA graph, in rising order."""
+    def sizes(self, key: Any, /) -> Sequence[int]:
+        """The numbers of rows that a batch of this key is padded to, in rising order."""
+
+    def is_new(self, key: Any, size: int, /) -> bool:
+        """Whether such a launch would first compile kernels, which can take seconds."""
 
     @property
     def spread(self) -> int:
@@ -54,7 +56,12 @@ class Launch(Generic[T, M]):
         leader = parts[0][0]
         self.key: Any = leader.key
         self.priority = leader.priority
+        self._sizes = model.sizes(self.key)
         self._hold(parts, rows)
+
+    def pad_to(self, sizes: Sequence[int]) -> None:
+        self._sizes = sizes
+        self._hold(self.parts, self.rows)
 
     def keep_only(self, parts: list[Part[T]]) -> None:
         """For when some of its tickets turn out to have ended."""
@@ -72,5 +79,5 @@ class Launch(Generic[T, M]):
     def _hold(self, parts: list[Part[T]], rows: int) -> None:
         self.parts, self.rows = parts, rows
         # The rows with the padding up to the nearest graph.
-        sizes = self.model.graph_sizes.get(self.key, ())
+        sizes = self._sizes
         self.size = sizes[bisect_left(sizes, rows)] if sizes and rows <= sizes[-1] else rows

@@ -136,7 +136,7 @@ def test_a_budget_that_nothing_meets_fails_and_keeps_the_figures():
         (models.NON_ZERO, (), {"x": [32]}, [None]),
         (models.RESHAPE, ("--opt-shapes", "s:2x3"), {"x": [6]}, [None]),
         (models.double("4, 4"), (), {"x": [1, 4]}, [4]),
-        (models.double("1, 4"), (), {"x": [1, 4]}, [None]),
+        (models.double("1, 4"), (), {"x": [1, 4]}, [8, 32]),
         (
             models.ADD,
             ("--min-shapes", "a:1x3,b:1x3", "--max-shapes", "a:4x3,b:4x3"),

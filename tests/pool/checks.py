@@ -3,6 +3,8 @@
 import anyio
 import numpy as np
 
+from tests import models
+
 
 class Falsy(Exception):
     def __bool__(self):
@@ -60,3 +62,18 @@ async def has_returned(wait, after=turns):
         await after()
         tasks.cancel_scope.cancel()
     return bool(returned)
+
+
+async def answers(pool, requests):
+    """They are all sent before any is awaited, so they can merge."""
+    return [await pending.result() for pending in [pool.submit(inputs) for inputs in requests]]
+
+
+async def assert_as_alone(model, requests, found):
+    """Against ONNX Runtime's answer to each, from the model as it was written."""
+    expected = await anyio.to_thread.run_sync(models.alone, model, requests)
+    for outputs, wanted in zip(found, expected, strict=True):
+        assert outputs.keys() == wanted.keys()
+        for name, array in wanted.items():
+            # TensorRT multiplies in TF32.
+            np.testing.assert_allclose(outputs[name], array, rtol=2e-3, atol=2e-3, strict=True)

@@ -37,11 +37,6 @@ DEPENDENT = {
         "its position",
     ),
     "one answer for all": (SUM_OF_ALL, "cannot be split by row"),
-    "transposed": (rowwise("y = Transpose(x)", "float[4, n]"), "the other rows"),
-    "never responds": (
-        rowwise("y = Greater(x, huge)", "bool[n, 4]", huge=np.float32(1e9)),
-        "the same answer",
-    ),
 }
 
 
@@ -100,11 +95,26 @@ async def test_softmax_over_rows_answers_each_request_as_if_alone(open_pool):
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("name", DEPENDENT)
-async def test_the_check_finds_dependence(open_pool, name):
+@pytest.mark.parametrize("by_graph", [True, False])
+async def test_the_check_finds_dependence(open_pool, name, by_graph, request):
     model, reason = DEPENDENT[name]
+    if not by_graph:
+        request.getfixturevalue("samples_only")
     async with open_pool(model, streams=1) as pool:
         assert not pool.batching
         assert reason in pool.batching.reason
+        assert ("node that makes" in pool.batching.reason) == by_graph
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("by_graph", [True, False])
+async def test_samples_that_all_give_one_answer_prove_nothing(open_pool, by_graph, request):
+    model = rowwise("y = Greater(x, huge)", "bool[n, 4]", huge=np.float32(1e9))
+    if not by_graph:
+        request.getfixturevalue("samples_only")
+    async with open_pool(model, streams=1) as pool:
+        assert bool(pool.batching) == by_graph
+        assert ("the graph" if by_graph else "the same answer") in pool.batching.reason
 
 
 async def test_with_batching_off_nothing_is_merged_split_or_padded(open_pool):
@@ -118,20 +128,18 @@ async def test_with_batching_off_nothing_is_merged_split_or_padded(open_pool):
 
 
 async def test_one_row_a_launch_is_split_only_on_request(open_pool):
-    async with open_pool(models.double("1, 4")) as pool:
+    async with open_pool(models.double("1, 4"), max_batch=1) as pool:
         with pytest.raises(InputError, match="pass batching=True"):
             await pool.infer(rows(1, 3))
-    async with open_pool(models.double("1, 4"), batching=True) as pool:
+    async with open_pool(models.double("1, 4"), max_batch=1, batching=True) as pool:
         assert_doubled(await pool.infer(rows(1, 3)), rows(1, 3))
 
 
-async def test_a_scalar_input_turns_batching_off(open_pool):
-    model = models.model("(float[n, 4] x, float k) => (float[n, 4] y)", "y = Mul(x, k)")
+async def test_with_scalars_alone_there_are_no_rows(open_pool):
+    model = models.model("(float x, float k) => (float y)", "y = Mul(x, k)")
     async with open_pool(model) as pool:
-        assert "'k' is a scalar" in pool.batching.reason
-        for k in (2, 3):
-            y = (await pool.infer({"x": rows(1, 3), "k": k}))["y"]
-            np.testing.assert_array_equal(y, k * rows(1, 3))
+        assert "no input has rows" in pool.batching.reason
+        assert (await pool.infer({"x": 2, "k": 3}))["y"] == 6
     with pytest.raises(ModelError, match=r"batching=True is impossible.*scalar"):
         async with open_pool(model, batching=True):
             pass

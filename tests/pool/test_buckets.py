@@ -105,7 +105,13 @@ async def test_a_request_that_no_bucket_takes(open_pool):
                 pool.submit(inputs)
 
 
-DOUBLED = models.model("(float[n, t] a) => (float[n, u] y)", "y = Concat<axis = 1>(a, a)")
+SQUARED = models.model(
+    "(float[n, t] a) => (float[n, u] y)",
+    "shape = Shape(a) times = Max(shape, one) "
+    "copies = Where(second, times, one) y = Tile(a, copies)",
+    one=np.int64(1),
+    second=np.array([False, True]),
+)
 WIDE = dict.fromkeys("ab", ((1, 1), (8, 6)))
 
 
@@ -123,7 +129,10 @@ WIDE = dict.fromkeys("ab", ((1, 1), (8, 6)))
         (TEXT, {"buckets": Buckets([2, 4], {"a": 0}), "shapes": WIDE}, "every input that shares"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, trim={"z": 1})}, "names 'z'"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, trim={"both": 2})}, "but it has 2"),
-        (DOUBLED, {"buckets": Buckets([2, 4], {"a": 0})}, r"\(1, 8\) and \(1, 4\).*trim="),
+        (SQUARED, {"buckets": Buckets([2, 4], {"a": 0}, exact=False)}, r"\(1, 16\).*trim="),
+        (TEXT, {"buckets": Buckets([[4], [8]], BUCKETS.pad)}, "lengths for 2 axes, but pads 1"),
+        (TEXT, {"buckets": Buckets([4], BUCKETS.pad, exact=0)}, "must be like"),
+        (models.D, {"buckets": Buckets(exact=False)}, "no free axis"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -53,7 +53,7 @@ async def test_max_batch_leaves_out_a_profile_of_onnx_that_needs_more_rows(open_
 async def test_a_batch_takes_the_profile_that_is_tuned_nearest(open_pool, graphs):
     small, large = {"x": ((1, 1), (1, 4), (8, 64))}, {"x": ((1, 1), (8, 64), (8, 64))}
     engine = await anyio.to_thread.run_sync(lambda: models.engine(WIDE, profiles=[large, small]))
-    async with open_pool(engine, graphs=graphs) as pool:
+    async with open_pool(engine, graphs=graphs, buckets=False) as pool:
         for shape, profile in (((1, 4), 1), ((2, 5), 1), ((8, 64), 0), ((4, 50), 0)):
             assert_doubled(await pool.infer(rows(1, *shape)), rows(1, *shape))
             assert simulation.state.launches[-1] == (profile, shape)

@@ -214,6 +214,7 @@ MIXING = models.model(
 
 
 @ASYNCIO
+@pytest.mark.usefixtures("samples_only")
 async def test_a_refit_that_makes_rows_depend_on_each_other_turns_batching_off(open_pool, caplog):
     async def answers(pool):
         requests = [pool.submit(np.float32([[value]])) for value in (1, 101, 1, 101)]

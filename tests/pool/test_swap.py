@@ -90,7 +90,7 @@ async def test_a_bad_model_leaves_the_old_one_serving(open_pool, model, message)
 async def test_a_model_that_ties_axes_which_the_pool_leaves_free(open_pool):
     def pair(second):
         signature = f"(float[n, w] a, float[n, {second}] b) => (float[n, k] y)"
-        return models.model(signature, "y = Concat<axis = 1>(a, b)")
+        return models.model(signature, "y = Add(a, b)")
 
     shapes = dict.fromkeys("ab", ((1, 1), (8, 8)))
     async with open_pool(pair("v"), shapes=shapes, streams=1, graphs=False) as pool:

@@ -216,11 +216,13 @@ async def test_an_engine_that_cannot_be_captured_uses_plain_launches(simulated, 
 
 
 @ASYNCIO
-async def test_serving_allocates_and_captures_nothing(simulated):
+async def test_serving_allocates_nothing_and_captures_no_passing_shape(simulated):
     shapes = {"x": ((1, 1), (8, 8))}
-    async with open_pool(models.double("n, w"), device="cuda", shapes=shapes) as pool:
+    async with open_pool(
+        models.double("n, w"), device="cuda", shapes=shapes, buckets=False
+    ) as pool:
         simulated.calls.clear()
-        await assert_all_doubled(pool, [rows(i, 1 + i % 9, 1 + i % 8) for i in range(72)])
+        await assert_all_doubled(pool, [rows(i, 1 + i % 9, 1 + i % 8) for i in range(16)])
         assert {"cuGraphLaunch", "execute_async_v3"} <= set(simulated.calls)
         assert not [name for name in simulated.calls if "Alloc" in name or "Capture" in name]
 

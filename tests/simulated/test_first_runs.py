@@ -1,31 +1,30 @@
-"""TensorRT-RTX's contexts share what they build for a shape, and must not meet it half built."""
+"""Shapes that arrive after the open: compiling them, capturing them, and forgetting them."""
 
+import sys
 import threading
 
 import anyio
 import pytest
 
+import asynctrt
 from asynctrt import DeviceError, open_pool
-from asynctrt.backends.tensorrt import first_runs
+from asynctrt.backends.tensorrt import first_runs, late_graphs
+from asynctrt.cuda import graph
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
+from tests.simulation.tensorrt import state
 from tests.simulation.tensorrt.runtime import IExecutionContext
 
-pytestmark = [
-    pytest.mark.anyio,
-    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
-    pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True),
-]
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+RTX = pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
+BOTH = pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
 
 
-@pytest.fixture
-async def pool(simulated, arrivals):
-    shapes = {"x": ((1, 2), (1, 16))}
-    async with open_pool(models.double("1, w"), streams=4, shapes=shapes, graphs=False) as pool:
-        while arrivals.acquire(blocking=False):
-            pass
-        yield pool
+def exact_pool(**options):
+    return open_pool(
+        models.double("n, w"), max_batch=4, axes={"w": (2, 64)}, buckets=False, **options
+    )
 
 
 @pytest.fixture
@@ -42,83 +41,126 @@ def before_launch(monkeypatch):
     return install
 
 
-@pytest.fixture
-def arrivals(monkeypatch):
-    """A semaphore that counts the launches of unknown shapes, as each comes to their lock."""
-    count, init = threading.Semaphore(0), first_runs.FirstRuns.__init__
-
-    class Counted:
-        lock = threading.Lock()
-
-        def __enter__(self):
-            count.release()
-            self.lock.acquire()
-
-        def __exit__(self, *_):
-            self.lock.release()
-
-    monkeypatch.setattr(
-        first_runs.FirstRuns,
-        "__init__",
-        lambda self: (init(self), setattr(self, "_lock", Counted()))[0],
-    )
-    return count
+@pytest.fixture(autouse=True)
+def alone_with_cuda(monkeypatch):
+    for name in graph._CUDA_LIBRARIES:
+        monkeypatch.delitem(sys.modules, name, raising=False)
 
 
-def wait_for(arrivals, launches):
-    assert all(arrivals.acquire(timeout=30) for _ in range(launches))
+def test_first_launches_take_turns_and_a_known_one_passes_them(anyio_backend):
+    runs = first_runs.FirstRuns(1 << 30)
+    with runs.launching("old", for_graphs=False):
+        assert runs.lock.locked()
+    with runs.launching("new", for_graphs=False), runs.launching("old", for_graphs=False):
+        assert (runs.has_run("old"), runs.has_run("new")) == (True, False)
 
 
-@pytest.mark.parametrize("widths", [[5, 5, 5, 5], [5, 6, 7, 8]])
-async def test_a_shapes_first_launch_has_no_other_new_shape_beside_it(
-    pool, before_launch, arrivals, widths
-):
-    built, building = set(), threading.Lock()
-
-    def build(width):
-        if width not in built:
-            if not building.acquire(blocking=False):
-                return False
-            wait_for(arrivals, 0 if built else 4)
-            built.add(width)
-            building.release()
-        return True
-
-    before_launch(build)
-    await assert_all_doubled(pool, [rows(value, 1, width) for value, width in enumerate(widths)])
-
-
-async def test_those_that_waited_for_it_launch_side_by_side(pool, before_launch, arrivals):
-    seen, together = [], threading.Barrier(3, timeout=10)
-    before_launch(lambda _: together.wait() if seen else (wait_for(arrivals, 4), seen.append(1)))
-    await assert_all_doubled(pool, [rows(value, 1, 5) for value in range(4)])
-
-
-@pytest.mark.parametrize("is_forgotten", [False, True])
-async def test_only_a_known_shape_passes_one_that_is_being_built(
-    pool, before_launch, arrivals, monkeypatch, is_forgotten
-):
-    monkeypatch.setattr(first_runs, "_MOST_KNOWN", 2 if is_forgotten else 100)
-    for width in (3, 4, 5):
-        await pool.infer(rows(0, 1, width))
+@RTX
+async def test_known_shapes_run_on_while_many_new_ones_compile(simulated, before_launch):
     building, proceed = threading.Event(), threading.Event()
-    before_launch(lambda width: width == 3 or building.set() or proceed.wait(30))
-    new = pool.submit(rows(1, 1, 9))
-    await until(building.is_set)
-    old = pool.submit(rows(2, 1, 3))
-    if is_forgotten:
-        await anyio.to_thread.run_sync(wait_for, arrivals, 5)
-        assert pool.statistics().answered == 3
-    else:
-        await old.result()
-    proceed.set()
-    assert_doubled(await new.result(), rows(1, 1, 9))
-    assert_doubled(await old.result(), rows(2, 1, 3))
+    async with exact_pool(streams=2) as pool:
+        await pool.infer(rows(0, 2, 3))
+        before_launch(lambda width: width in (3, 64) or building.set() or proceed.wait(30))
+        given = [rows(width, 1, width) for width in range(10, 20)]
+        new = list(map(pool.submit, given))
+        await until(building.is_set)
+        await assert_all_doubled(pool, [rows(n, 1, (3, 64)[n % 2]) for n in range(20)])
+        assert (pool.statistics().in_flight, pool.statistics().queued) == (1, 9)
+        assert new.pop().cancel()
+        state.launches.clear()
+        proceed.set()
+        for request, x in zip(new, given, strict=False):
+            assert_doubled(await request.result(), x)
+        assert [shape[1] for _, shape in state.launches] == list(range(10, 19))
 
 
-async def test_a_first_launch_that_fails_holds_up_nobody(pool, before_launch):
-    outcomes = [True, False]
-    before_launch(lambda _: outcomes.pop())
-    with pytest.raises(DeviceError, match="execute_async_v3 failed"):
-        await pool.infer(rows(0, 1, 5))
-    assert_doubled(await pool.infer(rows(1, 1, 5)), rows(1, 1, 5))
+@RTX
+async def test_a_batch_is_padded_to_a_size_that_is_compiled(simulated):
+    async with exact_pool(streams=1) as pool:
+        state.events.clear()
+        for count in (3, 1, 2, 4):
+            assert_doubled(await pool.infer(rows(1, count, 5)), rows(1, count, 5))
+        assert [shapes["x"] for _, shapes in state.events] == [(4, 5)]
+
+
+@RTX
+async def test_a_first_launch_that_fails_holds_up_nobody(simulated, before_launch):
+    async with exact_pool() as pool:
+        outcomes = [True, False]
+        before_launch(lambda _: outcomes.pop())
+        failing, waiting = pool.submit(rows(0, 1, 5)), pool.submit(rows(1, 1, 6))
+        with pytest.raises(DeviceError, match="execute_async_v3 failed"):
+            await failing.result()
+        assert_doubled(await waiting.result(), rows(1, 1, 6))
+
+
+async def replays(pool, width, count=late_graphs.LAUNCHES_FIRST + 2):
+    simulated = state.driver
+    simulated.calls.clear()
+    for value in range(count):
+        assert_doubled(await pool.infer(rows(value, 1, width)), rows(value, 1, width))
+    return simulated.calls.count("cuGraphLaunch")
+
+
+@BOTH
+async def test_a_shape_that_recurs_gets_one_of_a_few_graphs(simulated, monkeypatch):
+    monkeypatch.setattr(late_graphs, "MOST_GRAPHS", 2)
+    async with exact_pool(streams=1) as pool:
+        assert [await replays(pool, width) for width in (5, 6, 5, 7)] == [2, 2, 5, 2]
+        held = len(simulated.live)
+        assert [await replays(pool, width) for width in (5, 6, 8, 9)] == [5, 2, 2, 2]
+        assert len(simulated.live) == held
+
+
+@BOTH
+async def test_nothing_is_captured_beside_another_cuda_library(simulated, monkeypatch):
+    async with exact_pool(streams=1) as pool:
+        monkeypatch.setitem(sys.modules, "pycuda", sys)
+        assert await replays(pool, 5) == 0
+        assert "cuStreamBeginCapture" not in simulated.calls
+
+
+@BOTH
+async def test_nor_while_our_own_code_waits_for_the_device(simulated, monkeypatch):
+    waiting, proceed = threading.Event(), threading.Event()
+    async with exact_pool(streams=1) as pool, anyio.create_task_group() as tasks:
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                asynctrt.memory.streams, "call", lambda _: (waiting.set(), proceed.wait(30))
+            )
+            tasks.start_soon(anyio.to_thread.run_sync, asynctrt.synchronize)
+            await until(waiting.is_set)
+        assert await replays(pool, 5) == 0
+        proceed.set()
+
+
+@BOTH
+async def test_a_capture_that_fails_costs_no_answer(simulated, caplog):
+    async with exact_pool(streams=1) as pool:
+        simulated.faults["cuGraphInstantiate"] = simulated.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        assert await replays(pool, 5, count=8) == 0
+    assert caplog.text.count("no more CUDA graphs") == 1
+
+
+@RTX
+async def test_compiled_shapes_are_forgotten_at_a_limit_of_memory(simulated, monkeypatch):
+    def compiled():
+        return sum(event[0] == "compiled" for event in state.events)
+
+    monkeypatch.setenv("ASYNCTRT_SHAPE_MEMORY_LIMIT", "12 MiB")
+    monkeypatch.setattr(first_runs, "resident_memory", lambda: compiled() << 20)
+    kernels, launch = [], IExecutionContext.execute_async_v3
+
+    def noting(context, stream):
+        kernels.append(context._kernels)
+        return launch(context, stream)
+
+    async with exact_pool(streams=2) as pool:
+        monkeypatch.setattr(IExecutionContext, "execute_async_v3", noting)
+        for _ in range(2):
+            await assert_all_doubled(pool, [rows(width, 1, width) for width in range(2, 40)])
+            assert await replays(pool, 50) > 0
+        held = len(simulated.live)
+        assert await replays(pool, 64) == 5
+    assert max(len(cache._shapes) for cache in kernels[10:]) == 6
+    assert held < 100

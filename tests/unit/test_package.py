@@ -28,7 +28,7 @@ def test_the_public_names():
     assert public(asynctrt.Pool) == {
         *("infer", "submit", "map", "statistics", "inputs", "outputs"),
         *("device", "device_name", "streams", "max_batch", "batching", "graphs", "memory"),
-        *("profiles", "metadata", "refit", "swap", "health", "devices"),
+        *("profiles", "metadata", "refit", "swap", "health", "devices", "buckets"),
     }
     assert public(asynctrt.Stream) == {"device", "handle", "synchronize"}
     assert public(asynctrt.Tensor) == {

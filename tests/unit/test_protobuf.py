@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,15 +6,14 @@ from hypothesis import strategies as st
 from asynctrt.backends.protobuf import without_weights
 from tests import models
 
-MODEL = models.exact_matmul()[0]
+MODEL = models.rowwise("h = MatMul(x, w) y = Add(h, b)", w=np.ones((4, 5000)), b=np.ones(5000))
 
 
-def test_only_the_weights_are_left_out():
+def test_only_the_large_weights_are_left_out():
     expected = onnx.load_from_string(MODEL)
     onnx.helper.set_model_props(expected, {"note": "x" * 20_000})
     slim = without_weights(expected.SerializeToString())
-    for tensor in expected.graph.initializer:
-        tensor.ClearField("raw_data")
+    expected.graph.initializer[0].ClearField("raw_data")
     assert slim == expected.SerializeToString()
 
 

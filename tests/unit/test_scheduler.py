@@ -31,7 +31,8 @@ class Request(Ticket):
 def model(places=(0,), slots=1, spread=1, saturating_key=None):
     return SimpleNamespace(
         streams=[(place, [object() for _ in range(slots)]) for place in places],
-        graph_sizes={"a": [1, 2, 4, 8]},
+        sizes=lambda key: {"a": [1, 2, 4, 8]}.get(key, ()),
+        is_new=lambda key, size: False,
         spread=spread,
         saturating_key=saturating_key,
     )
@@ -328,7 +329,7 @@ def test_withdrawn_requests_leave_nothing_behind():
     for number in range(1, 10_000):
         scheduler.add(request := Request(priority=-number, deadline=number))
         scheduler.remove(request)
-    (queue,) = scheduler._queues
+    (queue,) = scheduler._current.distinct
     for heap in (
         queue._by_priority,
         queue._by_age,

@@ -4,7 +4,7 @@ import logging
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 
 from asynctrt.backends.options import Options
@@ -12,6 +12,7 @@ from asynctrt.backends.planning import check_early, input_sizes, plan_memory
 from asynctrt.backends.progress import Progress, Stopped
 from asynctrt.backends.protocol import Slot
 from asynctrt.backends.source import Source
+from asynctrt.backends.tensorrt.build import rewriter_for
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.loading import load
@@ -46,12 +47,15 @@ class TensorRTBackend:
         self.graph_shapes: Sequence[Shapes] = ()
 
         with device, ExitStack() as stack:
-            engine = stack.enter_context(closing(Engine(library)))
+            engine = self._engine = Engine(library, options.shape_memory_limit)
+            stack.callback(engine.close)
             self.profiles, self.metadata, self._kernels, model = load(
                 engine, device, source, options
             )
             self.outputs = engine.outputs
-            self._refitting = Refitting(engine, device, model, options.precision)
+            self._refitting = Refitting(
+                engine, device, model, rewriter_for(options), self.profiles.findings.halved
+            )
             stack.callback(self._refitting.close)
             check_early(options, engine.size, self.profiles)
             options.progress.begin("Warming up")
@@ -73,9 +77,35 @@ class TensorRTBackend:
             captured: Sequence[Shapes] = self.graph_shapes
             full = [shapes for shapes in captured if signature.rows(shapes) == most]
             self.saturating = find_saturating(firsts, full)
+            self._captured = frozenset(captured)
+            # Standard TensorRT needs a context for each further graph, which no plan has counted.
+            captures_more = self.graphs.enabled and (library.is_rtx or options.memory_limit is None)
+            for slot in self.slots if captures_more else ():
+                slot.capture_from_now_on()
+            self.prefers_few_shapes = library.is_rtx or captures_more
             if not self._kernels.were_restored:
                 self._kernels.save()
             self._stack = stack.pop_all()
+
+    @property
+    def has_too_many_shapes(self) -> bool:
+        return self._engine.first_runs.are_too_many
+
+    def output_shapes(self, shapes: Shapes) -> Shapes:
+        with self._device:
+            return self.slots[0].output_shapes(shapes)
+
+    def is_new(self, shapes: Shapes) -> bool:
+        engine = self._engine
+        return engine.library.is_rtx and not (
+            shapes in self._captured or engine.first_runs.has_run(shapes)
+        )
+
+    def forget_shapes(self) -> None:
+        with self._device, reclaim.stalling():
+            for slot in self.slots:
+                slot.forget_shapes()
+            self._engine.forget_shapes()
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
         return self._refitting.prepare(weights)

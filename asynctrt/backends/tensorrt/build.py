@@ -1,20 +1,25 @@
 """Building an engine from ONNX."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from asynctrt.backends import onnx_file
+from asynctrt.backends.axes import assumed
 from asynctrt.backends.cache import Cache, entry_name
 from asynctrt.backends.options import Options
 from asynctrt.backends.planning import check_early
 from asynctrt.backends.profiles import Profile, Profiles
 from asynctrt.backends.progress import Progress
 from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
+from asynctrt.backends.remembering import as_engine_name
 from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
+from asynctrt.backends.tensorrt.refusals import explain_build, explain_parse
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
+from asynctrt.findings import Findings
 from asynctrt.spec import FREE
 
 
@@ -36,7 +41,15 @@ def build_engine(
     _parse(parser, source, data)
 
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
-    profiles = resolve_profiles([_describe(library, tensor) for tensor in tensors], options)
+    declared = [_describe(library, tensor) for tensor in tensors]
+    profiles = resolve_profiles(declared, assumed(declared, (), options))
+    if options.findings is not None:
+        metadata = onnx_file.metadata(onnx_file.outline(source, data)) | {
+            **options.findings.metadata
+        }
+        network.name = as_engine_name(
+            dataclasses.replace(options.findings, metadata=metadata, halved=bool(options.precision))
+        )
     check_early(options, None, profiles)
     if profiles.valued or any(FREE in spec.shape for spec in profiles.inputs):
         for profile in profiles:
@@ -52,27 +65,31 @@ def build_engine(
     try:
         problem = f"{library} cannot build {source}"
         plan = checked(ModelError, problem, builder.build_serialized_network, network, config)
+    except ModelError as error:
+        raise ModelError(explain_build(source, data, str(error))) from None
     finally:
         progress.check()
     timings.save()
     return memoryview(plan), profiles
 
 
+def rewriter_for(options: Options) -> onnx_file.Rewriter:
+    return onnx_file.Rewriter((options.findings or Findings()).edits, options.precision)
+
+
 def _prepared(source: Source, data: bytes, options: Options) -> bytes:
+    rewriter = rewriter_for(options)
     if options.precision == "fp16":
         options.progress.begin("Converting to fp16")
-        model = onnx_file.with_weights(source, data)
-        onnx_file.untie_axes(model)
-        return onnx_file.serialize(onnx_file.to_fp16(model), "precision='fp16'")
+        return rewriter.rewrite(onnx_file.with_weights(source, data))
     try:
         outline = onnx_file.outline(source, data)
     except DeviceError:  # There is no `onnx` package, and most models need no mending.
         return data
     onnx_file.external_files(source, outline)
-    if not onnx_file.untie_axes(outline):
+    if not (rewriter.is_needed or onnx_file.has_unknown_axes(outline)):
         return data
-    onnx_file.untie_axes(model := onnx_file.parse(source, data))
-    return onnx_file.serialize(model, "renaming axes")
+    return rewriter.rewrite(onnx_file.parse(source, data))
 
 
 def _parse(parser: Any, source: Source, data: bytes) -> None:
@@ -81,19 +98,8 @@ def _parse(parser: Any, source: Source, data: bytes) -> None:
     try:
         checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, data, *path)
     except ModelError as error:
-        found = [_explain(parser.get_error(index)) for index in range(parser.num_errors)]
-        if not any(line.startswith("node") for line in found):
-            raise ModelError("\n  parser: ".join([str(error), *found])) from None
-        advice = "export the model without it, or pass plugins= if a plugin provides it"
-        lines = [f"TensorRT cannot read an operator of {source}; {advice}", *found]
-        raise ModelError("\n  ".join(lines)) from None
-
-
-def _explain(error: Any) -> str:
-    if error.node() < 0:
-        return str(error.desc())
-    name = f" {error.node_name()!r}" if error.node_name() else ""
-    return f"node {error.node()}{name}, operator {error.node_operator()}: {error.desc()}"
+        found = [parser.get_error(index) for index in range(parser.num_errors)]
+        raise ModelError(explain_parse(source, found, str(error))) from None
 
 
 def _describe(library: Library, tensor: Any) -> DeclaredInput:

@@ -145,7 +145,7 @@ def _make_allocator(trt: Any, provide: Callable[[str, int], int]) -> Any:
             try:
                 return provide(tensor_name, size)
             except Exception as error:  # TensorRT would swallow it.
-                self.errors.append(error)
+                self.errors.append(error.with_traceback(None))  # Its frames lead to the context.
                 return 0
 
         reallocate_output_async = reallocate_output

@@ -6,11 +6,11 @@ here, which `close` clears while the device is current.
 
 import logging
 import math
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from asynctrt.backends.options import ShapeRange
+from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
@@ -26,8 +26,11 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, library: Library) -> None:
+    def __init__(
+        self, library: Library, shape_memory_limit: int = Options.shape_memory_limit
+    ) -> None:
         self.library = library
+        self.name = ""
         self.inputs: list[DeclaredInput] = []
         self.outputs: list[TensorSpec] = []
         self.size = 0  # Of the plan, which is nearly all weights.
@@ -36,7 +39,8 @@ class Engine:
         self._runtime: Any = None
         self._engine: Any = None
         self._settings: tuple[Any, ...] = ()
-        self._first_runs = FirstRuns()
+        self._fresh: tuple[Any, ...] = ()  # For plain launches, once shapes have been forgotten.
+        self.first_runs = FirstRuns(shape_memory_limit)
 
     def load(self, plan: Plan, label: str, *, allow_code: bool = False) -> None:
         library = self.library
@@ -54,9 +58,15 @@ class Engine:
             cause = diagnose(library, plan, log)
             raise ModelError(f"{library} cannot load {label}: {cause}{log}") from None
         self.inputs, self.outputs = [], []
-        for index in range(self._engine.num_io_tensors):
-            self._describe(self._engine.get_tensor_name(index))
+        try:
+            for index in range(self._engine.num_io_tensors):
+                self._describe(self._engine.get_tensor_name(index))
+        except UnicodeDecodeError as error:
+            problem = f"{label} has a tensor whose name is not UTF-8: {error.object!r}"
+            raise ModelError(problem) from None
         self.size = len(plan)
+        with suppress(UnicodeDecodeError):  # Then it is no name of ours.
+            self.name = self._engine.name
         self.activation_size = self._engine.device_memory_size_v2
         self.is_refittable = bool(self._engine.refittable)
         self._settings = library.context_settings(self._engine)
@@ -65,18 +75,27 @@ class Engine:
         problem = "cannot create an execution context; if memory is short, lower streams="
         create = self._engine.create_execution_context
         try:
-            context = checked(DeviceError, problem, create, self._settings[for_graphs])
+            with self.first_runs.lock:
+                settings: Any = self._settings[1:] if for_graphs else self._fresh or self._settings
+                context = checked(DeviceError, problem, create, settings[0])
             if profile:
                 with closing(Stream()) as stream:
                     select = context.set_optimization_profile_async
                     checked(DeviceError, "cannot select a profile", select, profile, int(stream))
                     stream.synchronize()
-            launching = partial(self._launching, for_graphs, profile)
+            launching = partial(self._launching, for_graphs)
             return Context(
                 self.library, context, self.inputs, self.outputs, self.activation_size, launching
             )
         finally:
-            create = select = context = None  # A traceback must not keep them past `close`.
+            create = select = context = settings = (
+                None  # A traceback must not keep them past `close`.
+            )
+
+    def forget_shapes(self) -> None:
+        """After every context for plain launches has been closed."""
+        self._fresh = self.library.fresh_settings(self._engine)
+        self.first_runs.forget()
 
     def create_refitter(self) -> Any:
         library = self.library
@@ -99,17 +118,15 @@ class Engine:
         return bytes(self._settings[2].serialize() or b"")
 
     def close(self) -> None:
-        keep_if_faulted(self._settings, self._engine, self._runtime)
-        self._settings = ()
+        keep_if_faulted(self._fresh, self._settings, self._engine, self._runtime)
+        self._settings = self._fresh = ()
         self._engine = None
         self._runtime = None
 
-    def _launching(
-        self, for_graphs: bool, profile: int, shapes: Shapes | None
-    ) -> AbstractContextManager[None]:
+    def _launching(self, for_graphs: bool, shapes: Shapes | None) -> AbstractContextManager[None]:
         if not self.library.is_rtx:
             return nullcontext()
-        return self._first_runs.launching((for_graphs, profile, shapes))
+        return self.first_runs.launching(shapes, for_graphs=for_graphs)
 
     def _describe(self, name: str) -> None:
         trt = self.library.trt

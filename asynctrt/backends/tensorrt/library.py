@@ -141,15 +141,24 @@ class Library:
 
         # EAGER compiles a graph's final kernels before the capture. Plain launches meet many
         # shapes, so they use generic kernels. LAZY would swap kernels under either.
-        strategies = self.trt.DynamicShapesKernelSpecializationStrategy
+        plain, cache = self._runtime_config(engine, "NONE", None)
+        return plain, self._runtime_config(engine, "EAGER", cache)[0], cache
+
+    def fresh_settings(self, engine: Any) -> tuple[Any, Any]:
+        """TensorRT-RTX's settings for plain launches, and a runtime cache of their own."""
+        return self._runtime_config(engine, "NONE", None)
+
+    def _runtime_config(self, engine: Any, strategy: str, cache: Any) -> tuple[Any, Any]:
         problem = "cannot configure TensorRT-RTX's runtime"
-        plain, graph = (checked(DeviceError, problem, engine.create_runtime_config) for _ in "12")
-        cache = checked(DeviceError, problem, plain.create_runtime_cache)
-        for config, strategy in ((plain, strategies.NONE), (graph, strategies.EAGER)):
-            config.set_execution_context_allocation_strategy(user_managed)
-            config.dynamic_shapes_kernel_specialization_strategy = strategy
-            checked(DeviceError, problem, config.set_runtime_cache, cache)
-        return plain, graph, cache
+        config = checked(DeviceError, problem, engine.create_runtime_config)
+        if cache is None:
+            cache = checked(DeviceError, problem, config.create_runtime_cache)
+        strategies = self.trt.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, strategy)
+        user_managed = self.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        config.set_execution_context_allocation_strategy(user_managed)
+        checked(DeviceError, problem, config.set_runtime_cache, cache)
+        return config, cache
 
     def can_capture(self, context: Any, stream: int) -> bool:
         """Standard TensorRT cannot say beforehand; there the capture itself fails."""

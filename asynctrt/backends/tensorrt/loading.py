@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asynctrt.backends import onnx_file
+from asynctrt.backends.axes import assumed
 from asynctrt.backends.cache import Cache, entry_name
 from asynctrt.backends.options import Options
 from asynctrt.backends.planning import check_early
 from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.ranges import resolve_profiles
+from asynctrt.backends.remembering import remembered
 from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.engine import Engine
@@ -20,6 +22,7 @@ from asynctrt.backends.tensorrt.library import Plan
 from asynctrt.backends.weights import not_refittable
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
+from asynctrt.findings import Edits, Findings
 from asynctrt.memory.dtypes import BY_NAME
 from asynctrt.spec import InputSpec
 
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Raise this when the same model and options would be built into another engine.
 _RECIPE = 1
+_FP16_RECIPE = 2
 
 
 class Kernels:
@@ -80,8 +84,10 @@ class _Loader:
         kernels = self._load(self._source.read(), str(self._source), None)
         if options.refittable and not self._engine.is_refittable:
             raise not_refittable()
-        profiles = resolve_profiles(self._engine.inputs, options)
-        return Loaded(profiles, self._source.metadata, kernels)
+        engine = self._engine
+        options = remembered(engine.name, engine.inputs, engine.outputs, options)
+        profiles = resolve_profiles(engine.inputs, options)
+        return Loaded(profiles, {**profiles.findings.metadata, **self._source.metadata}, kernels)
 
     def from_onnx(self) -> Loaded:
         source, options = self._source, self._options
@@ -111,7 +117,8 @@ class _Loader:
         except DeviceError:  # There is no `onnx` package. External weights would show this key.
             return {}, None if b"\n\x08location\x12" in data else list(self._options.plugins)
         files = onnx_file.external_files(self._source, graph)
-        return onnx_file.metadata(graph), [*files, *self._options.plugins]
+        found = self._options.findings or Findings()
+        return {**onnx_file.metadata(graph), **found.metadata}, [*files, *self._options.plugins]
 
     def _name(self, data: bytes, files: Sequence[Path]) -> str:
         options, buckets = self._options, self._options.buckets
@@ -121,9 +128,10 @@ class _Loader:
             self._stack,
             [hashlib.sha256(data).hexdigest(), *map(_digest, files)],
             [{name: dataclasses.astuple(r) for name, r in p.items()} for p in options.profiles],
-            buckets and (buckets.lengths, buckets.axis, sorted(buckets.pad)),
+            (buckets.lengths, buckets.axis, sorted(buckets.pad or ())) if buckets else None,
             (options.max_batch, options.refittable, options.workspace),
-            options.precision and (options.precision, _converter_version()),
+            options.precision and (options.precision, _FP16_RECIPE),
+            *_departures(options),
         )
 
     def _from_cache(self, cache: Cache, name: str) -> tuple[Profiles, Kernels] | None:
@@ -131,7 +139,7 @@ class _Loader:
         if entry is None or entry[1] == self._refused:
             return None
         notes, plan = entry
-        profiles = _decode(notes["profiles"], self._options)
+        profiles = _decode(notes["profiles"], self._options.findings or Findings())
         check_early(self._options, len(plan), profiles)
         try:
             kernels = self._load(plan, "a cached engine", profiles)
@@ -154,7 +162,10 @@ class _Loader:
         place = {tensor.name: index for index, tensor in enumerate(self._engine.inputs)}
         numbered = enumerate(profiles)  # The builder never saw those that max_batch left out.
         ordered = {n: sorted(p.inputs, key=lambda s: place[s.name]) for n, p in numbered}
-        return Profiles(ordered, self._options)
+        names = {spec.name: spec.axis_names for spec in profiles.inputs}
+        inputs = [dataclasses.replace(t, axis_names=names[t.name]) for t in self._engine.inputs]
+        options = assumed(inputs, self._engine.outputs, self._options)
+        return Profiles(ordered, options.findings or Findings())
 
 
 def _digest(path: Path) -> str:
@@ -169,18 +180,28 @@ def _stamps(files: Sequence[Path]) -> list[tuple[int, int, int]]:
     return [(status.st_ino, status.st_mtime_ns, status.st_size) for status in map(Path.stat, files)]
 
 
-def _converter_version() -> str:
-    return str(onnx_file.require("onnxruntime", "precision='fp16'").__version__)
+def _departures(options: Options) -> list[object]:
+    """Whatever else decides the graph or the ranges. For most models there is nothing."""
+    found = options.findings or Findings()
+    plan = found.padding
+    more = (
+        found.edits != Edits() and dataclasses.asdict(found.edits),
+        dict(options.axes),
+        {name: axis for name, axis in found.batch_axes.items() if axis} | {**options.batch_axes},
+        found.most_rows,
+        plan and plan.asked and not plan.applies and plan.shortest,
+    )
+    return [more] if any(more) else []
 
 
 def _encode(profiles: Profiles) -> list[list[dict[str, Any]]]:
     return [[vars(s) | {"dtype": s.dtype.name} for s in profile.inputs] for profile in profiles]
 
 
-def _decode(encoded: list[list[dict[str, Any]]], options: Options) -> Profiles:
+def _decode(encoded: list[list[dict[str, Any]]], findings: Findings) -> Profiles:
     def decode(fields: dict[str, Any]) -> InputSpec:
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
         fields["dtype"] = BY_NAME[fields["dtype"]]
         return InputSpec(**fields)
 
-    return Profiles({n: list(map(decode, specs)) for n, specs in enumerate(encoded)}, options)
+    return Profiles({n: list(map(decode, specs)) for n, specs in enumerate(encoded)}, findings)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from asynctrt.backends import onnx_file
+from asynctrt.backends.onnx_file import Rewriter
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.backends.weights import check_names, check_weight, not_refittable, with_new_weights
@@ -21,11 +21,13 @@ class Refitting:
     It alone knows how it folded or transposed them, and it supplies those that do not change.
     """
 
-    def __init__(self, engine: Engine, device: Device, model: Any, precision: str | None) -> None:
+    def __init__(
+        self, engine: Engine, device: Device, model: Any, rewriter: Rewriter, halved: bool
+    ) -> None:
         self._engine = engine
         self._device = device
         self._model = model
-        self._precision = precision
+        self._rewriter, self._halved = rewriter, halved
         self._held: list[Any] = []  # The refitter, and then whatever owns the weights it was given.
 
     def prepare(self, weights: Mapping[str, Array]) -> Callable[[], None]:
@@ -59,7 +61,10 @@ class Refitting:
         check_names(weights, self._held[0].get_all_weights())
         for name, given in weights.items():
             prototype = self._held[0].get_weights_prototype(name)
-            check_weight(name, given, library.dtype(name, prototype.dtype), prototype.size)
+            dtype = library.dtype(name, prototype.dtype)
+            if self._halved and given.dtype == np.float16:  # Some weights were kept in float32.
+                given = given.astype(np.result_type(given, dtype))
+            check_weight(name, given, dtype, prototype.size)
             self._held.append(packed := np.ascontiguousarray(given))
             new = library.trt.Weights(prototype.dtype, packed.ctypes.data, packed.size)
             checked(
@@ -77,8 +82,8 @@ class Refitting:
         replaceable = set(self._held[0].get_all_weights()).union(*folded)
         if fixed := [name for name in changed if name not in replaceable]:
             raise InputError(f"TensorRT has built {fixed} into the engine, so they cannot change")
-        built = onnx_file.to_fp16(model) if self._precision == "fp16" else model
-        data = onnx_file.serialize(built, "refitting")
+        self._rewriter.settle(self._model)
+        data = self._rewriter.rewrite(model)
         self._held += (data, library.trt.OnnxParserRefitter(self._held[0], library.logger))
         checked(ModelError, "the parser cannot refit", self._held[-1].refit_from_bytes, data)
         return model

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from asynctrt.backends.lengths import MOST_SIZES, batch_sizes
 from asynctrt.backends.options import Options
 from asynctrt.backends.profiles import Profile, Profiles
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError, ModelError
-from asynctrt.spec import FREE, Buckets, Shapes
+from asynctrt.spec import FREE, Shape, Shapes
 
-MOST_GRAPHS = 8  # For one shape of row.
-_MOST_GRAPHS_IN_ALL = 32
+_MOST_GRAPHS_IN_ALL = 40
+_MOST_GRAPHS_OF_IMAGES = 12  # TensorRT-RTX takes seconds and half a gigabyte for each.
 _MOST_CORNERS = 256
 _PAGE = 2 << 20  # The driver reports free memory in these, so less cannot be measured.
 
@@ -36,13 +37,14 @@ def survey(engine: Engine, device: Device, profiles: Profiles, options: Options)
     found = Survey([0] * len(engine.outputs))
     # The corners may miss the largest need, so TensorRT's own bound is given up only for a limit.
     narrowing = options.memory_limit is not None and _is_narrowed(engine, profiles)
-    lengths = len(options.buckets.lengths) if options.buckets else 1
-    most = min(max(_MOST_GRAPHS_IN_ALL // max(lengths, len(profiles)), 2), MOST_GRAPHS)
+    buckets = profiles.buckets()
+    in_all = _MOST_GRAPHS_IN_ALL if len(max(buckets, default=())) < 2 else _MOST_GRAPHS_OF_IMAGES
+    most = min(max(in_all // max(len(buckets), len(profiles)), 2), MOST_SIZES)
     for number, profile in profiles.numbered.items():
         options.progress.check()
         with closing(engine.create_context(for_graphs=False, profile=number)) as context:
             refusals = []
-            captured = list(_tuned(profile, options.buckets, most)) if options.graphs else []
+            captured = list(_tuned(profile, buckets, most)) if options.graphs else []
             for shapes in dict.fromkeys([*_corners(profile), *captured]):
                 try:
                     _note(found, engine, context, shapes, narrowing)
@@ -61,16 +63,6 @@ def survey(engine: Engine, device: Device, profiles: Profiles, options: Options)
     if not narrowing:
         found.activations = engine.activation_size
     return found
-
-
-def batch_sizes(low: int, high: int, most: int = MOST_GRAPHS) -> list[int]:
-    """Both ends and the powers of two between them, thinned evenly."""
-    powers = (1 << bit for bit in range(high.bit_length()))
-    sizes = sorted(size for size in {low, high, *powers} if low <= size <= high)
-    while len(sizes) > most:
-        narrowest = min(range(1, len(sizes) - 1), key=lambda i: sizes[i + 1] / sizes[i - 1])
-        del sizes[narrowest]
-    return sizes
 
 
 def _note(found: Survey, engine: Engine, context: Context, shapes: Shapes, narrowing: bool) -> None:
@@ -116,10 +108,10 @@ def _corners(profile: Profile) -> Iterator[Shapes]:
     yield from itertools.islice(itertools.product(*for_each_input), _MOST_CORNERS)
 
 
-def _tuned(profile: Profile, buckets: Buckets | None, most: int) -> Iterator[Shapes]:
+def _tuned(profile: Profile, buckets: list[Shape], most: int) -> Iterator[Shapes]:
     """The opt shapes at a few batch sizes, for each bucket if there are any."""
     low, high = profile.row_limits if profile.rows_vary else (1, 1)
-    for length in buckets.lengths if buckets else [0]:
+    for lengths in buckets or [()]:
         for rows in batch_sizes(max(low, 1), high, most):
-            if profile.fits(shapes := profile.tuned(rows, length)):
+            if profile.fits(shapes := profile.tuned(rows, lengths)):
                 yield shapes

@@ -16,6 +16,7 @@ from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.protocol import Route
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.tensorrt.late_graphs import LateGraphs
 from asynctrt.backends.tensorrt.pair import Pair
 from asynctrt.backends.tensorrt.sizing import Survey
 from asynctrt.cuda.device import Device
@@ -74,10 +75,13 @@ class GpuSlot:
         pairs = [own(closing(Pair(device, *pair))) for pair in zip(specs, sizes, strict=True)]
         self._activations = own(closing(Buffer.on_device(device, survey.activations)))
         self._adopt(pairs)
-        self._plain = {n: self._new_context(stack, n, for_graphs=False) for n in profiles.numbered}
-        if survey.growing:
-            for context in self._plain.values():
-                context.allocate_by(survey.growing, self._provide)
+        self._growing = survey.growing
+        self._plain: dict[int, Context] = {}
+        self._plain_stack = own(ExitStack())
+        for number in profiles.numbered:
+            self._plain_context(number)
+        self._late = LateGraphs(self._graphs)
+        stack.callback(self._late.drop)
         self._graph_stack = own(ExitStack())
         self._graph_contexts: dict[int, Context] = {}
         stack.callback(self._drain)  # Last in, so nothing above is freed under a running stream.
@@ -119,6 +123,9 @@ class GpuSlot:
         finally:
             self._slow.discard(id(self))
 
+    def has_graph(self, shapes: Shapes) -> bool:
+        return shapes in self._graphs
+
     def has_read_inputs(self) -> bool:
         return self._sent is None or self._sent.done()
 
@@ -136,6 +143,18 @@ class GpuSlot:
         for number, shapes in valid.items():
             self._shapes = shapes
             self._run_once(self._plain_run(self._plain[number]))
+
+    def output_shapes(self, shapes: Shapes) -> Shapes:
+        return self._plain_context(self._choose(shapes)).set_shapes(shapes)
+
+    def capture_from_now_on(self) -> None:
+        self._late.is_on = True
+
+    def forget_shapes(self) -> None:
+        self._work.synchronize()
+        self._late.drop()
+        self._plain.clear()
+        self._plain_stack.close()
 
     def prepare_capture(self, shapes: Shapes) -> None:
         """After a change of shape, the first run cannot be captured."""
@@ -158,10 +177,7 @@ class GpuSlot:
             for buffer in self.stage(shapes):
                 buffer[...] = 0
             with_copies = self._record(partial(self._enqueue, context.enqueue, None, ()))
-        rows, sizes = self._signature.rows(shapes), self._row_sizes()
-        self._graphs[shapes] = _Captured(
-            run, with_copies, self._output_shapes, context.values, rows, sizes
-        )
+        self._keep(context, run, with_copies)
 
     def time_a_replay(self, shapes: Shapes) -> float:
         """In seconds on the GPU's own clock, which other processes hardly disturb."""
@@ -174,6 +190,8 @@ class GpuSlot:
 
     def drop_graphs(self) -> None:
         self._work.synchronize()
+        self._late.is_on = False
+        self._late.drop()
         self._graphs.clear()
         self._graph_contexts.clear()
         self._graph_stack.close()
@@ -187,12 +205,15 @@ class GpuSlot:
 
     def _launch(self, rows: int | None, route: Route | None) -> None:
         captured = self._graphs.get(self._shapes)
-        whole = None
+        whole = recurring = None
         if captured is None:
             if not all(fence.passed for fence in self._last_launch):
                 self._stream.synchronize()  # The context's shapes are not changed under a run.
-            run = self._plain_run(self._plain[self._choose(self._shapes)])
+            recurring = self._context_to_capture()
+            run = self._plain_run(recurring or self._plain_context(self._choose(self._shapes)))
         else:
+            if self._late.held and self._shapes in self._late.held:
+                self._late.held.move_to_end(self._shapes)
             run, self._output_shapes = captured.run.launch, captured.output_shapes
             if not self._is_second and rows in (None, captured.rows):
                 whole = captured.with_copies
@@ -204,6 +225,34 @@ class GpuSlot:
         else:
             whole.launch(self._stream)
         self._last_launch[:] = [self._work.mark()]
+        if recurring and (graph := self._late.capture(self._shapes, recurring)):
+            self._keep(recurring, graph, None)
+
+    def _context_to_capture(self) -> Context | None:
+        if not self._late.is_due(self._shapes):
+            return None
+        number = self._choose(self._shapes)
+        if self._engine.library.graphs_share_a_context:
+            return self._plain_context(number)
+        try:
+            return self._new_context(self._late.held[self._shapes], number, for_graphs=True)
+        except DeviceError:  # Memory is short, and the request can do without.
+            self._late.is_on = False
+            return None
+
+    def _keep(self, context: Context, run: Graph, with_copies: Graph | None) -> None:
+        rows, sizes = self._signature.rows(self._shapes), self._row_sizes()
+        self._graphs[self._shapes] = _Captured(
+            run, with_copies, self._output_shapes, context.values, rows, sizes
+        )
+
+    def _plain_context(self, number: int) -> Context:
+        if number not in self._plain:
+            context = self._new_context(self._plain_stack, number, for_graphs=False)
+            if self._growing:
+                context.allocate_by(self._growing, self._provide)
+            self._plain[number] = context
+        return self._plain[number]
 
     def _choose(self, shapes: Shapes) -> int:
         number = self._profiles.choose(shapes)

@@ -14,7 +14,14 @@ from asynctrt.backends.source import Model, identify
 from asynctrt.building import build
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.pool.opening import open_pool
-from asynctrt.pool.options import ProfilesOption, check_cache, check_options
+from asynctrt.pool.options import (
+    AxesOption,
+    BatchAxesOption,
+    BucketsOption,
+    ProfilesOption,
+    check_cache,
+    check_options,
+)
 from asynctrt.pool.pool import Pool
 
 # As the driver, TensorRT, the CPU backend and the memory plan each put it.
@@ -27,6 +34,9 @@ class Target:
     device: str
     max_batch: int | None
     profiles: ProfilesOption | None
+    axes: AxesOption | None = None
+    batch_axes: BatchAxesOption | None = None
+    buckets: BucketsOption = None
     precision: str | None
     plugins: list[Path]
     allow_engine_code: bool
@@ -71,6 +81,9 @@ def _built(target: Target) -> Target:
             device=device,
             max_batch=target.max_batch,
             profiles=target.profiles,
+            axes=target.axes,
+            batch_axes=target.batch_axes,
+            buckets=target.buckets,
             precision=target.precision,
             plugins=target.plugins,
         )
@@ -79,4 +92,4 @@ def _built(target: Target) -> Target:
             raise
         warn_of_fallback(error)
         return replace(target, device="cpu")
-    return replace(target, model=plan, device=device, profiles=None, precision=None)
+    return replace(target, model=plan, device=device, profiles=None, axes=None, precision=None)

@@ -12,6 +12,7 @@ from asynctrt.backends.protocol import Backend
 from asynctrt.cli.checks import runnable
 from asynctrt.cli.samples import Sample, file_samples, random_sample
 from asynctrt.model.independence import decide_batching
+from asynctrt.model.padding import decide_buckets
 from asynctrt.spec import Decision, Shape
 
 _MOST_DISTINCT = 256
@@ -41,9 +42,9 @@ def choose_workload(backend: Backend, inputs: Path | None) -> Workload:
     if inputs is None:
         first = next(iter(profiles))
         shapes = first.tuned(first.row_limits[1]) if batching else first.opt
-        samples = runnable(backend, [random_sample(np.random.default_rng(0), profiles, shapes)])
+        samples, _ = runnable(backend, [random_sample(np.random.default_rng(0), profiles, shapes)])
     else:
-        samples = file_samples(inputs, backend, batching)
+        samples = file_samples(inputs, backend, batching, decide_buckets(backend))
     smallest = full = samples[0]
     if batching and full.size:
         lows, highs = zip(*profiles.row_ranges(full.key), strict=True)
@@ -53,8 +54,8 @@ def choose_workload(backend: Backend, inputs: Path | None) -> Workload:
     elif batching:
         batching = Decision(False, "the inputs have no rows")
     names = [spec.name for spec in profiles.data]
-    request_shapes = dict(zip(names, samples[0].shapes, strict=False))
-    requests = [_request(profiles, sample) for sample in samples]
+    request_shapes = dict(zip(names, samples[0].unpadded().shapes, strict=False))
+    requests = [_request(profiles, sample.unpadded()) for sample in samples]
     return Workload(batching, requests, request_shapes, smallest, full)
 
 

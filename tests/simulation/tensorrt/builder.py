@@ -8,6 +8,8 @@ from tests.simulation.tensorrt.common import BuilderFlag, ITensor, fail, seriali
 
 
 class INetworkDefinition:
+    name = "Unnamed Network 0"
+
     @property
     def num_inputs(self):
         return len(self._model.graph.input)
@@ -42,7 +44,12 @@ class OnnxParser:
     def parse(self, model, path=None):
         try:
             model = self._network._model = onnx.load_from_string(model)
-            onnx.load_external_data_for_model(model, str(Path(path or "model").parent))
+            for tensor in model.graph.initializer:  # Unlike ONNX's loader, it follows links.
+                if onnx.external_data_helper.uses_external_data(tensor):
+                    place = onnx.external_data_helper.ExternalDataInfo(tensor)
+                    weights = (Path(path or "model").parent / place.location).read_bytes()
+                    tensor.raw_data = weights[place.offset :][: place.length]
+                    tensor.data_location = tensor.DEFAULT
             errors = [
                 ParserError("Plugin not found", index, node)
                 for index, node in enumerate(model.graph.node)
@@ -132,7 +139,9 @@ class Builder:
         if config._timings is not None:
             config._timings._content += b"+"
         refittable = BuilderFlag.REFIT in config._flags
-        return serialize(model.SerializeToString(), *config._profiles, refittable=refittable)
+        assert len(network.name) < 4096
+        flags = {"refittable": refittable, "name": network.name}
+        return serialize(model.SerializeToString(), *config._profiles, **flags)
 
     def _names_agree(self, model, ranges):
         lengths = {}

@@ -76,12 +76,14 @@ class IOutputAllocator:
 
 class ICudaEngine:
     refittable = False
+    name = ""
 
     def __init__(self, logger, content):
         model = onnx.load_from_string(bytes.fromhex(content["model"]))
         self._logger = logger
         self._profiles = content["profiles"]
         self.refittable = content.get("refittable", False)
+        self.name = content.get("name", "Unnamed Network 0")
         self._use(model)
         self._data_dependent = {n.output[0] for n in model.graph.node if n.op_type == "NonZero"}
         self._inputs = {value.name: ITensor(value, model) for value in model.graph.input}
@@ -92,17 +94,7 @@ class ICudaEngine:
 
     def _use(self, model):
         self._model = model
-        # The converter to fp16 leaves nodes out of order, which TensorRT's parser accepts.
-        known, nodes = {"", *(v.name for v in (*model.graph.input, *model.graph.initializer))}, []
-        while len(nodes) < len(model.graph.node):
-            for node in model.graph.node:
-                if known.issuperset(node.input) and node.output[0] not in known:
-                    nodes.append(node)
-                    known.update(node.output)
-        ordered = onnx.load_from_string(model.SerializeToString())
-        del ordered.graph.node[:]
-        ordered.graph.node.extend(nodes)
-        self._evaluator = ReferenceEvaluator(ordered)
+        self._evaluator = ReferenceEvaluator(model)
 
     @property
     def device_memory_size_v2(self):

@@ -1,0 +1,368 @@
+"""Learning from an ONNX graph where its rows lie, whether they mix, and whether it may be padded.
+
+It needs onnx-ir, so it is imported only where it is used.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from asynctrt.analysis.evaluation import Evaluator
+from asynctrt.analysis.freeing import find_repairs
+from asynctrt.analysis.padding import shortest_that_runs, study_padding
+from asynctrt.analysis.probing import Probe
+from asynctrt.analysis.rows import study_rows
+from asynctrt.analysis.symbols import Symbols
+from asynctrt.analysis.ties import find_ties
+from asynctrt.backends import axes
+from asynctrt.backends.lengths import span, with_lengths
+from asynctrt.backends.naming import matched, terms
+from asynctrt.backends.options import Options
+from asynctrt.backends.profiles import Profile, Profiles
+from asynctrt.backends.ranges import (
+    DEFAULT_MAX_BATCH,
+    SUGGESTED_RANGE,
+    DeclaredInput,
+    MissingRange,
+    classified,
+    missing_ranges,
+)
+from asynctrt.errors import InputError, ModelError
+from asynctrt.findings import Edits, Findings, Member
+from asynctrt.rewriting import editing
+from asynctrt.rewriting.defaults import find_defaults
+from asynctrt.spec import FREE, Shape, is_axis_name
+
+_LENGTH = 64  # A convolutional model takes it, and half of it.
+_ROWS = 4
+_MOST_NAMES_RELATED = 4
+_MOST_PADDED_AXES = 2
+_MOST_SIZES_TRIED = 64
+_MOST_FREED_BYTES = 64 << 20
+
+
+class Unreadable(Exception):
+    """The graph is not one that can be studied. The backend will say why, or serve it anyway."""
+
+
+def study(outline: Any, options: Options) -> Findings:
+    """`outline` is the model without its large weights."""
+    return _Study(outline, options).findings()
+
+
+class _Study:
+    def __init__(self, outline: Any, options: Options) -> None:
+        self._outline, self._options = outline, options
+        model = self._read(Edits())
+        defaults = {} if options.refittable else find_defaults(model)
+        names = [str(v.name) for v in model.graph.inputs if v.name in defaults or not v.const_value]
+        given = matched("shapes=", options.profiles[0], names, "inputs")
+        shapeless = [str(value.name) for value in model.graph.inputs if value.shape is None]
+        zipped = editing.zipped_outputs(model)
+        edits = Edits(
+            unzips=bool(zipped),
+            optional=tuple(defaults),
+            ranks={name: len(given[name].min) for name in shapeless if name in given},
+        )
+        classes = {f"{value.name}.classes": keys for value, (_, keys) in zipped.items()}
+        self._evaluator = self._evaluator_for(edits, model if edits == Edits() else None)
+        self._inputs = classified(list(map(_declared, self._evaluator.inputs.values())), options)
+        self._outputs = list(map(_declared, self._evaluator.outputs.values()))
+        self._given = dict.fromkeys(defaults) | axes.given_batch_axes(
+            self._inputs, self._outputs, options
+        )
+        self._base = Findings(
+            axis_names={tensor.name: tensor.axis_names for tensor in self._inputs},
+            defaults=defaults,
+            metadata=classes,
+            edits=edits,
+        )
+
+    def findings(self) -> Findings:
+        try:
+            profiles, probe = self._freed() or self._as_it_is()
+        except MissingRange as error:
+            if not error.members:
+                raise
+            raise self._suggestion(error.members) from None
+        findings = profiles.findings
+        if probe is not None:
+            findings = self._with_ties(profiles, probe)
+        return self._with_padding(Profiles(_specs(profiles), findings), probe)
+
+    def _read(self, edits: Edits) -> ir.Model:
+        try:
+            editing.edit(model := editing.read(self._outline), edits)
+        except Exception as error:  # onnx-ir has no one class for a malformed graph.
+            raise Unreadable from error
+        return model
+
+    def _evaluator_for(self, edits: Edits, model: ir.Model | None = None) -> Evaluator:
+        try:
+            return Evaluator(model or self._read(edits), self._options.progress.check)
+        except Exception as error:
+            raise Unreadable from error
+
+    def _placed(
+        self, inputs: Sequence[DeclaredInput], choices: Sequence[axes.BatchAxes], **found: Any
+    ) -> Iterator[Profiles]:
+        options = replace(self._options, findings=replace(self._base, **found))
+        return axes.placed(inputs, choices, options)
+
+    # Rows
+
+    def _as_it_is(self) -> tuple[Profiles, Probe | None]:
+        """The first placing of the rows that keeps them apart, or else that may, or else any."""
+        tried = []
+        for profiles in self._placed(self._inputs, axes.choices(_data(self._inputs), self._given)):
+            probe = self._probe(self._evaluator, profiles)
+            tried.append((self._judged(profiles, probe), probe))
+            if tried[-1][0].findings.proven and not any(a.batch for a in profiles.signature.inputs):
+                break
+        profiles, probe = min(tried, key=lambda pair: _doubt(pair[0]))
+        if (
+            probe is None
+            or not profiles.findings.mixing
+            or not self._takes_one_row(profiles, probe)
+        ):
+            return profiles, probe
+        choice = {spec.name: profiles.signature[spec.name].batch for spec in profiles.data}
+        if repaired := self._repaired(self._inputs, choice, probe):
+            return repaired
+        narrowed = next(self._placed(self._inputs, [choice], most_rows=1))
+        return _with(narrowed, mixing=profiles.findings.mixing), probe
+
+    def _takes_one_row(self, profiles: Profiles, probe: Probe) -> bool:
+        low, high = _widest(profiles).row_limits
+        sizes = range(2, min(high, _MOST_SIZES_TRIED) + 1)
+        return low <= 1 < high and not any(probe.with_rows(size).fits() for size in sizes)
+
+    def _freed(self) -> tuple[Profiles, Probe] | None:
+        data = _data(self._inputs)
+        has_free_rows = any(
+            choice[t.name] is not None and t.shape[choice[t.name] or 0] == FREE
+            for choice in axes.choices(data, self._given)
+            for t in data
+        )
+        if has_free_rows or self._options.max_batch == 1:
+            return None
+        for choice in axes.one_row_choices(data, self._given):
+            inputs = [_with_free_rows(tensor, choice.get(tensor.name)) for tensor in self._inputs]
+            declared = {tensor.name: tensor.shape for tensor in (*self._inputs, *self._outputs)}
+            try:
+                lone = next(self._placed(inputs, [choice], declared=declared, most_rows=1))
+            except (InputError, ModelError):
+                continue
+            size = sum(math.prod(spec.max_shape) * spec.dtype.itemsize for spec in lone.data)
+            rows = self._options.max_batch or min(
+                DEFAULT_MAX_BATCH, _MOST_FREED_BYTES // (size or 1)
+            )
+            probe = self._probe(self._evaluator, lone) if rows > 1 else None
+            found = probe and self._repaired(
+                inputs, choice, probe, declared=declared, most_rows=rows
+            )
+            if found:
+                return found
+        return None
+
+    def _repaired(
+        self, inputs: Sequence[DeclaredInput], choice: axes.BatchAxes, probe: Probe, **found: Any
+    ) -> tuple[Profiles, Probe] | None:
+        """Repairs change nothing on one row, so if rows stay apart, each answer is as it was."""
+        if not self._options.frees_rows or (repairs := find_repairs(probe.with_rows(1))) is None:
+            return None
+        freed = {name: axis for name in probe.shapes if (axis := choice[name]) is not None}
+        edits = replace(self._base.edits, freed=freed, repairs=repairs)
+        profiles = next(self._placed(inputs, [choice], edits=edits, **found))
+        probe = replace(probe, evaluator=self._evaluator_for(edits))
+        judged = self._judged(profiles, probe)
+        return (judged, probe) if judged.findings.proven else None
+
+    def _judged(self, profiles: Profiles, probe: Probe | None) -> Profiles:
+        low, high = _widest(profiles).row_limits
+        found: dict[str, Any] = {"gap": "the graph does not run on the shapes that were tried"}
+        placed = dict(profiles.findings.batch_axes)
+        if high < 2 or len(profiles.signature.shared) == len(profiles.data):
+            found = {}
+        elif probe is not None:
+            rows = study_rows(probe, max(low, 1), high)
+            found = {
+                "mixing": rows.mixing,
+                "gap": rows.gap,
+                "proven": not (rows.mixing or rows.gap),
+            }
+            placed |= rows.output_axes
+        lead = next(
+            (t.axis_names[n] for t in self._inputs if (n := placed.get(t.name)) is not None), ""
+        )
+        guessed = axes.output_axes(self._outputs, lead)
+        return _with(profiles, batch_axes=guessed | placed, **found)
+
+    # Shapes to try
+
+    def _probe(self, evaluator: Evaluator, profiles: Profiles) -> Probe | None:
+        """On small shapes that the model takes. A shape tensor is unknown, where it can be."""
+        profile = _widest(profiles)
+        rows, names = max(profile.row_limits[0], 1), [spec.name for spec in profile.data]
+        free = self._free_axes(profile, with_rows=False)
+        modest = {
+            (spec.name, axis): min(max(_LENGTH, spec.min_shape[axis]), spec.max_shape[axis])
+            for spec in profile.data
+            for axis in range(len(spec.shape))
+            if (spec.name, axis) in free
+        }
+        unknown = {s.name: evaluator.unknown(s.name, s.shape) for s in profiles.valued}
+        given = {
+            spec.name: Symbols.of(np.reshape(spec.opt_values or (), spec.shape), spec.dtype)
+            for spec in profile.inputs
+            if spec.name in unknown
+        }
+        shapes = dict(zip(names, profile.tuned(rows), strict=False))
+        tuned = Probe(evaluator, shapes, unknown, profiles.findings.batch_axes)
+        small = tuned.with_lengths(modest.items())
+        related = (small.with_lengths(self._members(free, sums)) for sums in self._sums(free))
+        for probe in itertools.chain([small], related, [tuned]):
+            if given and not (probe.fits() and not probe.run().lost):
+                probe = replace(probe, values=given)
+            if probe.fits():
+                return probe
+        return None
+
+    def _free_axes(self, profile: Profile, *, with_rows: bool) -> list[Member]:
+        return [
+            (spec.name, axis)
+            for spec, own in zip(profile.data, profile.signature.inputs, strict=True)
+            for axis, length in enumerate(spec.shape)
+            if length == FREE and (with_rows or axis != own.batch)
+        ]
+
+    def _label(self, member: Member) -> str:
+        return self._base.axis_names[member[0]][member[1]]
+
+    def _sums(self, free: Sequence[Member]) -> Iterator[dict[str, tuple[str, ...]]]:
+        """Ways in which one name may be the sum of two others, as with a mask and a cache."""
+        labels = [label for label in dict.fromkeys(map(self._label, free)) if is_axis_name(label)]
+        plain = [label for label in labels if len(terms(label)) == 1]
+        if len(plain) < len(labels):
+            yield {}
+        for total in plain if len(plain) <= _MOST_NAMES_RELATED else ():
+            for pair in itertools.combinations([name for name in plain if name != total], 2):
+                yield {total: pair}
+
+    def _members(
+        self, free: Sequence[Member], sums: Mapping[str, tuple[str, ...]]
+    ) -> Iterator[tuple[Member, int]]:
+        for member in free:
+            parts = sums.get(label := self._label(member)) or terms(label)
+            yield member, sum(int(part) if part.isdecimal() else _LENGTH // 4 for part in parts)
+
+    def _suggestion(self, missing: Sequence[Member]) -> MissingRange:
+        """Ranges that agree with one another, since TensorRT tries their ends."""
+        data, ranges = _data(self._inputs), dict[str, tuple[int, int]]()
+        choice = axes.choices(data, self._given)[0]
+        free = [
+            (t.name, axis)
+            for t in data
+            for axis, length in enumerate(t.shape)
+            if length == FREE and axis != choice[t.name]
+        ]
+        if len(data) == len(self._inputs):
+            shapes = {t.name: tuple(1 if n == FREE else n for n in t.shape) for t in data}
+            probe = Probe(self._evaluator, shapes, {}, choice)
+            ways = [{}, *self._sums(free)]
+            sums = next((s for s in ways if probe.with_lengths(self._members(free, s)).fits()), {})
+            for label in map(self._label, free):
+                is_cache = all(self._is_cache(n) for n, a in free if self._label((n, a)) == label)
+                ranges[label] = (0 if is_cache else SUGGESTED_RANGE[0], SUGGESTED_RANGE[1])
+            for total, (a, b) in sums.items():
+                ranges[total] = (ranges[a][0] + ranges[b][0], ranges[a][1] + ranges[b][1])
+        return missing_ranges(self._inputs, missing, ranges)
+
+    def _is_cache(self, name: str) -> bool:
+        """Something is only ever appended to it, so it may begin empty."""
+        uses = self._evaluator.inputs[name].uses()
+        return len(self._inputs) > 2 and all(
+            node.op_type == "Shape" or (node.op_type == "Concat" and not place)
+            for node, place in uses
+        )
+
+    # Ties and padding
+
+    def _with_ties(self, profiles: Profiles, probe: Probe) -> Findings:
+        findings, profile = profiles.findings, _widest(profiles)
+        free = self._free_axes(profile, with_rows=True)
+        if profile.rows_vary and (wider := probe.with_rows(_ROWS)).fits():
+            probe = wider
+        if probe.run().lost:
+            return findings
+        ties = find_ties(probe, free)
+        by_name: dict[str, list[tuple[Member, ...]]] = {}
+        for group in ties:
+            for label in dict.fromkeys(map(self._label, group)):
+                by_name.setdefault(label, []).append(
+                    tuple(member for member in group if self._label(member) == label)
+                )
+        untied = [g for label, own in by_name.items() if is_axis_name(label) for g in own[1:]]
+        return replace(findings, ties=ties, edits=replace(findings.edits, untied=tuple(untied)))
+
+    def _with_padding(self, profiles: Profiles, probe: Probe | None) -> Findings:
+        findings = profiles.findings
+        plan = findings.padding or axes.planned_by_range(profiles, self._options)
+        if plan is None or not plan.exact:
+            return replace(findings, padding=plan)
+        shapes = {tensor.name: tensor.shape for tensor in self._inputs}
+        members = [member for axis in plan.axes for member in axis.members]
+        if probe is None or any(shapes[name][axis] != FREE for name, axis in members):
+            gap = "" if plan.asked else findings.gap or "the graph cannot be followed"
+            return replace(findings, padding=replace(plan, objection=gap))
+        if len(plan.axes) > _MOST_PADDED_AXES and not plan.asked:
+            many = f"the inputs have {len(plan.axes)} lengths that vary apart"
+            return replace(findings, padding=replace(plan, objection=many))
+        full = with_lengths(plan, [profile.inputs for profile in profiles])
+        lows = tuple(1 if plan.asked else span(profiles.inputs, a.members)[0] for a in plan.axes)
+        judged = study_padding(probe, full, lows)
+        if judged.asked and judged.objection:
+            judged = replace(judged, shortest=shortest_that_runs(probe, full.axes))
+        return replace(findings, padding=replace(judged, axes=plan.axes))
+
+
+def _declared(value: ir.Value) -> DeclaredInput:
+    if not isinstance(value.type, ir.TensorType):
+        raise Unreadable
+    lengths = list(value.shape or ())
+    shape: Shape = tuple(max(n, FREE) if isinstance(n, int) else FREE for n in lengths)
+    names = tuple("" if isinstance(n, int) else n.value or "" for n in lengths)
+    return DeclaredInput(str(value.name), value.type.dtype.numpy(), shape, names)
+
+
+def _data(inputs: Sequence[DeclaredInput]) -> list[DeclaredInput]:
+    return [tensor for tensor in inputs if not tensor.is_shape_tensor]
+
+
+def _with_free_rows(tensor: DeclaredInput, axis: int | None) -> DeclaredInput:
+    shape = tuple(FREE if n == axis else length for n, length in enumerate(tensor.shape))
+    return dataclasses.replace(tensor, shape=shape)
+
+
+def _doubt(profiles: Profiles) -> tuple[bool, bool, bool]:
+    """Where rows could lie on either of two axes, a caller expects them on the first."""
+    found, is_unusual = profiles.findings, any(own.batch for own in profiles.signature.inputs)
+    return not found.proven, bool(found.mixing), found.proven and is_unusual
+
+
+def _widest(profiles: Profiles) -> Profile:
+    return max(profiles, key=lambda p: (len(set(p.row_limits)), p.row_limits[1]))
+
+
+def _specs(profiles: Profiles) -> dict[int, Any]:
+    return {number: profile.inputs for number, profile in profiles.numbered.items()}
+
+
+def _with(profiles: Profiles, **found: Any) -> Profiles:
+    return Profiles(_specs(profiles), replace(profiles.findings, **found))

@@ -1,0 +1,64 @@
+"""Saying which operator TensorRT could not take, and what to do about it."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from asynctrt.backends import onnx_file
+from asynctrt.backends.source import Source
+from asynctrt.errors import AsyncTRTError
+
+_ANY = "export the model without it, or pass plugins= if a plugin provides it"
+_QUANTISED = (
+    "use the model from before it was quantised, with precision='fp16'; or quantise it "
+    "symmetrically, to int8 in the QDQ format; or open it with device='cpu'"
+)
+_REMEDIES = {
+    r"(De)?[Qq]uantizeLinear|DynamicQuantize.*|QLinear.*|Q[A-Z][a-z]+|.*Integer.*": _QUANTISED,
+    r"TreeEnsemble.*|Linear(Classifier|Regressor)|SVM.*|Normalizer|Scaler|ArrayFeatureExtractor": (
+        "TensorRT has none of ONNX's classical machine learning, so open it with device='cpu'"
+    ),
+    r"NonZero|NonMaxSuppression": (
+        "TensorRT-RTX builds no output whose size depends on the data; export the model without "
+        "that step, or install asynctrt[tensorrt]"
+    ),
+}
+# TensorRT-RTX logs this whenever it builds with no GPU. It is never the cause.
+_STRAY = re.compile(r"\n  TensorRT: [^\n]*Cuda Runtime \(.*(driver|[Dd]evice|catchCudaError)[^\n]*")
+_MOST_NODES = 8
+
+
+def explain_parse(source: Source, errors: Sequence[Any], log: str) -> str:
+    nodes = [error for error in errors if error.node() >= 0]
+    if not nodes:
+        return "\n  parser: ".join([_STRAY.sub("", log), *(str(error.desc()) for error in errors)])
+    lines = [
+        f"node {error.node()}{f' {error.node_name()!r}' if error.node_name() else ''}, "
+        f"operator {error.node_operator()}: {error.desc()}"
+        for error in nodes[:_MOST_NODES]
+    ]
+    if len(nodes) > _MOST_NODES:
+        lines.append(f"and {len(nodes) - _MOST_NODES} more")
+    remedy = _remedy(nodes[0].node_operator()) or _ANY
+    return "\n  ".join([f"TensorRT cannot read an operator of {source}; {remedy}", *lines])
+
+
+def explain_build(source: Source, data: bytes, message: str) -> str:
+    """The builder names a node only in passing, if at all."""
+    problem, _, log = _STRAY.sub("", message).partition("\n")
+    nodes = []
+    with suppress(AsyncTRTError):
+        nodes = list(onnx_file.outline(source, data).graph.node)
+    words = set(re.findall(r"[^\s,:;()\[\]{}'\"]+", log))
+    named = [node for node in nodes if node.name in words]
+    suspects = [node for node in named or nodes if _remedy(node.op_type)]
+    if "memory" not in log.lower() and (node := next(iter(suspects or named), None)):
+        remedy = _remedy(node.op_type) or "check shapes=, or export the model without it"
+        which = f"node {node.name or node.output[0]!r}, operator {node.op_type}"
+        problem += f", {'at' if named else 'most likely because of'} {which}; {remedy}"
+    return f"{problem}\n{log}".rstrip()
+
+
+def _remedy(operator: str) -> str | None:
+    return next((text for key, text in _REMEDIES.items() if re.fullmatch(key, operator)), None)

@@ -1,0 +1,125 @@
+"""Deciding whether requests are padded: by what the graph showed, and then by samples."""
+
+import logging
+from typing import NamedTuple
+
+import numpy as np
+
+from asynctrt.backends.lengths import span
+from asynctrt.backends.protocol import Backend, run_blocking
+from asynctrt.errors import InputError
+from asynctrt.findings import PaddingPlan
+from asynctrt.model import sampling
+from asynctrt.model.buckets import Bucketing
+from asynctrt.model.trims import Untrimmable, find_trims
+from asynctrt.spec import Decision, Shape
+
+logger = logging.getLogger(__name__)
+
+
+class Padded(NamedTuple):
+    decision: Decision
+    bucketing: Bucketing | None = None
+    advice: str = ""
+    """What to say if many shapes arrive."""
+
+
+def decide_buckets(backend: Backend, *, is_refused: bool = False) -> Padded:
+    """Blocks, and uses the first slot."""
+    plan = backend.profiles.padding
+    if plan is None:
+        return Padded(
+            Decision(False, "buckets=False was passed" if is_refused else "no length varies")
+        )
+    if not plan.applies:
+        return stopped(plan, plan.objection)
+    try:
+        bucketing = Bucketing(backend.profiles, plan, find_trims(backend, plan))
+    except Untrimmable as error:
+        if plan.asked:
+            raise
+        return stopped(plan, str(error))
+    if not plan.exact:
+        why = "exact=False was passed, so answers may differ"
+    elif change := find_change(backend, bucketing):
+        return stopped(plan, change)
+    elif plan.proven:
+        why = "the graph shows that this keeps the answer"
+    else:
+        why = "as buckets= asks, though the graph does not show that this keeps the answer"
+    return Padded(Decision(True, f"{_described(plan)}; {why}"), bucketing)
+
+
+def stopped(plan: PaddingPlan, reason: str) -> Padded:
+    if plan.asked:
+        remedy = "pass Buckets(..., exact=False) to pad anyway"
+        logger.warning("exact shapes are run in place of buckets, because %s; %s", reason, remedy)
+        return Padded(Decision(False, reason))
+    return Padded(Decision(False, reason), None, f"{reason}. If that will do, pass {_line(plan)}")
+
+
+def find_change(backend: Backend, bucketing: Bucketing) -> str:
+    """How padding changes the answer to a sample, if it does."""
+    plan, profiles, random = bucketing.plan, backend.profiles, np.random.default_rng(0)
+    pairs = [_short_of(axis.lengths, span(profiles.data, axis.members)[0]) for axis in plan.axes]
+    lengths, buckets = zip(*pairs, strict=True)
+    tuned = [(p, p.tuned(max(p.row_limits[0], 1), lengths)) for p in profiles]
+    fitting = [shapes for profile, shapes in tuned if profile.fits(shapes)]
+    if lengths == buckets or not fitting:
+        return ""
+    shapes = fitting[0]
+    count = len(profiles.data)
+    padded_shapes, padding = bucketing.pad(shapes[:count], lengths, buckets)
+    for kind in ("unit", "ones") if plan.proven else ("unit", "ones", "negative", "large"):
+        arrays = [
+            sampling.sample(random, kind, *pair)
+            for pair in zip(profiles.data, shapes, strict=False)
+        ]
+        for array, value in zip(arrays, padding.values, strict=True):
+            if value is not None and array.size and array.dtype.kind in "biu":
+                array[..., 0] = not value  # A mask that hides everything has no right answer.
+        padded = padding.apply(arrays, padded_shapes)
+        try:
+            exact = run_blocking(backend.slots[0], arrays, shapes[count:])
+        except InputError:
+            continue
+        try:
+            found = run_blocking(backend.slots[0], padded, shapes[count:])
+        except InputError as error:
+            return f"the model refuses a padded sample: {error}"
+        for spec, wanted, whole in zip(backend.outputs, exact, found, strict=True):
+            part = tuple(map(slice, wanted.shape))
+            own = padding.kept.get(spec.name, ()) if plan.trim is None else part[: whole.ndim]
+            allowed = sampling.tolerance(backend, spec.dtype, same_kernels=False)
+            if not sampling.agree(np.asarray(whole[own])[None], wanted[None], allowed):
+                return f"padding changes output {spec.name!r} on sample inputs"
+    return ""
+
+
+def _short_of(ladder: Shape, least: int) -> tuple[int, int]:
+    """A length that the model takes as it is, and its bucket."""
+    bucket = next((length for length in ladder if length > max(least, 1)), ladder[-1])
+    return min(max(least, (bucket + 1) // 2 | 1), max(bucket - 1, least, 1)), bucket
+
+
+def _described(plan: PaddingPlan) -> str:
+    parts = []
+    for padded in plan.axes:
+        (name, axis), more = padded.members[0], len(padded.members) - 1
+        others = f" and {more} more" if more else ""
+        parts.append(f"axis {axis} of {name!r}{others} is padded to {list(padded.lengths)}")
+    return ", and ".join(parts)
+
+
+def _line(plan: PaddingPlan) -> str:
+    """The option that pads these axes whatever that does to the answer."""
+    axes = [{axis for _, axis in padded.members} for padded in plan.axes]
+    is_even = all(
+        len(own) == 1 and {name for name, _ in padded.members} == set(plan.values)
+        for own, padded in zip(axes, plan.axes, strict=True)
+    )
+    if not is_even:
+        return "buckets=asynctrt.Buckets(exact=False)"
+    lengths, chosen = [list(padded.lengths) for padded in plan.axes], tuple(map(min, axes))
+    ladder, axis = (lengths[0], chosen[0]) if len(chosen) == 1 else (lengths, chosen)
+    return f"buckets=asynctrt.Buckets({ladder}, {dict(plan.values)}, axis={axis}, exact=False)"

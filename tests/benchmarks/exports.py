@@ -1,0 +1,126 @@
+"""Real exports, unedited, against ONNX Runtime's answer to each request alone.
+
+`python -m tests.benchmarks.exports FOLDER DEVICE [NAME...]` checks what `exporting` has written.
+"""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import asynctrt
+from asynctrt.backends.onnx_file import require
+from asynctrt.cli.comparing import error
+
+REQUESTS = 12
+TOLERANCE = 1e-2
+TEXT = {"axes": {"length": (1, 128)}}
+CACHED = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+
+
+def text(random, number):
+    ids = random.integers(1000, 5000, (1, 5 + 3 * number))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
+
+
+def next_token(random, number):
+    past = 4 + number % 2
+    cache = {name: random.normal(size=(1, 12, past, 64)).astype(np.float32) for name in CACHED}
+    return cache | {
+        "input_ids": random.integers(1000, 5000, (1, 1)),
+        "attention_mask": np.ones((1, past + 1), np.int64),
+        "position_ids": np.array([[past]]),
+    }
+
+
+def speech(random, _):
+    return {
+        "input": random.normal(0, 0.1, (1, 576)).astype(np.float32),
+        "state": random.normal(0, 0.1, (2, 1, 128)).astype(np.float32),
+        "sr": np.array(16000),
+    }
+
+
+def noise(name, *shape):
+    return lambda random, _: {name: random.uniform(-1, 1, shape).astype(np.float32)}
+
+
+def page(height, width, number=0):
+    """A part of scikit-image's scanned page, scaled as RapidOCR scales it."""
+    from skimage import data
+
+    grey = np.roll(np.tile(data.page(), (5, 3)), 17 * number, axis=1)[:height, :width]
+    return np.repeat(grey[None, None], 3, axis=1).astype(np.float32) / 127.5 - 1
+
+
+def pages(height, widths):
+    return lambda _, number: {"x": page(height, widths[number % len(widths)], number)}
+
+
+def lines(low, high):
+    return {"shapes": {"x": ((1, *low), (8, *high))}, "precision": "fp16"}
+
+
+# For each, the options that it needs, and what makes a request.
+MODELS = {
+    "minilm": ({"axes": {"sequence_length": (1, 128)}}, text),
+    "cross-encoder": (TEXT, text),
+    "t5": (TEXT, text),
+    "gpt2": ({"axes": {"length": (1, 16), "past": (0, 64), "total": (1, 80)}}, next_token),
+    "whisper": ({}, noise("input_features", 1, 80, 3000)),
+    "vit": ({}, noise("pixel_values", 1, 3, 224, 224)),
+    "silero": ({"shapes": {"input": ((1, 576), (32, 576))}}, speech),
+    "detector": (lines((3, 32, 32), (3, 256, 256)), pages(256, [256])),
+    "recogniser": (lines((3, 48, 32), (3, 48, 320)), pages(48, [320])),
+    "orientation": (lines((3, 48, 192), (3, 48, 192)), pages(48, [192])),
+    "iris": ({}, noise("X", 1, 4)),
+}
+
+
+def alone(session, feed):
+    found = session.run(None, feed)
+    arrays = (
+        np.float32([list(row.values()) for row in o]) if type(o) is list else o for o in found
+    )
+    return dict(zip((output.name for output in session.get_outputs()), arrays, strict=True))
+
+
+async def check(path, device, **more):
+    """Prints what the pool decided, and returns the largest error."""
+    options, make = next(found for name, found in MODELS.items() if path.name.startswith(name))
+    runtime = require("onnxruntime", "comparing")
+    runtime.set_default_logger_severity(3)
+    session, random = runtime.InferenceSession(path), np.random.default_rng(0)
+    names = [tensor.name for tensor in session.get_inputs()]
+    feeds = [{n: feed[n] for n in names} for feed in (make(random, n) for n in range(REQUESTS))]
+    start = time.perf_counter()
+    async with asynctrt.open_pool(path, device=device, **options | more) as pool:
+        seconds = time.perf_counter() - start
+        answers = await asyncio.gather(*map(pool.infer, feeds))
+        batches = pool.statistics().batches
+    worst = max(
+        error(answer[name], wanted)
+        for feed, answer in zip(feeds, answers, strict=True)
+        for name, wanted in alone(session, feed).items()
+    )
+    print(f"{path.stem}: error {worst:.1e}; {batches} batches; opened in {seconds:.1f} s")
+    print(f"  batching {pool.batching}\n  buckets {pool.buckets}")
+    return worst
+
+
+async def main(folder, device, names):
+    missed = False
+    for path in sorted(folder.glob("*.onnx")):
+        if path.name.startswith(tuple(names or MODELS)):
+            try:
+                missed |= await check(path, device) > TOLERANCE
+            except asynctrt.AsyncTRTError as refusal:
+                print(f"{path.stem}: refused: {refusal}")
+                missed = True
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])))
