@@ -13,7 +13,7 @@ from asynctrt.rewriting.editing import describe
 
 Lengths = tuple[int, ...]
 
-_FEWEST = 3  # Shorter ones broadcast, or vanish under a stride.
+_FEWEST = 3  # Shorter ones broadcast, or vanish under a stride, and so show less.
 _MOST_MASKS_TRIED = 3
 _FEW = 64
 
@@ -70,6 +70,8 @@ class _Study:
             except TooLarge:
                 continue
             except Misfit as reason:
+                if plan.asked:  # That is a mistake in the option, which the open reports.
+                    return plan
                 return replace(plan, objection=f"the model cannot run when padded: {reason}")
             if objection := self._difference(exact, padded):
                 return replace(plan, objection=objection)
@@ -100,6 +102,7 @@ class _Study:
         pairs = [
             pair(short(0)),
             pair(short(1), top=True),
+            pair([1] * len(ladders)),
             pair([ladder[0] for ladder in ladders]),
             pair([ladder[-1] // 2 for ladder in ladders]),
             pair([ladder[-1] - 1 for ladder in ladders]),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from asynctrt.backends.naming import matched
@@ -88,10 +88,14 @@ def output_axes(outputs: Sequence[TensorSpec], lead: str = "") -> BatchAxes:
 def planned(
     inputs: Sequence[DeclaredInput], batch_axes: BatchAxes, options: Options
 ) -> PaddingPlan | None:
-    """What `Buckets` asks for, if it names its inputs."""
+    """What `Buckets` asks for, if it names its inputs or its lengths are their only range."""
     buckets = options.buckets
-    if not buckets or buckets.pad is None:
+    if not buckets:
         return None
+    if buckets.pad is None:
+        return (
+            _planned_by_lengths(inputs, batch_axes, options, buckets) if buckets.lengths else None
+        )
     tensors = {tensor.name: tensor for tensor in inputs if not tensor.is_shape_tensor}
     values, axes = matched("buckets=", buckets.pad, list(tensors), "inputs"), _axes_of(buckets)
     for name, value in values.items():
@@ -111,6 +115,25 @@ def planned(
     return _plan(groups, {name: _plain(value) for name, value in values.items()}, buckets)
 
 
+def _planned_by_lengths(
+    inputs: Sequence[DeclaredInput], batch_axes: BatchAxes, options: Options, buckets: Buckets
+) -> PaddingPlan | None:
+    ranged = matched("shapes=", options.profiles[0], [t.name for t in inputs], "inputs")
+    groups: dict[object, list[Member]] = {}
+    for tensor in [t for t in inputs if t.name not in ranged and not t.profiles]:
+        for axis in _free_axes(tensor):
+            label, is_chosen = _label(tensor, axis), buckets.axis == 1 or axis in _axes_of(buckets)
+            if is_chosen and axis != batch_axes.get(tensor.name) and label not in options.axes:
+                groups.setdefault(label or axis, []).append((tensor.name, axis))
+    return _plan_with_zeros(groups.values(), buckets)
+
+
+def _plan_with_zeros(groups: Iterable[list[Member]], buckets: Buckets | None) -> PaddingPlan | None:
+    members = list(map(tuple, groups))
+    values = {name: 0 for group in members for name, _ in group}
+    return _plan(members, values, buckets) if members else None
+
+
 def planned_by_range(profiles: Profiles, options: Options) -> PaddingPlan | None:
     """Without `pad`: every axis whose length varies, in the groups that must be equal."""
     buckets, groups = options.buckets, dict[object, list[Member]]()
@@ -125,10 +148,9 @@ def planned_by_range(profiles: Profiles, options: Options) -> PaddingPlan | None
                 tie, label = profiles.tie(index, axis), _label(spec, axis)
                 key = tie if profiles.findings.ties else label or (axis, low, high)
                 groups.setdefault(key, []).append((spec.name, axis))
-    values = {name: 0 for group in groups.values() for name, _ in group}
     if not groups and buckets:
         raise ModelError("buckets= has no free axis to pad; name the inputs with Buckets(pad=...)")
-    return _plan(list(map(tuple, groups.values())), values, buckets) if groups else None
+    return _plan_with_zeros(groups.values(), buckets)
 
 
 def placed(

@@ -103,7 +103,7 @@ def profiles_from(
 
 
 def _parse(flag: str, text: str) -> dict[str, Shape]:
-    found = named(flag, [text], "[0-9]+(?:[xX][0-9]+)*|scalar", "x:1x3x48x32 or ids:1x8,mask:1x8")
+    found = named(flag, [text], "[0-9]+(?:[xX][0-9]+)*|scalar|", "x:1x3x48x32 or ids:1x8,mask:1x8")
     return {name: tuple(map(int, re.findall("[0-9]+", lengths))) for name, lengths in found}
 
 

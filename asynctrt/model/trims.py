@@ -83,11 +83,23 @@ class _Fitting:
     ) -> None:
         self._backend, self._which, self._given = backend, which, given
         self._others = [axis.lengths[0] for axis in plan.axes]
-        self._ladder = plan.axes[which].lengths
+        self._ladder, self._is_exact = plan.axes[which].lengths, plan.exact
         self._seen: dict[int, Shapes] = {}
         self._tried: set[int] = set()
 
     def trims(self) -> dict[tuple[int, int], Trim]:
+        """A model that rounds to its stride follows no such rule, except at the buckets."""
+        try:
+            return self._search()
+        except Untrimmable:
+            if self._is_exact or len(self._ladder) < 2 or self._ladder[0] not in self._seen:
+                raise
+        self._seen, self._tried = {}, set()
+        while self._look_at_one(iter(self._ladder)):
+            pass
+        return self._fit()
+
+    def _search(self) -> dict[tuple[int, int], Trim]:
         first, last = self._ladder[0], self._ladder[-1]
         for length in self._ladder[:2]:
             try:

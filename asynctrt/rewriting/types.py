@@ -9,6 +9,7 @@ import onnx_ir as ir
 def infer_types(model: ir.Model) -> None:
     """One node at a time, since ONNX's inference of a whole model would copy the weights."""
     for node in model.graph.all_nodes():
+        node.version = node.version or model.opset_imports.get(node.domain)
         schema = schema_of(node)
         if schema is None or all(value.dtype is not None for value in node.outputs):
             continue
@@ -44,11 +45,10 @@ def _stated_type(node: ir.Node, place: int) -> ir.DataType | None:
 
 
 def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
-    graph = node.graph
-    versions = graph.opset_imports if graph is not None else {}
+    """After `infer_types`."""
     try:
-        return onnx.defs.get_schema(node.op_type, node.version or versions[""], node.domain)
-    except (KeyError, onnx.defs.SchemaError):
+        return onnx.defs.get_schema(node.op_type, node.version or 0, node.domain)
+    except onnx.defs.SchemaError:
         return None
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tests.benchmarks import (
     accuracy,
+    any_model,
     assets,
     cameras,
     integrity,
@@ -35,6 +36,11 @@ PARTS = {
     "wide": speed.wide_inputs,
     "floats": light.four_floats,
     "sentences": light.sentences,
+    "padding": any_model.padding,
+    "recurrent": any_model.recurrent,
+    "pages": any_model.pages,
+    "strangers": any_model.new_shapes,
+    "checks": any_model.checks_at_open,
     "policy": policy.run,
     "portals": policy.portals,
     "cameras": cameras.run,

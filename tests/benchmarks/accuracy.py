@@ -8,7 +8,8 @@ import time
 import numpy as np
 
 import asynctrt
-from asynctrt.backends.onnx_file import to_fp16
+from asynctrt.backends.onnx_file import Rewriter
+from asynctrt.findings import Edits
 from tests.benchmarks.assets import MINILM_INPUTS, SENTENCES, minilm_feed
 
 
@@ -96,7 +97,7 @@ async def detector(report, folder):
     import onnxruntime
 
     def on_the_cpu(model):
-        session = onnxruntime.InferenceSession(model.SerializeToString())
+        session = onnxruntime.InferenceSession(model)
         return [session.run(None, {"x": page})[0] for page in given]
 
     def worst(found, expected):
@@ -104,7 +105,7 @@ async def detector(report, folder):
 
     report.heading("The PP-OCRv6 detector with precision='fp16', pages of mixed size")
     path, given = folder / "detector.onnx", pages()
-    full, half = on_the_cpu(onnx.load(path)), on_the_cpu(to_fp16(onnx.load(path)))
+    full, half = on_the_cpu(path), on_the_cpu(Rewriter(Edits(), "fp16").rewrite(onnx.load(path)))
     shapes = {"x": ((1, 3, 32, 32), (1, 3, 640, 480), (1, 3, 960, 960))}
     async with asynctrt.open_pool(path, precision="fp16", shapes=shapes) as pool:
         answers = [await pool.infer(page) for page in given]

@@ -208,7 +208,7 @@ async def new_shapes(report):
         context.set_tensor_address("x", tensors[0].address)
         context.set_tensor_address("y", tensors[1].address)
     await growth("TensorRT alone", bare, 12)
-    async with asynctrt.open_pool(plan) as pool:
+    async with asynctrt.open_pool(plan, buckets=False) as pool:
         await growth("A pool", pool.infer, 14)
     with get_device(0):
         context = engine = runtime = None

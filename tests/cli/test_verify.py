@@ -156,3 +156,41 @@ def test_an_errors_kind_is_a_public_class():
 def test_without_a_gpu_it_says_how_to_use_the_cpu(simulated):
     simulated.device_count = 0
     assert "or pass --device cpu" in run("verify", "d.onnx", code=1).output
+
+
+@pytest.mark.parametrize("layers", [3, 120])
+def test_the_first_tensor_that_goes_wrong_is_named(simulated, layers):
+    names = ["x", *(f"h{n}" for n in range(layers)), "y"]
+    steps = [f"{b} = Relu({a})" for a, b in itertools.pairwise(names)]
+    steps[layers - 2] = f"a = MatMul({names[layers - 2]}, w) {names[layers - 1]} = MatMul(a, w)"
+    Path("m.onnx").write_bytes(models.rowwise(" ".join(steps), w=np.eye(4, dtype="f") * 1e3))
+    flags = ("verify", "m.onnx", "--precision", "fp16", "--runs", 4, "--max-batch", 2)
+    with np.errstate(all="ignore"):
+        assert run_json(*flags, code=1)["first_wrong_tensor"] == names[layers - 1]
+        assert "from the MatMul node that makes" in run(*flags, code=1).stdout
+
+
+def test_opt_shapes_that_cannot_run_are_named():
+    Path("m.onnx").write_bytes(
+        models.model(
+            "(float[n, w] x) => (float[n, 2, k] y)", "y = Reshape(x, s)", s=np.int64([0, 2, -1])
+        )
+    )
+    flags = ("--min-shapes", "x:1x2", "--opt-shapes", "x:1x3", "--max-shapes", "x:1x4")
+    (line,) = run_json("verify", "m.onnx", "--device", "cpu", "--runs", 4, *flags)["not_run"]
+    assert line.startswith("the opt shapes (1, 3) cannot run")
+
+
+def test_damage_anywhere_in_the_inputs_is_named():
+    np.savez_compressed("whole.npz", x=np.arange(400, dtype="f").reshape(100, 4))
+    whole = Path("whole.npz").read_bytes()
+    for place in (0, 60, 120, 400, len(whole) - 64):
+        Path("bad.npz").write_bytes(whole[:place] + b"\xff" * 6 + whole[place + 6 :])
+        result = run("verify", "d.onnx", "--device", "cpu", "--inputs", "bad.npz", code=1)
+        assert "cannot read the inputs 'bad.npz'" in result.stderr
+
+
+def test_a_name_that_is_not_utf8_is_named():
+    model = models.model("(float[n, 4] QQQ) => (float[n, 4] y)", "y = Neg(QQQ)")
+    Path("m.onnx").write_bytes(model.replace(b"QQQ", b"Q\xffQ"))
+    assert "not UTF-8" in run("verify", "m.onnx", "--device", "cpu", code=1).stderr

@@ -2,8 +2,13 @@
 
 import enum
 import inspect
+import re
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
+
+import numpy as np
 
 import asynctrt
 from asynctrt import ModelError
@@ -14,6 +19,9 @@ from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.backends.tensorrt.log import checked
 from tests import models
+from tests.pool.test_any_model import as_in_the_hub_cache
+from tests.pool.test_batch_axes import FREEABLE, SCALED
+from tests.pool.test_fp16 import CASES
 from tests.simulation import tensorrt as simulation
 
 BUILDER = {
@@ -24,6 +32,12 @@ RTX_ONLY = {
     *("DynamicShapesKernelSpecializationStrategy", "IRuntimeCache", "IRuntimeConfig"),
     *("ICudaEngine.create_runtime_config", "IExecutionContext.is_stream_capturable"),
 }
+UNEVENLY_QUANTISED = models.rowwise(
+    "q = QuantizeLinear(x, scale, zero) d = DequantizeLinear(q, scale, zero) y = MatMul(d, w)",
+    scale=np.float32(0.1),
+    zero=np.int8(5),
+    w=np.eye(4, dtype=np.float32),
+)
 
 
 def names(library):
@@ -73,7 +87,7 @@ def builds(library):
     assert [spec.opt_shape for spec in inputs] == [(4, 16)] * 2
     assert "node 0, operator Unheard: " in refusal(lambda: build(models.rowwise("y = Unheard(x)")))
     assert "cannot parse" in refusal(lambda: build(models.D[:60]))
-    assert "shapes=" in refusal(lambda: build(models.ADD))
+    assert "axes={'w'" in refusal(lambda: build(models.ADD))
     other = ShapeRange((1, 20), None, (4, 30))
     assert "TensorRT: " in refusal(lambda: build(models.ADD, a=wide, b=other))
 
@@ -87,6 +101,16 @@ def builds(library):
     assert (s.shape, s.opt_values) == ((2,), (2, 3))
     image = ShapeRange((1, 3, 48, 192), None, (4, 3, 48, 192))
     assert build(models.UNNAMED_AXES, x=image)[1][0].max_shape == (4, 3, 48, 192)
+    message = refusal(lambda: asynctrt.build(UNEVENLY_QUANTISED, progress=False))
+    assert re.search(r"operator (De)?[Qq]uantizeLinear", message), message
+    assert ("precision='fp16'" in message, "Cuda Runtime" in message) == (True, False), message
+    for model, _ in CASES.values():
+        asynctrt.build(model, precision="fp16", progress=False)
+    for model in (*FREEABLE.values(), models.recurrent_step()):
+        asynctrt.build(model, progress=False)
+    asynctrt.build(SCALED, shapes={"sr": ((8000,), (16000,))}, progress=False)
+    with tempfile.TemporaryDirectory() as folder:
+        asynctrt.build(as_in_the_hub_cache(Path(folder)), progress=False)
     two = [{"x": ((1, 4), (1, 4))}, {"x": ((1, 4), (64, 4))}]
     options = {"precision": "fp16", "workspace": "1 GiB", "progress": False}
     assert len(asynctrt.build(models.D, profiles=two, **options)) > len(plan)

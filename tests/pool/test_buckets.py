@@ -129,7 +129,7 @@ WIDE = dict.fromkeys("ab", ((1, 1), (8, 6)))
         (TEXT, {"buckets": Buckets([2, 4], {"a": 0}), "shapes": WIDE}, "every input that shares"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, trim={"z": 1})}, "names 'z'"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, trim={"both": 2})}, "but it has 2"),
-        (SQUARED, {"buckets": Buckets([2, 4], {"a": 0}, exact=False)}, r"\(1, 16\).*trim="),
+        (SQUARED, {"buckets": Buckets([2, 4, 8], {"a": 0}, exact=False)}, r"\(1, 16\).*trim="),
         (TEXT, {"buckets": Buckets([[4], [8]], BUCKETS.pad)}, "lengths for 2 axes, but pads 1"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, exact=0)}, "must be like"),
         (models.D, {"buckets": Buckets(exact=False)}, "no free axis"),

@@ -112,6 +112,15 @@ async def test_an_output_is_trimmed_in_proportion(open_pool, name, buckets):
     await assert_as_alone(FOLLOWING[name], given, found)
 
 
+async def test_a_model_that_rounds_to_its_stride_is_cut_back_to_the_requests_length(open_pool):
+    model = along_t(
+        "h = MaxPool<kernel_shape = [4], strides = [4], ceil_mode = 1>(x) y = Resize(h, , k)",
+        k=np.float32([1, 1, 4]),
+    )
+    async with open_pool(model, buckets=Buckets([8, 16], {"x": 0}, 2, exact=False)) as pool:
+        assert (await pool.infer(rows(0, 1, 12)[None]))["y"].shape == (1, 1, 12)
+
+
 PAGES = [(3, 5), (4, 4), (8, 2), (7, 7), (2, 3), (5, 8)]
 
 

@@ -160,6 +160,18 @@ def test_rows_of_several_shapes():
     assert [row.tolist() for row in y] == [(2 * row + 1).tolist() for row in x]
 
 
+def test_a_state_with_its_rows_on_another_axis_and_a_shared_input():
+    given = [models.step_inputs(number) for number in range(5)]
+    batch = {"x": np.concatenate([g["x"] for g in given])}
+    batch["state"] = np.stack([g["state"][:, 0] for g in given])
+    after = stage(models.recurrent_step())(batch)["after"]
+    alone = models.alone(models.recurrent_step(), given)
+    np.testing.assert_allclose(after, [found["after"][:, 0] for found in alone], atol=1e-6)
+    scaled = models.model("(float[n, 4] x, float k) => (float[n, 4] y)", "y = Mul(x, k)")
+    y = stage(scaled)({"x": rows(0, 3), "k": np.float32([2, 3, 2])})["y"]
+    np.testing.assert_array_equal(y, rows(0, 3) * [[2], [3], [2]])
+
+
 def test_a_rows_answer_does_not_depend_on_its_batch():
     y = stage(models.SOFTMAX_OVER_ROWS)({"x": rows(0, 20)})["y"]
     np.testing.assert_array_equal(y, np.ones((20, 1, 4)))

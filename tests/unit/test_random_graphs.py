@@ -107,7 +107,7 @@ def test_merged_answers_equal_lone_ones(layers):
 
 @pytest.mark.parametrize("layer", [*READS_PADDING, *MIXES_ROWS])
 def test_each_unsafe_layer_is_named(layer):
-    pool, _ = asyncio.run(served(graph([SAFE[0], SAFE[1], layer, SAFE[2]])))
+    pool, _ = asyncio.run(served(graph([SAFE[2], SAFE[1], layer, SAFE[2]])))
     decision = pool.batching if layer in MIXES_ROWS else pool.buckets
     assert not decision
     assert "node that makes" in decision.reason

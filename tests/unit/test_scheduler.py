@@ -28,11 +28,13 @@ class Request(Ticket):
         self.model = None
 
 
-def model(places=(0,), slots=1, spread=1, saturating_key=None):
+def model(places=(0,), slots=1, spread=1, saturating_key=None, compiles=False):
+    compiled = set()
     return SimpleNamespace(
         streams=[(place, [object() for _ in range(slots)]) for place in places],
         sizes=lambda key: {"a": [1, 2, 4, 8]}.get(key, ()),
-        is_new=lambda key, size: False,
+        compiled=compiled,
+        is_new=lambda key, size: compiles and (key, size) not in compiled,
         spread=spread,
         saturating_key=saturating_key,
     )
@@ -54,6 +56,7 @@ class Machine(RuleBasedStateMachine):
         slots=st.integers(1, 2),
         spread=st.sampled_from([1, 4]),
         saturating_key=st.sampled_from([None, "a"]),
+        compiles=st.booleans(),
         max_queue=st.sampled_from([None, 3]),
         oldest_every=st.sampled_from([2, 8]),
     )
@@ -63,6 +66,7 @@ class Machine(RuleBasedStateMachine):
         self.model = model(**options)
         self.scheduler = Scheduler(self.model, self.policy, max_queue, WATCHDOG)
         self.requests, self.running, self.ends = [], [], Counter()
+        self.compiling = None
         self.old = None  # The model that is draining.
         self.since_priority = Counter()  # For each place, the batches since one last gave way.
 
@@ -72,6 +76,9 @@ class Machine(RuleBasedStateMachine):
 
     def may_run(self, request, served, place):
         if request.place not in (None, place):
+            return False
+        is_compiled = any(key == request.key for key, _ in served.compiled)
+        if self.compiling and self.old is None and not is_compiled:
             return False
         return request.model is served if request.model else served is not self.old
 
@@ -147,6 +154,11 @@ class Machine(RuleBasedStateMachine):
         self.arrive("a", 8, 0, None, math.inf, True, 2)
         self.start_all()
 
+    @precondition(lambda self: self.options["compiles"] and not self.running)
+    @rule()
+    def forget_the_kernels(self):
+        self.model.compiled.clear()
+
     @precondition(lambda self: self.old is None)
     @rule(is_swap=st.booleans())
     def begin_a_change(self, is_swap):
@@ -202,6 +214,8 @@ class Machine(RuleBasedStateMachine):
 
     def finish(self, launch):
         self.running.remove(launch)
+        launch.model.compiled.add((launch.key, launch.size))
+        self.compiling = None if launch is self.compiling else self.compiling
         for request, start, stop in launch.parts:
             request.answered += stop - start
         done = [r for r, _, _ in launch.parts if r.answered == r.rows and not self.ends[r]]
@@ -220,6 +234,10 @@ class Machine(RuleBasedStateMachine):
         assert {request.key for request, _, _ in launch.parts} == {launch.key}
         assert launch.rows == sum(stop - start for _, start, stop in launch.parts)
         assert 0 < launch.rows <= launch.size <= ROOMS[launch.key]
+        assert self.compiling not in ahead
+        if launch.model.is_new(launch.key, launch.size):
+            assert self.compiling is None or self.old is not None
+            self.compiling = self.compiling or launch
         if ahead:  # Fullness is judged for each key.
             assert sum(r.rows - r.given for r in rivals if r.key == leader.key) >= leader.room
 

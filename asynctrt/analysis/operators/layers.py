@@ -149,7 +149,7 @@ def _windows(call: Call, terms: Array, shape: tuple[int, ...], kernel: Any) -> A
     ):
         if size > 1 and not call.simplifies:  # Only padding calls for the detail.
             terms = x.total([axis], terms)
-        elif terms.shape[axis] > 1:
+        elif terms.shape[axis] == x.shape[axis]:
             length, reach = x.shape[axis], (size - 1) * dilation + 1
             if padding.startswith("SAME"):
                 spare = max((shape[axis] - 1) * stride + reach - length, 0)
@@ -180,7 +180,7 @@ def _recurrence(call: Call) -> list[Symbols]:
         fixed.append(lengths.cells.reshape(1, -1, 1))
     each = x.having((steps, rows, 1), x.total([2]))
     so_far = everything = each.total([0])
-    if call.attribute("direction", "forward") == "forward" and each.cells.shape[0] > 1:
+    if call.attribute("direction", "forward") == "forward" and each.cells.shape[0] == steps:
         so_far = np.cumsum(each.cells, 0)
     y = x.having((steps, directions, rows, width), call.symbol(so_far, *fixed)[:, None])
     last = x.having((directions, rows, width), call.symbol(everything, *fixed))
