@@ -10,6 +10,8 @@ from asynctrt.spec import Shape
 VERSION = 1
 SMALL_CONSTANT = 64 << 10
 """The study of a graph reads constants of up to this many bytes."""
+HIDDEN_BELOW = -1e4
+"""Exporters add this, or less, to a score that a softmax is to ignore."""
 
 Member: TypeAlias = tuple[str, int]
 """An input's name, and one of its axes."""
@@ -31,6 +33,8 @@ class PaddingPlan:
     exact: bool = True
     trim: Mapping[str, tuple[int, ...]] | None = None
     proven: bool = False
+    masks: tuple[Member, ...] = ()
+    """The proof holds only while each of these leaves something in sight."""
     objection: str = ""
     """How the graph shows that padding changes the answer, or fails to show that it does not."""
     shortest: int = 1
@@ -95,6 +99,10 @@ class Findings:
     halved: bool = False
     """Whether the engine was built with precision="fp16"."""
     edits: Edits = Edits()
+
+    @property
+    def is_freed(self) -> bool:
+        return bool(self.declared or self.edits.freed)
 
     def encode(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self)}

@@ -74,6 +74,7 @@ class Signature:
         self.inputs = [self[spec.name] for spec in data_inputs]
         self.shared = [index for index, axes in enumerate(self.inputs) if axes.batch is None]
         """The data inputs that have no rows."""
+        self.has_rows_first = all(axes.batch == 0 for axes in self.inputs)
 
     @classmethod
     def declared(

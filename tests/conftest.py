@@ -85,7 +85,7 @@ def samples_only(monkeypatch):
     """No graph is studied, as with an engine that another tool has built."""
 
     def unreadable(*_):
-        raise study.Unreadable
+        raise ValueError("unreadable")
 
     monkeypatch.setattr(study, "study", unreadable)
 

@@ -58,8 +58,11 @@ class Checker:
         self._names = [spec.name for spec in inputs]
         self._defaults = profiles.defaults()
         self._sharing = Sharing(profiles) if batching and profiles.signature.shared else None
+        self._masked = buckets.bucketing if buckets.bucketing and buckets.bucketing.masks else None
         is_plain = not (profiles.valued or self._sharing)
-        self._only_dtype = inputs[0].dtype if len(inputs) == 1 and is_plain else None
+        self._only_dtype = (
+            inputs[0].dtype if len(inputs) == 1 and is_plain and not self._masked else None
+        )
         self._dtypes = [(spec.name, spec.dtype) for spec in inputs if is_plain]
         self._layout = Layouts(profiles, batching, buckets).of
 
@@ -76,7 +79,8 @@ class Checker:
                     arrays.append(array)
                     shapes.append(array.shape)
                 else:
-                    return RequestState(arrays, self._layout(tuple(shapes)))
+                    if self._masked is None or self._masked.is_in_sight(arrays):
+                        return RequestState(arrays, self._layout(tuple(shapes)))
             return self._check_each(inputs)
         except InputError:
             self.count_invalid()
@@ -170,6 +174,7 @@ class Checker:
     def _lay_out(self, sources: list[Source], values: Shapes) -> Layout:
         shared = self._sharing.share(sources) if self._sharing else None
         pads = all(isinstance(source, np.ndarray | Region) for source in sources)
+        pads = pads and (self._masked is None or self._masked.is_in_sight(sources))
         return self._layout(tuple([source.shape for source in sources]), values, shared, pads)
 
     def _use(self, request: RequestState, sources: Sequence[Source]) -> None:

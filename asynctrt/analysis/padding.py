@@ -8,7 +8,7 @@ import numpy as np
 from asynctrt.analysis.evaluation import Trace, culprit, lacks
 from asynctrt.analysis.probing import Probe
 from asynctrt.analysis.symbols import Misfit, Symbols, TooLarge, check_size, number_cells, places
-from asynctrt.findings import PaddedAxis, PaddingPlan
+from asynctrt.findings import Member, PaddedAxis, PaddingPlan
 from asynctrt.rewriting.editing import describe
 
 Lengths = tuple[int, ...]
@@ -16,16 +16,26 @@ Lengths = tuple[int, ...]
 _FEWEST = 3  # Shorter ones broadcast, or vanish under a stride, and so show less.
 _MOST_MASKS_TRIED = 3
 _FEW = 64
+_PICKING = {
+    "Softmax",
+    "LogSoftmax",
+    "Hardmax",
+    "ReduceLogSumExp",
+    "ReduceMax",
+    "ReduceMin",
+    "ArgMax",
+    "ArgMin",
+}
 
 
 def study_padding(probe: Probe, plan: PaddingPlan, lows: Lengths) -> PaddingPlan:
     """The plan's axes must have their lengths. `lows` has the shortest request on each."""
     first = None
     for values in [plan.values] if plan.asked else _pad_values(probe, plan.values):
-        tried = _Study(probe, replace(plan, values=values), lows).verdict()
+        study = _Study(probe, replace(plan, values=values), lows)
+        if (tried := study.verdict()).proven:
+            return replace(tried, masks=study.masks())
         first = first or tried
-        if tried.proven:
-            return tried
     return first or plan
 
 
@@ -57,9 +67,10 @@ def _at(probe: Probe, axes: Sequence[PaddedAxis], lengths: Lengths) -> Probe:
 class _Study:
     def __init__(self, probe: Probe, plan: PaddingPlan, lows: Lengths) -> None:
         self._probe, self._plan, self._lows = probe, plan, lows
+        self._first: tuple[Lengths, Lengths, Trace] | None = None
 
     def verdict(self) -> PaddingPlan:
-        plan, gap, compared = self._plan, "", False
+        plan, gap = self._plan, ""
         for lengths, buckets in dict.fromkeys(self._pairs()):
             try:
                 exact = self._run(lengths, lengths)
@@ -76,9 +87,26 @@ class _Study:
             if objection := self._difference(exact, padded):
                 return replace(plan, objection=objection)
             if not (exact.is_too_large or padded.is_too_large):
-                gap, compared = gap or exact.gap() or padded.gap(), True
-        gap = gap or ("" if compared else "the graph could not be followed at these lengths")
+                gap = gap or exact.gap() or padded.gap()
+                self._first = self._first or (lengths, buckets, exact)
+        gap = gap or ("" if self._first else "the graph could not be followed at these lengths")
         return replace(plan, proven=not gap, objection="" if plan.asked else gap)
+
+    def masks(self) -> tuple[Member, ...]:
+        """The inputs whose pad value matters, if the graph picks among places.
+
+        A softmax or a maximum over places that are all hidden takes in the padding too.
+        """
+        picks = any(node.op_type in _PICKING for node in self._probe.evaluator.nodes)
+        if self._first is None or not picks:
+            return ()
+        lengths, buckets, exact = self._first
+        members = [member for axis in self._plan.axes for member in axis.members]
+        return tuple(
+            (name, axis)
+            for name, axis in members
+            if self._difference(exact, self._run(lengths, buckets, unpadded=name))
+        )
 
     def _pairs(self) -> Iterator[tuple[Lengths, Lengths]]:
         """Odd and even, a little and a lot short, and unlike from one axis to the next."""
@@ -110,7 +138,7 @@ class _Study:
         ]
         return (found for found in pairs if found[0] != found[1])
 
-    def _run(self, lengths: Lengths, buckets: Lengths) -> Trace:
+    def _run(self, lengths: Lengths, buckets: Lengths, unpadded: str | None = None) -> Trace:
         evaluator, axes = self._probe.evaluator, self._plan.axes
         probe = _at(self._probe, axes, buckets)
         feed = probe.feed()
@@ -122,7 +150,8 @@ class _Study:
                     check_size(np.broadcast_shapes(*(mark.shape for mark in marks)))
                     is_own = is_own & (marks[-1] < length)
             own = evaluator.unknown(name, shape, *marks)
-            feed[name] = own.having(shape, np.where(is_own, own.cells, number_cells(value)))
+            cells = np.where(is_own | (name == unpadded), own.cells, number_cells(value))
+            feed[name] = own.having(shape, cells)
         return evaluator.run(feed, simplifies=True)
 
     def _difference(self, exact: Trace, padded: Trace) -> str:

@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from asynctrt.findings import HIDDEN_BELOW
 from asynctrt.spec import Array, Shape
 
 MOST_CELLS = 1 << 22
-HIDDEN_BELOW = -1e4
-"""Exporters add this, or less, to a score that a softmax is to ignore."""
 
 _NAN = np.uint64(0x7FF8 << 48)
 _SIGN = np.uint64(1 << 63)
@@ -193,9 +192,9 @@ def known(cells: Array) -> Array:
     return np.asarray(~np.isnan(cells.view(np.float64)))
 
 
-def hidden(cells: Array, below: float = HIDDEN_BELOW) -> Array:
+def hidden(cells: Array) -> Array:
     """Which are so low that a softmax ignores them: such numbers, and sums with one."""
-    return np.asarray((cells.view(np.float64) <= below) | (cells >= (_NAN | _SIGN)))
+    return np.asarray((cells.view(np.float64) <= HIDDEN_BELOW) | (cells >= (_NAN | _SIGN)))
 
 
 def hide(cells: Array, where: Array) -> Array:

@@ -16,7 +16,7 @@ from asynctrt.backends.options import Options
 from asynctrt.backends.protobuf import without_weights
 from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
 from asynctrt.backends.source import Source
-from asynctrt.errors import DeviceError, ModelError
+from asynctrt.errors import AsyncTRTError, DeviceError, ModelError
 from asynctrt.findings import VERSION, Edits, Findings, PaddingPlan
 from asynctrt.spec import TensorSpec
 
@@ -40,7 +40,7 @@ def studied(source: Source, options: Options) -> Options:
     except DeviceError as error:
         _warn_once(str(error))
         return options
-    from asynctrt.backends.study import Unreadable, study
+    from asynctrt.backends.study import study
 
     slim = without_weights(source.read())
     try:
@@ -61,8 +61,12 @@ def studied(source: Source, options: Options) -> Options:
     options.progress.begin("Reading the graph")
     try:
         findings = study(outline, options)
-    except Unreadable as error:
-        logger.info("the graph of %s cannot be studied: %s", source, repr(error.__cause__))
+    except AsyncTRTError:
+        raise
+    except Exception as error:  # onnx-ir has no one class for a malformed graph.
+        logger.info(
+            "only samples can check %s, whose graph cannot be read: %s", source, repr(error)
+        )
         return options
     if cache:
         cache.write(name, findings.encode(), b"")

@@ -47,10 +47,6 @@ _MOST_SIZES_TRIED = 64
 _MOST_FREED_BYTES = 64 << 20
 
 
-class Unreadable(Exception):
-    """The graph is not one that can be studied. The backend will say why, or serve it anyway."""
-
-
 def study(outline: Any, options: Options) -> Findings:
     """`outline` is the model without its large weights."""
     return _Study(outline, options).findings()
@@ -97,17 +93,11 @@ class _Study:
         return self._with_padding(Profiles(_specs(profiles), findings), probe)
 
     def _read(self, edits: Edits) -> ir.Model:
-        try:
-            editing.edit(model := editing.read(self._outline), edits)
-        except Exception as error:  # onnx-ir has no one class for a malformed graph.
-            raise Unreadable from error
+        editing.edit(model := editing.read(self._outline), edits)
         return model
 
     def _evaluator_for(self, edits: Edits, model: ir.Model | None = None) -> Evaluator:
-        try:
-            return Evaluator(model or self._read(edits), self._options.progress.check)
-        except Exception as error:
-            raise Unreadable from error
+        return Evaluator(model or self._read(edits), self._options.progress.check)
 
     def _placed(
         self, inputs: Sequence[DeclaredInput], choices: Sequence[axes.BatchAxes], **found: Any
@@ -334,7 +324,7 @@ class _Study:
 
 def _declared(value: ir.Value) -> DeclaredInput:
     if not isinstance(value.type, ir.TensorType):
-        raise Unreadable
+        raise TypeError(f"{value.name!r} is not a tensor")
     lengths = list(value.shape or ())
     shape: Shape = tuple(max(n, FREE) if isinstance(n, int) else FREE for n in lengths)
     names = tuple("" if isinstance(n, int) else n.value or "" for n in lengths)

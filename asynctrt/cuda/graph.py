@@ -1,5 +1,6 @@
 """CUDA graphs: work recorded once, and replayed with one quick call."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +18,15 @@ _CUDA_LIBRARIES = (
 )
 _capturing = threading.Lock()
 _disturbances: set[object] = set()
+
+
+def _after_fork() -> None:
+    global _capturing
+    _capturing = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_alone_with_cuda() -> bool:

@@ -64,7 +64,11 @@ class Batch:
             self.in_place = [request for request in unusual if request.in_place]
             self.computed = [r for r in unusual if r.converts or (r.produced and not r.in_place)]
             self.selections = [request.selection for request in unusual if request.selection]
-        elif first.spots and not (self.has_cut_request or self.padding or sources):
+        elif (
+            first.spots
+            and model.signature.has_rows_first
+            and not (self.has_cut_request or self.padding or sources)
+        ):
             spots = [request.spots for request in requests]
             self.spots = spots if all(spots) else ()
 

@@ -9,7 +9,7 @@ import numpy as np
 from asynctrt.backends.lengths import span
 from asynctrt.backends.profiles import Profiles
 from asynctrt.errors import InputError
-from asynctrt.findings import PaddedAxis, PaddingPlan
+from asynctrt.findings import HIDDEN_BELOW, PaddedAxis, PaddingPlan
 from asynctrt.memory.dtypes import as_element
 from asynctrt.model.trims import Trim
 from asynctrt.signature import Index
@@ -46,6 +46,21 @@ class Bucketing:
             as_element(plan.values[spec.name], spec.dtype) if spec.name in plan.values else None
             for spec in self._specs
         ]
+        masks = () if plan.asked else plan.masks
+        self.masks = [(self._places[name], axis, plan.values[name]) for name, axis in masks]
+
+    def is_in_sight(self, sources: Sequence[object]) -> bool:
+        """Whether every mask on the host shows its first place, so that no row is all hidden."""
+        for index, axis, pad in self.masks:
+            mask = sources[index]
+            if isinstance(mask, np.ndarray) and mask.size and mask.ndim > axis:
+                firsts = (
+                    [mask.item(0)] if mask.size == mask.shape[axis] else mask.take(0, axis).flat
+                )
+                for first in firsts:
+                    if first == pad or first <= HIDDEN_BELOW:
+                        return False
+        return True
 
     def round_up(self, shapes: Shapes) -> tuple[Shapes, Padding | None]:
         """A request that no bucket takes is refused only where `Buckets` set them."""

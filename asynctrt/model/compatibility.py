@@ -15,9 +15,8 @@ def check_replacement(old: LoadedModel, new: LoadedModel, name: object) -> None:
 
 def merges_by_its_graph(model: LoadedModel) -> bool:
     """Whether its rows were freed, or are not all first. A successor need not match it in that."""
-    is_unusual = any(axes.batch != 0 for axes in model.signature.inputs)
-    return bool(model.profiles.findings.edits.freed or model.profiles.findings.declared) or (
-        is_unusual and bool(model.batching)
+    return model.profiles.findings.is_freed or bool(
+        model.batching and not model.signature.has_rows_first
     )
 
 
@@ -29,7 +28,7 @@ def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
         yield "other inputs of it are shape tensors"
     for profile in before:
         ends = [profile.low, profile.high]
-        if before.findings.declared or before.findings.edits.freed:
+        if before.findings.is_freed:
             ends = [old.signature.with_rows(shapes, 1) for shapes in ends]
         if not any(all(map(other.fits, ends)) for other in after):
             yield (
@@ -48,7 +47,7 @@ def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
     if old.batching and not merges_by_its_graph(old):
         if not new.batching:
             yield f"the pool merges requests, but {new.batching.reason}"
-        if any(axes.batch != 0 for axes in new.signature.inputs):
+        if not new.signature.has_rows_first:
             yield "its inputs have their rows on other axes"
     if (padded := old.buckets.bucketing) and padded.plan.asked:
         if new.buckets.bucketing is None:

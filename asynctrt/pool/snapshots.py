@@ -31,7 +31,7 @@ _MOST_CHUNKS = 32
 class Snapshots:
     def __init__(self, checker: Checker, signature: Signature) -> None:
         self._checker = checker
-        gpus = () if any(axes.batch != 0 for axes in signature.inputs) else checker.gpus[:1]
+        gpus = checker.gpus[:1] if signature.has_rows_first else ()
         self._arenas = [_Arena(gpu) for gpu in gpus for _ in signature.inputs]
         self._streams: dict[Device, Stream] = {}
 

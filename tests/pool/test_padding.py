@@ -64,6 +64,36 @@ async def test_a_mask_alone_is_not_proof_and_many_shapes_bring_one_warning(open_
         assert "[16, 32, 48, 64]; exact=False" in pool.buckets.reason
 
 
+@pytest.mark.parametrize(
+    ("kind", "hiding", "shown", "hidden"),
+    [
+        (
+            "int64",
+            "f = Cast<to = 1>(mask) off = Sub(f, unit) b = Mul(off, far) s = Add(x, b)",
+            1,
+            0,
+        ),
+        ("bool", "low = Neg(far) s = Where(mask, low, x)", False, True),
+        ("float", "s = Add(x, mask)", 0, -1e9),
+    ],
+    ids=["ones show", "true hides", "added"],
+)
+async def test_attention_under_each_kind_of_mask(open_pool, kind, hiding, shown, hidden):
+    model = models.model(
+        f"(float[n, length] x, {kind}[n, length] mask) => (float[n, length] y)",
+        f"{hiding} y = Softmax(s)",
+        unit=np.float32(1),
+        far=np.float32(1e9),
+    )
+    patterns = [[[1, 1, 1]], [[1, 0, 1, 1, 0]], [[0, 0, 0]], [[1, 1], [0, 0]]]
+    masks = [np.where(p, shown, hidden).astype("f" if kind == "float" else kind) for p in patterns]
+    given = [{"x": rows(0, *mask.shape) + 1, "mask": mask} for mask in masks]
+    async with open_pool(model, axes=RANGE, streams=1, graphs=False) as pool:
+        found = await answers(pool, given)
+        assert pool.statistics().batches == 3  # A row that is wholly hidden is not padded.
+    await assert_as_alone(model, given, found)
+
+
 async def test_false_never_pads(open_pool, caplog):
     async with open_pool(MASKED_MEAN, axes=RANGE, buckets=False, streams=1) as pool:
         assert str(pool.buckets) == "off: buckets=False was passed"

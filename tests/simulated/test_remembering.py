@@ -78,7 +78,7 @@ async def test_findings_of_version_1_are_read(simulated):
         "gap": "", "most_rows": null, "declared": {}, "axis_names": {"x": ["n", "w"]},
         "ties": [[["x", 0]], [["x", 1]]], "defaults": {}, "metadata": {"a": "b"}, "halved": false,
         "padding": {"axes": [[[["x", 1]], []]], "values": {"x": 0}, "asked": false, "exact": true,
-            "trim": null, "proven": true, "objection": "", "shortest": 1},
+            "trim": null, "proven": true, "masks": [], "objection": "", "shortest": 1},
         "edits": {"unzips": false, "optional": [], "ranks": {}, "freed": {}, "repairs": [],
             "untied": []}}"""
     name = "asynctrt findings " + base64.b85encode(zlib.compress(written.encode())).decode()

@@ -75,7 +75,7 @@ class Engine:
         problem = "cannot create an execution context; if memory is short, lower streams="
         create = self._engine.create_execution_context
         try:
-            with self.first_runs.lock:
+            with nullcontext() if for_graphs else self.first_runs.lock:  # It may be in service.
                 settings: Any = self._settings[1:] if for_graphs else self._fresh or self._settings
                 context = checked(DeviceError, problem, create, settings[0])
             if profile:
