@@ -80,8 +80,7 @@ def copy(batch: Batch, work: Sequence[Piece]) -> None:
         if request is not None:
             _copy_own(batch, request, index, target, sources[0])
         elif batch.padding is not None and (pad := batch.padding.values[index]) is not None:
-            target[...] = pad
-            _copy_short_rows(target, axes, sources, masks, first)
+            _copy_short_rows(target, axes, sources, pad, masks, first)
         elif len(sources) == 1:
             target[...] = sources[0]
         else:
@@ -153,8 +152,7 @@ def _copy_own(batch: Batch, request: RequestState, index: int, target: Array, so
         target[...] = 0
         return
     if request.padding is not None and target.shape != source.shape:
-        target[...] = request.padding.values[index]
-        target = target[request.padding.filled[index]]
+        target = _inside_margins(target, source, request.padding.values[index])
     if request.converts:
         convert_into(target, source)
     else:
@@ -162,17 +160,33 @@ def _copy_own(batch: Batch, request: RequestState, index: int, target: Array, so
 
 
 def _copy_short_rows(
-    target: Array, axes: Axes, rows: Sequence[Array], masks: dict[object, Array], first: int
+    target: Array,
+    axes: Axes,
+    rows: Sequence[Array],
+    pad: Array,
+    masks: dict[object, Array],
+    first: int,
 ) -> None:
     """Each source is one row, or less. The same requests' other inputs share the `masks`."""
     (axis, which), *more = axes.padded
     if len(rows) == 1:
-        target[tuple(map(slice, rows[0].shape))] = rows[0]
+        _inside_margins(target, rows[0], pad)[...] = rows[0]
     elif (axes.batch, axis, more) == (0, 1, []) and target.nbytes <= POLICY.short_row * len(rows):
         if (mask := masks.get(key := (which, first, len(rows)))) is None:
             lengths = np.array([row.shape[axis] for row in rows])
             mask = masks[key] = np.arange(target.shape[axis]) < lengths[:, None]
+        target[...] = pad
         target[mask] = np.concatenate(rows, axis)[0]
     else:
         for own, row in zip(axes.each_row(target), rows, strict=True):
-            own[tuple(map(slice, row.shape))] = row
+            _inside_margins(own, row, pad)[...] = row
+
+
+def _inside_margins(target: Array, source: Array, pad: Array | None) -> Array:
+    """Pad what lies beyond the source's shape, and return the rest."""
+    for axis, length in enumerate(source.shape):
+        if length < target.shape[axis]:
+            before = (slice(None),) * axis
+            target[(*before, slice(length, None))] = pad
+            target = target[(*before, slice(length))]
+    return target

@@ -231,7 +231,7 @@ class _Probe:
     def _require(self, found: Tensors, wanted: Tensors, cause: str, *, same_kernels: bool) -> None:
         for spec, a, b in zip(self._backend.outputs, found, wanted, strict=True):
             allowed = sampling.tolerance(self._backend, spec.dtype, same_kernels=same_kernels)
-            if not sampling.agree(a, b, allowed):
+            if not sampling.agree(a, b, allowed, on_the_whole=self._is_proven and not same_kernels):
                 raise _Dependent(f"a row of output {spec.name!r} changes with {cause}")
 
     def _run(self, arrays: Tensors) -> Tensors:

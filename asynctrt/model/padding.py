@@ -91,7 +91,9 @@ def find_change(backend: Backend, bucketing: Bucketing) -> str:
             part = tuple(map(slice, wanted.shape))
             own = padding.kept.get(spec.name, ()) if plan.trim is None else part[: whole.ndim]
             allowed = sampling.tolerance(backend, spec.dtype, same_kernels=False)
-            if not sampling.agree(np.asarray(whole[own])[None], wanted[None], allowed):
+            if not sampling.agree(
+                np.asarray(whole[own])[None], wanted[None], allowed, on_the_whole=plan.proven
+            ):
                 return f"padding changes output {spec.name!r} on sample inputs"
     return ""
 

@@ -30,18 +30,26 @@ def tolerance(backend: Backend, dtype: DType, *, same_kernels: bool) -> float:
     return max(_OTHER_KERNEL_TOLERANCE[backend.device.partition(":")[0]], _OTHER_KERNEL_ULPS * ulp)
 
 
-def agree(a: Array, b: Array, allowed: float) -> bool:
-    """Whether each row is the same, to within a share of its largest finite value."""
+def agree(a: Array, b: Array, allowed: float, *, on_the_whole: bool = False) -> bool:
+    """Whether each row is the same, to within a share of its largest finite value.
+
+    `on_the_whole` compares the norms of a row's difference and of the row instead. That is for what
+    the graph has proved, where only a faulty engine is looked for: a deep model can magnify other
+    kernels' rounding at a few places, and neither answer is then the better one.
+    """
     if a.shape != b.shape:
         return False
     if np.array_equal(a, b) or not is_float(a.dtype):
         return bool(np.array_equal(a, b))
     wide: Any = np.float64 if a.itemsize > 4 else np.float32
     a, b = (array.astype(wide, copy=False).reshape(len(array), -1) for array in (a, b))
-    scale = np.where(np.isfinite(b), np.abs(b), 0).max(axis=1, keepdims=True)
+    sizes = np.where(np.isfinite(b), np.abs(b), 0)
+    scale = sizes.max(axis=1, keepdims=True)
     with np.errstate(invalid="ignore", over="ignore"):
-        same = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.abs(a - b) <= allowed * scale)
-    return bool(same.all())
+        errors = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+        if on_the_whole:
+            errors, scale = (np.linalg.norm(x.astype(np.float64), axis=1) for x in (errors, sizes))
+        return bool((errors <= allowed * scale).all())
 
 
 def _values(random: np.random.Generator, kind: str, dtype: DType, shape: Shape) -> Array:

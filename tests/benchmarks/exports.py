@@ -16,6 +16,7 @@ from asynctrt.cli.comparing import error
 
 REQUESTS = 12
 TOLERANCE = 1e-2
+LINE_TOPS = (47, 65, 83, 100)
 TEXT = {"axes": {"length": (1, 128)}}
 CACHED = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
 
@@ -55,11 +56,21 @@ def page(height, width, number=0):
     return np.repeat(grey[None, None], 3, axis=1).astype(np.float32) / 127.5 - 1
 
 
-def pages(height, widths):
-    return lambda _, number: {"x": page(height, widths[number % len(widths)], number)}
+def line(width):
+    """Parts of that page's lines of text, 48 pixels high."""
+
+    def make(_, number):
+        from skimage import data, transform
+
+        top, left = LINE_TOPS[number % 4], 60 * (number // 4)
+        crop = data.page()[top : top + 20, left : left + width * 20 // 48]
+        grey = transform.resize(crop, (48, width)).astype(np.float32)
+        return {"x": np.repeat(grey[None, None], 3, axis=1) * 2 - 1}
+
+    return make
 
 
-def lines(low, high):
+def pictures(low, high):
     return {"shapes": {"x": ((1, *low), (8, *high))}, "precision": "fp16"}
 
 
@@ -72,9 +83,9 @@ MODELS = {
     "whisper": ({}, noise("input_features", 1, 80, 3000)),
     "vit": ({}, noise("pixel_values", 1, 3, 224, 224)),
     "silero": ({"shapes": {"input": ((1, 576), (32, 576))}}, speech),
-    "detector": (lines((3, 32, 32), (3, 256, 256)), pages(256, [256])),
-    "recogniser": (lines((3, 48, 32), (3, 48, 320)), pages(48, [320])),
-    "orientation": (lines((3, 48, 192), (3, 48, 192)), pages(48, [192])),
+    "detector": (pictures((3, 32, 32), (3, 256, 256)), lambda _, n: {"x": page(256, 256, n)}),
+    "recogniser": (pictures((3, 48, 32), (3, 48, 320)), line(320)),
+    "orientation": (pictures((3, 48, 192), (3, 48, 192)), line(192)),
     "iris": ({}, noise("X", 1, 4)),
 }
 

@@ -144,7 +144,8 @@ async def test_an_output_is_trimmed_in_proportion(open_pool, name, buckets):
 
 async def test_a_model_that_rounds_to_its_stride_is_cut_back_to_the_requests_length(open_pool):
     model = along_t(
-        "h = MaxPool<kernel_shape = [4], strides = [4], ceil_mode = 1>(x) y = Resize(h, , k)",
+        "h = Conv<strides = [4]>(x, one) y = Resize(h, , k)",
+        one=np.float32([[[1]]]),
         k=np.float32([1, 1, 4]),
     )
     async with open_pool(model, buckets=Buckets([8, 16], {"x": 0}, 2, exact=False)) as pool:
