@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from asynctrt.backends.naming import matched
 from asynctrt.backends.options import Options
 from asynctrt.backends.profiles import Profiles
-from asynctrt.backends.ranges import DeclaredInput, classified, resolve_profiles
+from asynctrt.backends.ranges import DeclaredInput, classified, data_inputs, resolve_profiles
 from asynctrt.errors import InputError, ModelError
 from asynctrt.findings import Findings, Member, PaddedAxis, PaddingPlan
 from asynctrt.memory.dtypes import as_element
@@ -96,7 +96,7 @@ def planned(
         return (
             _planned_by_lengths(inputs, batch_axes, options, buckets) if buckets.lengths else None
         )
-    tensors = {tensor.name: tensor for tensor in inputs if not tensor.is_shape_tensor}
+    tensors = {tensor.name: tensor for tensor in data_inputs(inputs)}
     values, axes = matched("buckets=", buckets.pad, list(tensors), "inputs"), _axes_of(buckets)
     for name, value in values.items():
         for axis in axes:
@@ -178,7 +178,7 @@ def assumed(
     if options.findings is not None:
         return options
     given = given_batch_axes(inputs, outputs, options)
-    data = [tensor for tensor in classified(inputs, options) if not tensor.is_shape_tensor]
+    data = data_inputs(classified(inputs, options))
     profiles = next(placed(inputs, choices(data, given), options))
     plan = profiles.findings.padding or planned_by_range(profiles, options)
     if plan and not plan.asked:

@@ -89,6 +89,11 @@ class Profiles:
     def __len__(self) -> int:
         return len(self.numbered)
 
+    @property
+    def widest(self) -> Profile:
+        """The one that shows most of how rows behave: their number varies, and goes highest."""
+        return max(self, key=lambda p: (len(set(p.row_limits)), p.row_limits[1]))
+
     def fewest_rows(self, key: Shapes, rows: int) -> int:
         """The smallest launch that holds these rows. Some profile must reach that far."""
         return min(max(rows, low) for low, high in self.row_ranges(key) if high >= rows)

@@ -90,6 +90,10 @@ def classified(declared: Sequence[DeclaredInput], options: Options) -> list[Decl
     ]
 
 
+def data_inputs(inputs: Sequence[DeclaredInput]) -> list[DeclaredInput]:
+    return [tensor for tensor in inputs if not tensor.is_shape_tensor]
+
+
 def missing_ranges(
     declared: Sequence[DeclaredInput],
     members: Sequence[Member],

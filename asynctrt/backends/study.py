@@ -3,14 +3,11 @@
 It needs onnx-ir, so it is imported only where it is used.
 """
 
-import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from asynctrt.analysis.evaluation import Evaluator
@@ -18,30 +15,27 @@ from asynctrt.analysis.freeing import find_repairs
 from asynctrt.analysis.padding import shortest_that_runs, study_padding
 from asynctrt.analysis.probing import Probe
 from asynctrt.analysis.rows import study_rows
-from asynctrt.analysis.symbols import Symbols
 from asynctrt.analysis.ties import find_ties
 from asynctrt.backends import axes
 from asynctrt.backends.lengths import span, with_lengths
-from asynctrt.backends.naming import matched, terms
+from asynctrt.backends.naming import matched
 from asynctrt.backends.options import Options
-from asynctrt.backends.profiles import Profile, Profiles
+from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.ranges import (
     DEFAULT_MAX_BATCH,
-    SUGGESTED_RANGE,
     DeclaredInput,
     MissingRange,
     classified,
-    missing_ranges,
+    data_inputs,
 )
+from asynctrt.backends.trials import Trials, free_axes
 from asynctrt.errors import InputError, ModelError
 from asynctrt.findings import Edits, Findings, Member
 from asynctrt.rewriting import editing
 from asynctrt.rewriting.defaults import find_defaults
 from asynctrt.spec import FREE, Shape, is_axis_name
 
-_LENGTH = 64  # A convolutional model takes it, and half of it.
 _ROWS = 4
-_MOST_NAMES_RELATED = 4
 _MOST_PADDED_AXES = 2
 _MOST_SIZES_TRIED = 64
 _MOST_FREED_BYTES = 64 << 20
@@ -69,6 +63,7 @@ class _Study:
         classes = {f"{value.name}.classes": keys for value, (_, keys) in zipped.items()}
         self._evaluator = self._evaluator_for(edits, model if edits == Edits() else None)
         self._inputs = classified(list(map(_declared, self._evaluator.inputs.values())), options)
+        self._trials = Trials(self._inputs)
         self._outputs = list(map(_declared, self._evaluator.outputs.values()))
         self._given = dict.fromkeys(defaults) | axes.given_batch_axes(
             self._inputs, self._outputs, options
@@ -86,7 +81,7 @@ class _Study:
         except MissingRange as error:
             if not error.members:
                 raise
-            raise self._suggestion(error.members) from None
+            raise self._trials.suggestion(self._evaluator, self._given, error.members) from None
         findings = profiles.findings
         if probe is not None:
             findings = self._with_ties(profiles, probe)
@@ -110,8 +105,10 @@ class _Study:
     def _as_it_is(self) -> tuple[Profiles, Probe | None]:
         """The first placing of the rows that keeps them apart, or else that may, or else any."""
         tried = []
-        for profiles in self._placed(self._inputs, axes.choices(_data(self._inputs), self._given)):
-            probe = self._probe(self._evaluator, profiles)
+        for profiles in self._placed(
+            self._inputs, axes.choices(data_inputs(self._inputs), self._given)
+        ):
+            probe = self._trials.probe(self._evaluator, profiles)
             tried.append((self._judged(profiles, probe), probe))
             if tried[-1][0].findings.proven and not any(a.batch for a in profiles.signature.inputs):
                 break
@@ -129,12 +126,12 @@ class _Study:
         return _with(narrowed, mixing=profiles.findings.mixing), probe
 
     def _takes_one_row(self, profiles: Profiles, probe: Probe) -> bool:
-        low, high = _widest(profiles).row_limits
+        low, high = profiles.widest.row_limits
         sizes = range(2, min(high, _MOST_SIZES_TRIED) + 1)
         return low <= 1 < high and not any(probe.with_rows(size).fits() for size in sizes)
 
     def _freed(self) -> tuple[Profiles, Probe] | None:
-        data = _data(self._inputs)
+        data = data_inputs(self._inputs)
         has_free_rows = any(
             choice[t.name] is not None and t.shape[choice[t.name] or 0] == FREE
             for choice in axes.choices(data, self._given)
@@ -153,7 +150,7 @@ class _Study:
             rows = self._options.max_batch or min(
                 DEFAULT_MAX_BATCH, _MOST_FREED_BYTES // (size or 1)
             )
-            probe = self._probe(self._evaluator, lone) if rows > 1 else None
+            probe = self._trials.probe(self._evaluator, lone) if rows > 1 else None
             found = probe and self._repaired(
                 inputs, choice, probe, declared=declared, most_rows=rows
             )
@@ -175,7 +172,7 @@ class _Study:
         return (judged, probe) if judged.findings.proven else None
 
     def _judged(self, profiles: Profiles, probe: Probe | None) -> Profiles:
-        low, high = _widest(profiles).row_limits
+        low, high = profiles.widest.row_limits
         found: dict[str, Any] = {"gap": "the graph does not run on the shapes that were tried"}
         placed = dict(profiles.findings.batch_axes)
         if high < 2 or len(profiles.signature.shared) == len(profiles.data):
@@ -194,99 +191,11 @@ class _Study:
         guessed = axes.output_axes(self._outputs, lead)
         return _with(profiles, batch_axes=guessed | placed, **found)
 
-    # Shapes to try
-
-    def _probe(self, evaluator: Evaluator, profiles: Profiles) -> Probe | None:
-        """On small shapes that the model takes. A shape tensor is unknown, where it can be."""
-        profile = _widest(profiles)
-        rows, names = max(profile.row_limits[0], 1), [spec.name for spec in profile.data]
-        free = self._free_axes(profile, with_rows=False)
-        modest = {
-            (spec.name, axis): min(max(_LENGTH, spec.min_shape[axis]), spec.max_shape[axis])
-            for spec in profile.data
-            for axis in range(len(spec.shape))
-            if (spec.name, axis) in free
-        }
-        unknown = {s.name: evaluator.unknown(s.name, s.shape) for s in profiles.valued}
-        given = {
-            spec.name: Symbols.of(np.reshape(spec.opt_values or (), spec.shape), spec.dtype)
-            for spec in profile.inputs
-            if spec.name in unknown
-        }
-        shapes = dict(zip(names, profile.tuned(rows), strict=False))
-        tuned = Probe(evaluator, shapes, unknown, profiles.findings.batch_axes)
-        small = tuned.with_lengths(modest.items())
-        related = (small.with_lengths(self._members(free, sums)) for sums in self._sums(free))
-        for probe in itertools.chain([small], related, [tuned]):
-            if given and not (probe.fits() and not probe.run().lost):
-                probe = replace(probe, values=given)
-            if probe.fits():
-                return probe
-        return None
-
-    def _free_axes(self, profile: Profile, *, with_rows: bool) -> list[Member]:
-        return [
-            (spec.name, axis)
-            for spec, own in zip(profile.data, profile.signature.inputs, strict=True)
-            for axis, length in enumerate(spec.shape)
-            if length == FREE and (with_rows or axis != own.batch)
-        ]
-
-    def _label(self, member: Member) -> str:
-        return self._base.axis_names[member[0]][member[1]]
-
-    def _sums(self, free: Sequence[Member]) -> Iterator[dict[str, tuple[str, ...]]]:
-        """Ways in which one name may be the sum of two others, as with a mask and a cache."""
-        labels = [label for label in dict.fromkeys(map(self._label, free)) if is_axis_name(label)]
-        plain = [label for label in labels if len(terms(label)) == 1]
-        if len(plain) < len(labels):
-            yield {}
-        for total in plain if len(plain) <= _MOST_NAMES_RELATED else ():
-            for pair in itertools.combinations([name for name in plain if name != total], 2):
-                yield {total: pair}
-
-    def _members(
-        self, free: Sequence[Member], sums: Mapping[str, tuple[str, ...]]
-    ) -> Iterator[tuple[Member, int]]:
-        for member in free:
-            parts = sums.get(label := self._label(member)) or terms(label)
-            yield member, sum(int(part) if part.isdecimal() else _LENGTH // 4 for part in parts)
-
-    def _suggestion(self, missing: Sequence[Member]) -> MissingRange:
-        """Ranges that agree with one another, since TensorRT tries their ends."""
-        data, ranges = _data(self._inputs), dict[str, tuple[int, int]]()
-        choice = axes.choices(data, self._given)[0]
-        free = [
-            (t.name, axis)
-            for t in data
-            for axis, length in enumerate(t.shape)
-            if length == FREE and axis != choice[t.name]
-        ]
-        if len(data) == len(self._inputs):
-            shapes = {t.name: tuple(1 if n == FREE else n for n in t.shape) for t in data}
-            probe = Probe(self._evaluator, shapes, {}, choice)
-            ways = [{}, *self._sums(free)]
-            sums = next((s for s in ways if probe.with_lengths(self._members(free, s)).fits()), {})
-            for label in map(self._label, free):
-                is_cache = all(self._is_cache(n) for n, a in free if self._label((n, a)) == label)
-                ranges[label] = (0 if is_cache else SUGGESTED_RANGE[0], SUGGESTED_RANGE[1])
-            for total, (a, b) in sums.items():
-                ranges[total] = (ranges[a][0] + ranges[b][0], ranges[a][1] + ranges[b][1])
-        return missing_ranges(self._inputs, missing, ranges)
-
-    def _is_cache(self, name: str) -> bool:
-        """Something is only ever appended to it, so it may begin empty."""
-        uses = self._evaluator.inputs[name].uses()
-        return len(self._inputs) > 2 and all(
-            node.op_type == "Shape" or (node.op_type == "Concat" and not place)
-            for node, place in uses
-        )
-
     # Ties and padding
 
     def _with_ties(self, profiles: Profiles, probe: Probe) -> Findings:
-        findings, profile = profiles.findings, _widest(profiles)
-        free = self._free_axes(profile, with_rows=True)
+        findings, profile = profiles.findings, profiles.widest
+        free = free_axes(profile, with_rows=True)
         if profile.rows_vary and (wider := probe.with_rows(_ROWS)).fits():
             probe = wider
         if probe.run().lost:
@@ -294,9 +203,9 @@ class _Study:
         ties = find_ties(probe, free)
         by_name: dict[str, list[tuple[Member, ...]]] = {}
         for group in ties:
-            for label in dict.fromkeys(map(self._label, group)):
+            for label in dict.fromkeys(map(self._trials.label, group)):
                 by_name.setdefault(label, []).append(
-                    tuple(member for member in group if self._label(member) == label)
+                    tuple(member for member in group if self._trials.label(member) == label)
                 )
         untied = [g for label, own in by_name.items() if is_axis_name(label) for g in own[1:]]
         return replace(findings, ties=ties, edits=replace(findings.edits, untied=tuple(untied)))
@@ -331,23 +240,15 @@ def _declared(value: ir.Value) -> DeclaredInput:
     return DeclaredInput(str(value.name), value.type.dtype.numpy(), shape, names)
 
 
-def _data(inputs: Sequence[DeclaredInput]) -> list[DeclaredInput]:
-    return [tensor for tensor in inputs if not tensor.is_shape_tensor]
-
-
 def _with_free_rows(tensor: DeclaredInput, axis: int | None) -> DeclaredInput:
     shape = tuple(FREE if n == axis else length for n, length in enumerate(tensor.shape))
-    return dataclasses.replace(tensor, shape=shape)
+    return replace(tensor, shape=shape)
 
 
 def _doubt(profiles: Profiles) -> tuple[bool, bool, bool]:
     """Where rows could lie on either of two axes, a caller expects them on the first."""
     found, is_unusual = profiles.findings, any(own.batch for own in profiles.signature.inputs)
     return not found.proven, bool(found.mixing), found.proven and is_unusual
-
-
-def _widest(profiles: Profiles) -> Profile:
-    return max(profiles, key=lambda p: (len(set(p.row_limits)), p.row_limits[1]))
 
 
 def _specs(profiles: Profiles) -> dict[int, Any]:

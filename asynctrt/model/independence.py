@@ -89,8 +89,7 @@ def _check_batch_axes(profile: Profile) -> None:
 
 
 def _check_samples(backend: Backend, *, is_proven: bool) -> None:
-    # A profile whose rows can vary shows the most.
-    profile = max(backend.profiles, key=lambda p: (len(set(p.row_limits)), p.row_limits[1]))
+    profile = backend.profiles.widest
     if profile.row_limits[1] < 2:
         raise _Inconclusive(
             "a launch holds one row, so rows cannot be compared; "

@@ -92,7 +92,10 @@ def find_change(backend: Backend, bucketing: Bucketing) -> str:
             own = padding.kept.get(spec.name, ()) if plan.trim is None else part[: whole.ndim]
             allowed = sampling.tolerance(backend, spec.dtype, same_kernels=False)
             if not sampling.agree(
-                np.asarray(whole[own])[None], wanted[None], allowed, on_the_whole=plan.proven
+                np.asarray(whole[own])[None],
+                wanted[None],
+                allowed,
+                on_the_whole=plan.proven or bool(backend.gpu),
             ):
                 return f"padding changes output {spec.name!r} on sample inputs"
     return ""

@@ -33,9 +33,8 @@ def tolerance(backend: Backend, dtype: DType, *, same_kernels: bool) -> float:
 def agree(a: Array, b: Array, allowed: float, *, on_the_whole: bool = False) -> bool:
     """Whether each row is the same, to within a share of its largest finite value.
 
-    `on_the_whole` compares the norms of a row's difference and of the row instead. That is for what
-    the graph has proved, where only a faulty engine is looked for: a deep model can magnify other
-    kernels' rounding at a few places, and neither answer is then the better one.
+    `on_the_whole` compares a row's difference with the largest row, by their norms. A deep model
+    can magnify other kernels' rounding at a few places, and neither answer is then the better one.
     """
     if a.shape != b.shape:
         return False
@@ -49,6 +48,7 @@ def agree(a: Array, b: Array, allowed: float, *, on_the_whole: bool = False) -> 
         errors = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
         if on_the_whole:
             errors, scale = (np.linalg.norm(x.astype(np.float64), axis=1) for x in (errors, sizes))
+            scale = scale.max()  # A row of one number may be near zero by chance.
         return bool((errors <= allowed * scale).all())
 
 

@@ -26,6 +26,11 @@ def read(proto: Any) -> ir.Model:
 
 
 def write(model: ir.Model) -> Any:
+    names = set()
+    for number, node in enumerate(model.graph.all_nodes()):
+        if node.name in names:  # TensorRT wants them distinct across branches too.
+            node.name = f"{node.name}_{number}"
+        names.add(node.name)
     passes.NameFixPass()(model)
     return ir.to_proto(model)
 

@@ -82,7 +82,7 @@ MODELS = {
     "gpt2": ({"axes": {"length": (1, 16), "past": (0, 64), "total": (1, 80)}}, next_token),
     "whisper": ({}, noise("input_features", 1, 80, 3000)),
     "vit": ({}, noise("pixel_values", 1, 3, 224, 224)),
-    "silero": ({"shapes": {"input": ((1, 576), (32, 576))}}, speech),
+    "silero": ({"shapes": {"input": [(32, 576)] * 2, "state": [(2, 32, 128)] * 2}}, speech),
     "detector": (pictures((3, 32, 32), (3, 256, 256)), lambda _, n: {"x": page(256, 256, n)}),
     "recogniser": (pictures((3, 48, 32), (3, 48, 320)), line(320)),
     "orientation": (pictures((3, 48, 192), (3, 48, 192)), line(192)),

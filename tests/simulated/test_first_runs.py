@@ -7,13 +7,13 @@ import anyio
 import pytest
 
 import asynctrt
-from asynctrt import DeviceError, open_pool
+from asynctrt import DeviceError, ModelError, open_pool
 from asynctrt.backends.tensorrt import first_runs, late_graphs
 from asynctrt.cuda import graph
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
-from tests.simulation.tensorrt import state
+from tests.simulation.tensorrt import fail, state
 from tests.simulation.tensorrt.runtime import IExecutionContext
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -164,3 +164,16 @@ async def test_compiled_shapes_are_forgotten_at_a_limit_of_memory(simulated, mon
         assert await replays(pool, 64) == 5
     assert max(len(cache._shapes) for cache in kernels[10:]) == 6
     assert held < 100
+
+
+@RTX
+async def test_a_node_that_cannot_be_compiled_is_named_with_a_remedy(simulated, monkeypatch):
+    log = "Myelin (In ixn_conv_cudnn_graph_t `$$myelin$$then^stft/Conv`:  In shapeChangeHelper at"
+    monkeypatch.setattr(
+        IExecutionContext, "execute_async_v3", lambda self, _: fail(self._engine._logger, log)
+    )
+    with pytest.raises(
+        ModelError, match=r"stft/Conv' \(conv\).*shapes=\{'x': \(\(4, 64\), \(4, 64"
+    ):
+        async with exact_pool():
+            pass

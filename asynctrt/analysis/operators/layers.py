@@ -14,7 +14,6 @@ from asynctrt.analysis.symbols import (
     Symbols,
     TooLarge,
     check_size,
-    number_cells,
     salt,
     stir,
 )
@@ -205,12 +204,9 @@ def _row_by_row(call: Call, outputs: list[tuple[tuple[int, ...], Any]]) -> list[
     """Each row of an output comes from that row of the inputs, in a way that is not followed."""
     rows, parts = call.x.shape[:1], []
     for tensor in call.given:
-        if tensor.rank > 1 and tensor.shape[:1] == rows and (tensor.varies or tensor.is_known):
-            parts.append(tensor.total(range(1, tensor.rank)).reshape(-1))
-        elif tensor.cells.size == 1 and tensor.rank > 1:
-            parts += [tensor.cells.reshape(()), number_cells(math.prod(tensor.shape[1:]))]
-        else:
-            parts.append(tensor.whole())
+        each = tensor.total(range(1, tensor.rank)).reshape(-1)
+        is_by_row = each.size == 1 or (tensor.varies and tensor.shape[:1] == rows)
+        parts.append(each if tensor.rank > 1 and is_by_row else tensor.whole())
     if call.x.rank < 2 or any(shape[:1] != rows for shape, _ in outputs):
         raise Lost("its rows cannot be told")
     cells = call.symbol(*parts)

@@ -18,6 +18,7 @@ from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.loading import load
 from asynctrt.backends.tensorrt.overlap import find_saturating, find_spread
 from asynctrt.backends.tensorrt.refit import Refitting
+from asynctrt.backends.tensorrt.refusals import explaining_first_run
 from asynctrt.backends.tensorrt.sizing import Survey, survey
 from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.cuda.device import Device
@@ -68,7 +69,8 @@ class TensorRTBackend:
                 GpuSlot(stack, device, engine, self.profiles, found)
                 for _ in range(self.memory.streams)
             ]
-            self._in_every_slot(lambda slot: slot.warm_up(found.valid))
+            with explaining_first_run(self.profiles):
+                self._in_every_slot(lambda slot: slot.warm_up(found.valid))
             self.graphs = self._decide_graphs(found, options)
             firsts = self.slots if doubled else []
             self.second_slots: Mapping[Slot, Slot] = {s: s.make_second(stack) for s in firsts}

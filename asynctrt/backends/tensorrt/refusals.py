@@ -1,13 +1,15 @@
 """Saying which operator TensorRT could not take, and what to do about it."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from asynctrt.backends import onnx_file
+from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.source import Source
-from asynctrt.errors import AsyncTRTError
+from asynctrt.errors import AsyncTRTError, DeviceError, ModelError
+from asynctrt.runtime.failures import clear_frames
 
 _ANY = "export the model without it, or pass plugins= if a plugin provides it"
 _QUANTISED = (
@@ -26,6 +28,7 @@ _REMEDIES = {
 }
 # TensorRT-RTX logs this whenever it builds with no GPU. It is never the cause.
 _STRAY = re.compile(r"\n  TensorRT: [^\n]*Cuda Runtime \(.*(driver|[Dd]evice|catchCudaError)[^\n]*")
+_UNCOMPILED = re.compile(r"In ixn_([a-z]+)\w* `([^`]*)`: +In shapeChangeHelper")
 _MOST_NODES = 8
 
 
@@ -58,6 +61,23 @@ def explain_build(source: Source, data: bytes, message: str) -> str:
         which = f"node {node.name or node.output[0]!r}, operator {node.op_type}"
         problem += f", {'at' if named else 'most likely because of'} {which}; {remedy}"
     return f"{problem}\n{log}".rstrip()
+
+
+@contextmanager
+def explaining_first_run(profiles: Profiles) -> Iterator[None]:
+    """TensorRT-RTX builds some graphs whose kernels it then cannot compile for free shapes."""
+    try:
+        yield
+    except DeviceError as error:
+        if not (found := _UNCOMPILED.search(str(error))):
+            raise
+        clear_frames(error)
+        fixed = {s.name: (s.opt_shape,) * 2 for s in profiles.data if s.min_shape != s.max_shape}
+        remedy = f"fix them, as in shapes={fixed}, to which rows are then padded; or " * bool(fixed)
+        raise ModelError(
+            f"TensorRT-RTX cannot compile node {found[2].rpartition('$$')[2]!r} ({found[1]}) for "
+            f"these shapes; {remedy}install asynctrt[tensorrt]\n  {error}"
+        ) from None
 
 
 def _remedy(operator: str) -> str | None:
