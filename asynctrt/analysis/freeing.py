@@ -1,5 +1,7 @@
 """Finding the operands that tie a graph to one row. Whether they were enough is checked later."""
 
+from contextlib import suppress
+
 import numpy as np
 import onnx_ir as ir
 
@@ -69,14 +71,18 @@ class _Finder:
 
 
 def _axis_for_rows(batch: Symbols, alone: Symbols) -> int:
-    """The axis of a Reshape's result that can take the rows and leave the first one as it was."""
-    for axis in sorted(range(alone.rank), key=lambda axis: alone.shape[axis] != 1):
+    """The axis of a Reshape's result that can take the rows and leave the first one as it was.
+
+    Several may. Exporters fold rows into heads or steps, outermost if they can, and not into the
+    last axis, which has the features.
+    """
+    ways = [(axis, is_inner) for is_inner in (False, True) for axis in range(alone.rank)]
+    ways.sort(key=lambda way: (alone.shape[way[0]] != 1, way[0] == alone.rank - 1))
+    for axis, is_inner in ways:
         before, (length, *after) = alone.shape[:axis], alone.shape[axis:]
-        for place, parts in ((axis, (_ROWS, length)), (axis + 1, (length, _ROWS))):
-            try:
-                first = batch.reshaped([*before, *parts, *after]).cut(place, slice(1))
-                if first.reshaped(alone.shape).equals(alone):
-                    return axis
-            except TooLarge:
-                continue
+        parts = (length, _ROWS) if is_inner else (_ROWS, length)
+        with suppress(TooLarge):
+            first = batch.reshaped([*before, *parts, *after]).cut(axis + is_inner, slice(1))
+            if first.reshaped(alone.shape).equals(alone):
+                return axis
     raise Misfit("its rows cannot be kept apart")

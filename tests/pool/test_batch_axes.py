@@ -185,6 +185,12 @@ FREEABLE = {
     "rows folded into an axis": fixed(
         "a = Reshape(x, s) b = Softmax(a) y = Reshape(b, t)", s=np.int64([2, 3]), t=np.int64([1, 6])
     ),
+    "rows folded into heads": fixed(
+        "a = Transpose<perm = [1, 0, 2]>(x) b = Reshape(a, s) c = Transpose<perm = [1, 0, 2]>(b) "
+        "d = Softmax<axis = 1>(c) y = Reshape(d, t)",
+        s=np.int64([2, 3, 1]),
+        t=np.int64([1, 6]),
+    ),
     "a class token": fixed(
         "y = Concat<axis = 1>(token, x)", y="1, 3, 3", token=np.float32([[[1, 2, 3]]])
     ),
