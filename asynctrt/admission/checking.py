@@ -115,6 +115,8 @@ class Checker:
     def lay_out_again(self, request: RequestState) -> None:
         """For one that was checked before `serve`."""
         request.sources = sources = list(request.sources)
+        for index in request.defaulted:  # Another model may have other defaults.
+            sources[index] = self._defaults.get(self.profiles.data[index].name, sources[index])
         layout = self._lay_out(sources, request.key[len(sources) : len(self._inputs)])
         request.key, request.rows, request.room, request.whole, request.padding = layout
 
@@ -164,6 +166,12 @@ class Checker:
                 converts = True
         request = RequestState(sources, self._lay_out(sources, values))
         request.pins = held
+        if self._defaults:
+            given = inputs if isinstance(inputs, Mapping) else ()
+            names = enumerate(spec.name for spec in self.profiles.data)
+            request.defaulted = [
+                n for n, name in names if name in self._defaults and name not in given
+            ]
         self._use(request, sources)
         if request.produced:
             self._check_produced(request)

@@ -70,9 +70,7 @@ class Layouts:
         self, shapes: Shapes, padding: Padding | None, values: Shapes, shared: int | None
     ) -> Layout:
         profiles, signature = self._profiles, self._profiles.signature
-        rows = {axes.rows(shape) for axes, shape in zip(signature.inputs, shapes, strict=True)} - {
-            None
-        }
+        rows = {n for n in map(Axes.rows, signature.inputs, shapes) if n is not None}
         is_uneven = len(rows) > 1 and self._rows_may_differ
         whole = not self._batching or 0 in rows or shared == ALONE or is_uneven
         for spec, axes, shape in zip(self._specs, signature.inputs, shapes, strict=True):

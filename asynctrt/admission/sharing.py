@@ -15,12 +15,12 @@ MOST_BYTES = 64 << 10  # Comparing more would hold up the loop.
 ALONE = -1
 
 _KEPT = 256
+_numbers = itertools.count()
 
 
 class Sharing:
     def __init__(self, profiles: Profiles) -> None:
         self._specs = [(index, profiles.data[index]) for index in profiles.signature.shared]
-        self._numbers = itertools.count()
         self._copies = functools.lru_cache(_KEPT)(self._copy)
 
     def share(self, sources: list[Source]) -> int:
@@ -46,4 +46,4 @@ class Sharing:
         copies = [
             np.frombuffer(data, spec.dtype).reshape(shape) for (_, spec), (shape, data) in pairs
         ]
-        return next(self._numbers), copies
+        return next(_numbers), copies

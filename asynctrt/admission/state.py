@@ -30,8 +30,7 @@ MOVES: Mapping[Phase, set[Phase]] = {
 class RequestState(Ticket):
     __slots__ = (
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
-        "is_usual",
-        "spots",
+        *("is_usual", "spots", "defaulted"),
         *("phase", "arrived", "started", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
     )
@@ -46,6 +45,7 @@ class RequestState(Ticket):
         self.sources = sources  # The data inputs, in the model's order, until they are consumed.
         self.in_place = False  # Whether a GPU reads some of them where they lie.
         self.produced = False
+        self.defaulted: Sequence[int] = ()  # The sources that the caller left out.
         self.converts: Literal[False, "checked", "unchecked"] = False  # While it is gathered.
         self.pins: Sequence[Pin] = ()
         self.selection: Selection | None = None

@@ -205,7 +205,7 @@ class Changes:
         first = self._original
         is_asked = first.profiles.padding is not None and first.profiles.padding.asked
         buckets = first.buckets if is_asked and not first.buckets.decision else new.buckets
-        rows_as = new if merges_by_its_graph(first) else first
+        rows_as = new if merges_by_its_graph(first) or first.profiles.defaults() else first
         self._terms = rows_as.profiles, rows_as.batching, buckets
         return self._serve(self._terms)
 

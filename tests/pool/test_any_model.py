@@ -168,6 +168,27 @@ async def test_an_input_with_a_default_is_optional(open_pool, target, from_engin
         assert pool.statistics().batches == 2
 
 
+@pytest.mark.parametrize("batching", [None, False])
+async def test_a_swap_brings_its_own_default_to_the_requests_that_wait(open_pool, batching):
+    def scaled(k):
+        signature = "(float[n, 4] x, float b) => (float[n, 4] y)"
+        return models.model(
+            signature, "h = Mul(x, k) y = Add(h, b)", k=np.float32(k), b=np.float32(k)
+        )
+
+    async def load(pool):
+        while 20 not in seen:
+            seen.update(found["y"][0, 0] for found in await answers(pool, [B[None]] * 40))
+
+    seen = set()
+    async with open_pool(scaled(1), batching=batching, streams=1) as pool:
+        with anyio.fail_after(60):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(load, pool)
+                await pool.swap(scaled(10))
+    assert seen <= {2, 20}
+
+
 @pytest.mark.parametrize(
     "target", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
