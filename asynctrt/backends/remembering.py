@@ -36,17 +36,16 @@ def studied(source: Source, options: Options) -> Options:
     if not source.is_onnx or options.findings is not None:
         return options
     try:
-        onnx_file.require("onnx_ir", "reading the model's graph")
-    except DeviceError as error:
+        return replace(options, findings=_findings(source, options))
+    except DeviceError as error:  # A package is missing.
         _warn_once(str(error))
-        return options
-    from asynctrt.backends.study import study
-
-    slim = without_weights(source.read())
-    try:
-        outline = onnx_file.parse(source, slim)
     except onnx_file.NotOnnx:
-        return options  # The runtime has its own words for this.
+        pass  # The runtime has its own words for this.
+    return options
+
+
+def _findings(source: Source, options: Options) -> Findings | None:
+    outline = onnx_file.parse(source, slim := without_weights(source.read()))
     cache = None
     if options.cache is not None and len(outline.graph.node) >= _FEWEST_NODES_CACHED:
         cache = Cache(options.cache, options.cache_limit)
@@ -57,7 +56,10 @@ def studied(source: Source, options: Options) -> Options:
         (options.max_batch, repr(options.buckets), options.frees_rows, options.refittable),
     )
     if cache and (entry := cache.read(name)):
-        return replace(options, findings=Findings.decode(entry[0]))
+        return Findings.decode(entry[0])
+    onnx_file.require("onnx_ir", "reading the model's graph")
+    from asynctrt.backends.study import study
+
     options.progress.begin("Reading the graph")
     try:
         findings = study(outline, options)
@@ -67,10 +69,10 @@ def studied(source: Source, options: Options) -> Options:
         logger.info(
             "only samples can check %s, whose graph cannot be read: %s", source, repr(error)
         )
-        return options
+        return None
     if cache:
         cache.write(name, findings.encode(), b"")
-    return replace(options, findings=findings)
+    return findings
 
 
 def as_freed_or_not(source: Source, options: Options, use: Callable[[Source, Options], T]) -> T:

@@ -179,11 +179,9 @@ class _Study:
             found = {}
         elif probe is not None:
             rows = study_rows(probe, max(low, 1), high)
-            found = {
-                "mixing": rows.mixing,
-                "gap": rows.gap,
-                "proven": not (rows.mixing or rows.gap),
-            }
+            is_pinned = any(value.is_known for value in probe.values.values())
+            gap = rows.gap or "shape tensors were tried at their opt values only" * is_pinned
+            found = {"mixing": rows.mixing, "gap": gap, "proven": not (rows.mixing or gap)}
             placed |= rows.output_axes
         lead = next(
             (t.axis_names[n] for t in self._inputs if (n := placed.get(t.name)) is not None), ""
@@ -223,9 +221,15 @@ class _Study:
         if len(plan.axes) > _MOST_PADDED_AXES and not plan.asked:
             many = f"the inputs have {len(plan.axes)} lengths that vary apart"
             return replace(findings, padding=replace(plan, objection=many))
+        if not findings.proven and (rows := min(profiles.widest.row_limits[1], _ROWS)) > 1:
+            # What holds for one row then says nothing of several.
+            probe = wider if (wider := probe.with_rows(rows)).fits() else probe
         full = with_lengths(plan, [profile.inputs for profile in profiles])
         lows = tuple(1 if plan.asked else span(profiles.inputs, a.members)[0] for a in plan.axes)
         judged = study_padding(probe, full, lows)
+        doubt = findings.gap or (findings.mixing if profiles.max_rows > 1 else "")
+        if judged.proven and doubt:
+            judged = replace(judged, proven=False, objection="" if plan.asked else doubt)
         if judged.asked and judged.objection:
             judged = replace(judged, shortest=shortest_that_runs(probe, full.axes))
         return replace(findings, padding=replace(judged, axes=plan.axes))

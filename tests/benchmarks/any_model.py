@@ -169,9 +169,9 @@ async def new_shapes(report, folder):
 
 
 async def shape_memory(report, _):
-    report.heading("400 new shapes for two convolutions, with ASYNCTRT_SHAPE_MEMORY_LIMIT=256MiB")
+    report.heading("800 new shapes for two convolutions, with ASYNCTRT_SHAPE_MEMORY_LIMIT=256MiB")
     options = {
-        "shapes": {"x": ((1, 8, 4, 4), (1, 8, 16, 416))},
+        "shapes": {"x": ((1, 8, 4, 4), (1, 8, 16, 816))},
         "batching": False,
         "buckets": False,
     }
@@ -179,10 +179,10 @@ async def shape_memory(report, _):
         patch.setenv("ASYNCTRT_SHAPE_MEMORY_LIMIT", "256MiB")
         async with asynctrt.open_pool(models.exact_convolutions(), **options) as pool:
             before, growth = resident(), []
-            for width in range(4, 404):
+            for width in range(4, 804):
                 await pool.infer(np.ones((1, 8, 12, width), np.float32))
                 growth.append((resident() - before) // MIB)
-    report.figure("Resident growth after each 50, MiB", growth[49::50])
+    report.figure("Resident growth after each 100, MiB", growth[99::100])
     report.target(
         "Its peak", f"{max(growth)} MiB", "within a quarter of the limit", max(growth) <= 320
     )

@@ -84,9 +84,8 @@ async def test_every_slot_may_meet_a_new_shape_at_once(tmp_path, graphs):
     reference, random = onnxruntime.InferenceSession(blur), np.random.default_rng(1)
     shapes = {"x": ((1, 8, 4, 4), (1, 8, 96, 96))}
     for _ in range(2):
-        async with open_pool(
-            blur, device="cuda", streams=8, shapes=shapes, graphs=graphs, cache=tmp_path
-        ) as pool:
+        options = {"shapes": shapes, "graphs": graphs, "cache": tmp_path, "batching": False}
+        async with open_pool(blur, device="cuda", streams=8, **options) as pool:
             for size in random.integers(4, 97, (12, 2)):
                 given = random.integers(-2, 3, (8, 1, 8, *size)).astype(np.float32)
                 for x, request in [(x, pool.submit(x)) for x in given]:

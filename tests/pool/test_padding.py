@@ -94,6 +94,13 @@ async def test_attention_under_each_kind_of_mask(open_pool, kind, hiding, shown,
     await assert_as_alone(model, given, found)
 
 
+@pytest.mark.parametrize("buckets", [None, Buckets([4, 8], {"x": 0})], ids=["own", "given"])
+async def test_padding_that_shows_only_in_a_request_of_several_rows(open_pool, buckets):
+    model = models.model("(float[n, t] x) => (float[k] y)", "y = Reshape(x, all)", all=-ONE)
+    async with open_pool(model, axes={"t": (1, 8)}, buckets=buckets, graphs=False) as pool:
+        assert (await pool.infer(rows(0, 2, 3)))["y"].tolist() == [0, 1, 2, 3, 4, 5]
+
+
 async def test_false_never_pads(open_pool, caplog):
     async with open_pool(MASKED_MEAN, axes=RANGE, buckets=False, streams=1) as pool:
         assert str(pool.buckets) == "off: buckets=False was passed"

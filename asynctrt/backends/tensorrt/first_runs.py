@@ -5,6 +5,8 @@ the contexts share. Another context that meets such a plan half built fails. Sha
 still agree at some layer, so they all take one lock. The plans last as long as the cache does.
 """
 
+import ctypes
+import platform
 import statistics
 import threading
 from collections.abc import Hashable, Iterator
@@ -38,8 +40,10 @@ class FirstRuns:
         return kind in self._plain
 
     def forget(self) -> None:
-        """Later shapes reuse freed memory, so their growth would say nothing of what they hold."""
+        """Later shapes may reuse freed memory, so their growth would not show what they hold."""
         self._plain, self._growth = set(), None
+        if platform.libc_ver()[0] == "glibc":  # It would keep the holes that the plans leave.
+            ctypes.CDLL(None).malloc_trim(0)
 
     @contextmanager
     def launching(self, kind: Hashable, *, for_graphs: bool) -> Iterator[None]:
