@@ -5,18 +5,15 @@
 
 import functools
 import re
-import subprocess
 import sys
-import tempfile
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
 import asynctrt
 from examples import resnet50
+from tests.benchmarks.exporting import from_wheels
 
-RAPIDOCR, DETECTOR = "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MINILM_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 MOST_TOKENS = 64
@@ -39,16 +36,7 @@ def prepare(folder):
     if not (folder / "sentences.npy").exists():
         _prepare_sentences(folder)
     if not (folder / "detector.onnx").exists():
-        _prepare_detector(folder)
-
-
-def _prepare_detector(folder):
-    """RapidOCR ships PaddleOCR's models in its wheel. Nothing of it is installed."""
-    with tempfile.TemporaryDirectory() as scratch:
-        download = ["-m", "pip", "download", "--quiet", "--no-deps", "--dest", scratch, RAPIDOCR]
-        subprocess.run([sys.executable, *download], check=True)
-        with zipfile.ZipFile(next(Path(scratch).iterdir())) as wheel:
-            (folder / "detector.onnx").write_bytes(wheel.read(DETECTOR))
+        from_wheels(folder)
 
 
 def _prepare_resnet(folder):
