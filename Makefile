@@ -7,7 +7,11 @@ PIP := $(BIN)/python -m pip install --quiet
 LIBRARIES := tensorrt-lean-cu13-10.16 tensorrt-lean-cu13-11 tensorrt-rtx-cu13-1.4 tensorrt-rtx-cu13-1.7
 NVRTC := $(VENV)/libraries/nvidia-cuda-nvrtc-cu11-11.8.89
 
-.PHONY: demo demo-images examples test test-gpu memcheck lint libraries kernels benchmarks
+# A compiled install beside the editable one. Python finds it first when run as $(ON_COMPILED).
+COMPILED := $(abspath $(VENV))/compiled
+ON_COMPILED := PYTHONPATH=$(COMPILED):$(CURDIR) $(BIN)/python -P
+
+.PHONY: compiled test-compiled demo demo-images examples test test-gpu memcheck lint libraries kernels benchmarks
 
 demo: examples
 	$(BIN)/python examples/search_text.py $(ARGS)
@@ -19,6 +23,14 @@ examples: $(VENV)/has-examples $(VENV)/has-gpu
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q $(ARGS)
+
+compiled: $(VENV)/ready
+	$(PIP) --no-deps --upgrade --target $(COMPILED) .
+	$(ON_COMPILED) -c 'from asynctrt.admission.state import IS_COMPILED; assert IS_COMPILED'
+
+test-compiled: $(VENV)/has-test compiled
+	$(ON_COMPILED) -m pytest -q -o pythonpath= --import-mode=append -k "not trio and not uvloop" \
+		tests/unit/test_rows.py tests/pool $(ARGS)
 
 test-gpu: $(VENV)/has-test $(VENV)/has-gpu
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
@@ -41,8 +53,8 @@ libraries: $(LIBRARIES:%=$(VENV)/libraries/%)
 kernels: $(NVRTC)
 	$(BIN)/python .ci/compile_kernels.py $(NVRTC) $(ARGS)
 
-benchmarks: $(VENV)/has-benchmarks $(VENV)/has-gpu
-	$(BIN)/python -m tests.benchmarks $(VENV)/models
+benchmarks: $(VENV)/has-benchmarks $(VENV)/has-gpu compiled
+	$(ON_COMPILED) -m tests.benchmarks $(VENV)/models
 
 $(VENV)/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; try make PYTHON=python3.12")'

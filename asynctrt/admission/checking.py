@@ -17,6 +17,7 @@ from asynctrt.admission.produced import Produced, Source
 from asynctrt.admission.selection import Names, Selection, Selector
 from asynctrt.admission.sharing import Sharing
 from asynctrt.admission.state import RequestState
+from asynctrt.admission.usual import UsualRequests
 from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.protocol import Backend
 from asynctrt.cuda.device import Device
@@ -60,28 +61,13 @@ class Checker:
         self._sharing = Sharing(profiles) if batching and profiles.signature.shared else None
         self._masked = buckets.bucketing if buckets.bucketing and buckets.bucketing.masks else None
         is_plain = not (profiles.valued or self._sharing)
-        self._only_dtype = (
-            inputs[0].dtype if len(inputs) == 1 and is_plain and not self._masked else None
-        )
-        self._dtypes = [(spec.name, spec.dtype) for spec in inputs if is_plain]
         self._layout = Layouts(profiles, batching, buckets).of
+        may_pad = self._masked.is_in_sight if self._masked else None
+        self._usual = UsualRequests(inputs if is_plain else (), self._layout, may_pad)
 
     def check(self, inputs: Inputs) -> RequestState:
         try:
-            if type(inputs) is np.ndarray and inputs.dtype is self._only_dtype and not pins:
-                return RequestState([inputs], self._layout((inputs.shape,)))
-            if type(inputs) is dict and 0 < len(inputs) == len(self._dtypes) and not pins:
-                arrays, shapes = [], []
-                for name, dtype in self._dtypes:
-                    array = inputs.get(name)
-                    if type(array) is not np.ndarray or array.dtype != dtype:
-                        break
-                    arrays.append(array)
-                    shapes.append(array.shape)
-                else:
-                    if self._masked is None or self._masked.is_in_sight(arrays):
-                        return RequestState(arrays, self._layout(tuple(shapes)))
-            return self._check_each(inputs)
+            return (not pins and self._usual.match(inputs)) or self._check_each(inputs)
         except InputError:
             self.count_invalid()
             raise

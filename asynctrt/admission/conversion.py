@@ -9,7 +9,7 @@ from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import DType, cast, integer_limits, is_float
 from asynctrt.spec import Array, TensorSpec
 
-_STRIDED_COST = 8  # Roughly how much slower numpy copies a strided array than a contiguous one.
+STRIDED_COST = 8  # Roughly how much slower numpy copies a strided array than a contiguous one.
 
 
 def copy_cost(sources: Iterable[object]) -> int:
@@ -17,7 +17,7 @@ def copy_cost(sources: Iterable[object]) -> int:
     cost = 0
     for array in sources:
         if isinstance(array, np.ndarray):
-            cost += array.nbytes if array.flags.c_contiguous else array.nbytes * _STRIDED_COST
+            cost += array.nbytes if array.flags.c_contiguous else array.nbytes * STRIDED_COST
     return cost
 
 

@@ -1,7 +1,7 @@
 """The pool's record of one request, and the phases that it goes through."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import Any, Literal, TypeAlias
 
 from asynctrt.admission.layouts import Layout
@@ -10,8 +10,10 @@ from asynctrt.admission.selection import Selection
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.pins import Lease, Pin
 from asynctrt.runtime.loop import Condition, Waiter
-from asynctrt.scheduling.queue import Ticket
 from asynctrt.spec import Shapes
+
+IS_COMPILED = not __file__.endswith((".py", ".pyc"))
+"""Whether the modules that have a .pxd are. They are compiled all together, or not at all."""
 
 Spot: TypeAlias = tuple[Buffer, int, int]
 """Some pinned memory, and the start and stop of an array's bytes in it."""
@@ -27,14 +29,18 @@ MOVES: Mapping[Phase, set[Phase]] = {
 }
 
 
-class RequestState(Ticket):
+class RequestState:
+    """It is the scheduler's `Ticket` too. A new field needs a line in state.pxd."""
+
     __slots__ = (
+        *("key", "rows", "room", "priority", "place", "deadline", "in_bulk", "taken", "turn"),
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
         *("is_usual", "spots", "defaulted"),
         *("phase", "arrived", "started", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
     )
     key: Shapes
+    turn: int
     arrived: float
     started: float
     leases: Sequence[Lease]  # Only if it has pins.
@@ -51,8 +57,9 @@ class RequestState(Ticket):
         self.selection: Selection | None = None
         self.spots: Sequence[Spot] = ()  # Where each source lies, if all are in a map's arenas.
         self.is_usual = True  # Plain host arrays of the model's dtypes, and all the outputs.
-        self.priority, self.deadline = 0, math.inf
-        self.place, self.in_bulk = None, False
+        self.priority: float = 0
+        self.place: int | None = None
+        self.deadline, self.in_bulk = inf, False
 
         # What has become of it. The RequestTable writes these.
         self.phase: Phase = "checked"

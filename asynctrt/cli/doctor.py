@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import typer
 
+from asynctrt.admission.state import IS_COMPILED
 from asynctrt.backends.tensorrt.library import Library, load_library
 from asynctrt.cli import arguments
 from asynctrt.cli.reporting import FAILED, explaining_failure, show
@@ -68,6 +69,7 @@ def examine() -> Iterator[Finding]:
         yield _tensorrt(library, cuda)
     yield _onnx()
     yield _cache()
+    yield _request_code()
 
 
 def _gpu(subject: str, gpu: inventory.Gpu, library: Library | None) -> Finding:
@@ -113,9 +115,9 @@ def _tensorrt(library: Library, cuda: tuple[int, int] | None) -> Finding:
 
 def _onnx() -> Finding:
     runtime, reader = version_of("onnxruntime") or version_of("onnxruntime-gpu"), version_of("onnx")
-    if runtime and reader:
+    if runtime and reader and version_of("onnx-ir"):
         return Finding("ONNX Runtime", "ok", f"{runtime}, with onnx {reader}")
-    found = "it or onnx is missing; the CPU, verify and precision='fp16' need both"
+    found = "it, onnx or onnx-ir is missing; the CPU and verify need all three"
     return Finding("ONNX Runtime", "warning", found, "install asynctrt[cpu]")
 
 
@@ -129,6 +131,14 @@ def _cache() -> Finding:
     return Finding(
         "cache", "warning", f"{folder} cannot be written", "set ASYNCTRT_CACHE to a folder"
     )
+
+
+def _request_code() -> Finding:
+    if IS_COMPILED:
+        return Finding("request code", "ok", "compiled")
+    found = "plain Python, which is slower on light models"
+    fix = "install a C compiler and Python's headers, and reinstall asynctrt without --editable"
+    return Finding("request code", "warning", found, fix)
 
 
 def version_of(package: str) -> str | None:

@@ -8,7 +8,7 @@ from asynctrt.admission.selection import Selection
 from asynctrt.admission.state import RequestState, Spot
 from asynctrt.backends.protocol import Slot
 from asynctrt.errors import ModelError
-from asynctrt.model.buckets import Padding
+from asynctrt.execution.rows import survey
 from asynctrt.model.loading import LoadedModel
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
@@ -46,21 +46,20 @@ class Batch:
         self.shapes, self.launched_rows = model.launch_for(first.key, size)
         # Such a request gets the outputs as they are, whether they have its rows or not.
         self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
-        self.requests = requests = [part[0] for part in parts]
+        # The padding is that of any request that is shorter than its bucket.
+        requests, whole_sources, all_rows, unusual, self.padding = survey(parts)
+        self.requests = requests
         self.errors: dict[RequestState, Exception] = {}  # Each fails only that request.
-        self.has_cut_request = not self.is_one_request and rows != sum([r.rows for r in requests])
+        self.has_cut_request = not self.is_one_request and rows != all_rows
         # Each part's rows of each input.
         self.sources: list[Sequence[Any]] = sources or (
-            list(map(self._cut, parts)) if self.has_cut_request else [r.sources for r in requests]
+            list(map(self._cut, parts)) if self.has_cut_request else whole_sources
         )
-        self.padding: Padding | None = None  # That of any request that is shorter than its bucket.
-        if model.buckets.bucketing is not None:
-            self.padding = next((request.padding for request in requests if request.padding), None)
         self.spots: Sequence[Sequence[Spot]] = ()  # If there is nothing to gather.
         self.in_place: Sequence[RequestState] = ()
         self.computed: Sequence[RequestState] = ()  # Those that the host converts or produces.
         self.selections: Sequence[Selection] = ()
-        if unusual := [request for request in requests if not request.is_usual]:
+        if unusual:
             self.in_place = [request for request in unusual if request.in_place]
             self.computed = [r for r in unusual if r.converts or (r.produced and not r.in_place)]
             self.selections = [request.selection for request in unusual if request.selection]

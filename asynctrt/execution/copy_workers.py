@@ -8,7 +8,8 @@ from itertools import chain
 from time import thread_time
 from typing import TypeAlias
 
-from asynctrt.admission.conversion import copy_cost
+from asynctrt.admission.conversion import STRIDED_COST, copy_cost
+from asynctrt.admission.state import IS_COMPILED
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.execution.batch import Batch
@@ -20,20 +21,21 @@ from asynctrt.scheduling.policy import POLICY
 
 Gathered: TypeAlias = Callable[[Batch, Exception | None], None]
 
-_DEAREST_ELEMENT = 64  # In `copy_cost`: eight bytes, strided.
-
 
 class CopyWorkers:
     def __init__(self, gpu: Device | None, gathered: Gathered, post: Post, patience: float) -> None:
         """`gathered` is called on the loop, once nothing reads a batch's host inputs."""
         self.threads = Threads(POLICY.copy_workers, "asynctrt-copy", patience)
         self.on_the_loop: deque[tuple[Batch, list[Piece], Then]] = deque()
-        self._copier = HostCopier(gpu) if gpu else None
+        self._copier = HostCopier(gpu) if gpu and not IS_COMPILED else None
         self._gathered, self._post = gathered, post
         self._spent = self._spent_at = 0.0  # Recent CPU time in copying, which fades.
 
     def gather(self, batch: Batch) -> None:
-        is_tiny = sum(map(math.prod, batch.shapes)) * _DEAREST_ELEMENT <= POLICY.share
+        is_tiny = (
+            not batch.computed
+            and batch.model.input_size(batch.shapes) * STRIDED_COST <= POLICY.share
+        )
         cost, needs_thread = 0 if is_tiny else copy_cost(chain.from_iterable(batch.sources)), False
         if batch.computed:
             cost *= POLICY.conversion_cost
@@ -95,8 +97,8 @@ def _gather_at_once(batch: Batch) -> None:
 
 
 def _copy(batch: Batch, share: list[Piece], copier: HostCopier | None) -> float:
-    """Returns its CPU time. A thread stalls a busy loop whenever it takes the GIL back, so it
-    has the driver make all the copies in one call."""
+    """Returns its CPU time. A thread stalls a busy loop whenever it takes the GIL back, which
+    numpy does after each array. So unless the code is compiled, the driver makes the copies."""
     began = thread_time()
     try:
         if batch.phase == "gathering":

@@ -11,6 +11,7 @@ from asynctrt.admission.state import RequestState
 from asynctrt.cuda.host_copies import Copy
 from asynctrt.errors import InputError
 from asynctrt.execution.batch import Batch
+from asynctrt.execution.rows import join, join_short
 from asynctrt.scheduling.policy import POLICY
 from asynctrt.signature import Axes
 from asynctrt.spec import Array
@@ -23,8 +24,6 @@ class Piece(NamedTuple):
     axes: Axes
     target: Array
     sources: Sequence[Any]
-    first: int = 0
-    """The number of its first source among the batch's."""
     request: RequestState | None = None
     """Only where its one source needs more than a copy. The usual piece has many requests'."""
 
@@ -54,7 +53,7 @@ def pieces(batch: Batch) -> list[Piece]:
                 batch.requests, batch.indexes(axes), column, strict=True
             ):
                 if isinstance(source, np.ndarray) or not request.in_place:
-                    found.append(Piece(index, axes, buffer[where], [source], 0, request))
+                    found.append(Piece(index, axes, buffer[where], [source], request))
     return found
 
 
@@ -75,16 +74,13 @@ def in_shares(work: list[Piece], count: int) -> list[list[Piece]]:
 
 
 def copy(batch: Batch, work: Sequence[Piece]) -> None:
-    masks: dict[object, Array] = {}
-    for index, axes, target, sources, first, request in work:
+    for index, axes, target, sources, request in work:
         if request is not None:
             _copy_own(batch, request, index, target, sources[0])
         elif batch.padding is not None and (pad := batch.padding.values[index]) is not None:
-            _copy_short_rows(target, axes, sources, pad, masks, first)
-        elif len(sources) == 1:
-            target[...] = sources[0]
+            _copy_short_rows(target, axes, sources, pad)
         else:
-            np.concatenate(sources, axes.batch, out=target, casting="no")
+            join(target, sources, axes.batch or 0)
 
 
 def as_bytes(work: Sequence[Piece]) -> list[Copy] | None:
@@ -121,7 +117,7 @@ def _divided(piece: Piece, size: float) -> Iterator[Piece]:
         for first in range(0, len(sources), step):
             some = sources[first : first + step]
             rows = axes.span(row, row := row + sum([source.shape[axes.batch] for source in some]))
-            part = piece._replace(target=target[rows], sources=some, first=piece.first + first)
+            part = piece._replace(target=target[rows], sources=some)
             yield from _divided(part, size) if step == 1 else [part]
     elif (
         count > 1
@@ -159,24 +155,13 @@ def _copy_own(batch: Batch, request: RequestState, index: int, target: Array, so
         target[...] = source
 
 
-def _copy_short_rows(
-    target: Array,
-    axes: Axes,
-    rows: Sequence[Array],
-    pad: Array,
-    masks: dict[object, Array],
-    first: int,
-) -> None:
-    """Each source is one row, or less. The same requests' other inputs share the `masks`."""
-    (axis, which), *more = axes.padded
+def _copy_short_rows(target: Array, axes: Axes, rows: Sequence[Array], pad: Array) -> None:
+    """Each source is one row, or less."""
+    (axis, _), *more = axes.padded
     if len(rows) == 1:
         _inside_margins(target, rows[0], pad)[...] = rows[0]
     elif (axes.batch, axis, more) == (0, 1, []) and target.nbytes <= POLICY.short_row * len(rows):
-        if (mask := masks.get(key := (which, first, len(rows)))) is None:
-            lengths = np.array([row.shape[axis] for row in rows])
-            mask = masks[key] = np.arange(target.shape[axis]) < lengths[:, None]
-        target[...] = pad
-        target[mask] = np.concatenate(rows, axis)[0]
+        join_short(target, rows, pad)
     else:
         for own, row in zip(axes.each_row(target), rows, strict=True):
             _inside_margins(own, row, pad)[...] = row

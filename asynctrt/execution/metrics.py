@@ -14,6 +14,7 @@ import numpy as np
 
 from asynctrt.admission.state import RequestState
 from asynctrt.execution.batch import Batch
+from asynctrt.execution.rows import times_of
 from asynctrt.spec import Array
 
 _STEPS = sorted({round(10 ** (step / 50), 2) for step in range(50)} | {2.5, 5.0})
@@ -59,8 +60,7 @@ class Metrics:
         self._totals.batches.append(marks)
 
     def answered(self, requests: list[RequestState], now: float) -> None:
-        arrivals, starts = [r.arrived for r in requests], [r.started for r in requests]
-        self._totals.answers.append((now, arrivals, starts))
+        self._totals.answers.append((now, *times_of(requests)))
         self._unsorted += len(requests) + _COST_OF_A_RECORD
 
     def counts(self) -> dict[str, Any]:

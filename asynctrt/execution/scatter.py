@@ -1,12 +1,13 @@
 """Giving each request of a batch a copy of its own rows of the outputs. Any thread may do it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from asynctrt.admission.state import RequestState
 from asynctrt.errors import DeviceError
 from asynctrt.execution.batch import Batch, check_joins
+from asynctrt.execution.rows import hand_out
 from asynctrt.scheduling.policy import POLICY
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
@@ -22,12 +23,13 @@ def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
     """A ModelError means that the outputs do not have the requests' rows."""
     if not batch.is_one_request:
         batch.check_outputs(tuple([output.shape for output in outputs]))
-    is_usual = len(batch.parts) == batch.rows and not (batch.has_cut_request or batch.selections)
+    is_usual = len(batch.parts) == batch.rows and not (
+        batch.is_one_request or batch.has_cut_request or batch.selections
+    )
     for (name, axes), output in zip(batch.model.outputs, outputs, strict=True):
         try:
             if is_usual:
-                rows = (output,) if batch.is_one_request else axes.each_row(output)
-                _give_one_row_each(batch.requests, name, rows)
+                hand_out(batch.requests, name, axes, output)
                 continue
         except MemoryError:
             pass  # The way below finds out whose it is.
@@ -37,12 +39,6 @@ def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
                 not request.selection or name in request.selection.downloaded
             ):
                 _give(batch, part, name, axes, output[index])
-
-
-def _give_one_row_each(requests: list[RequestState], name: str, rows: Iterable[Array]) -> None:
-    for request, row in zip(requests, rows, strict=False):
-        own = request.padding and request.padding.kept.get(name)
-        request.outputs[name] = (row[own] if own else row).copy()
 
 
 def _give(batch: Batch, part: Part[RequestState], name: str, axes: Axes, rows: Array) -> None:

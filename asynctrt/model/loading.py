@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -59,7 +60,13 @@ class LoadedModel:
             ranges = profiles.row_ranges(key[:count])
             return sorted({n for low, high in ranges for n in batch_sizes(max(low, 1), high)})
 
-        self.launch_for, self.sizes = launch_for, sizes
+        @functools.lru_cache(_CACHED)
+        def input_size(shapes: Shapes) -> int:
+            """A launch's, in bytes."""
+            pairs = zip(profiles.data, shapes, strict=False)
+            return sum(math.prod(shape) * spec.dtype.itemsize for spec, shape in pairs)
+
+        self.launch_for, self.sizes, self.input_size = launch_for, sizes, input_size
 
     def is_new(self, key: Shapes, size: int) -> bool:
         return self.backend.is_new(self.launch_for(key, size)[0])

@@ -6,7 +6,7 @@ request costs an append and a pop, and one with a priority or a shape of its own
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from asynctrt.scheduling.heap import Heap
 
@@ -14,13 +14,13 @@ Place: TypeAlias = int | None
 """A GPU's number. For a ticket, None is anywhere."""
 
 
-class Ticket:
+class Ticket(Hashable, Protocol):
     """All that scheduling knows of a request. Only scheduling changes `taken` and `turn`."""
 
-    __slots__ = ("deadline", "in_bulk", "key", "place", "priority", "room", "rows", "taken", "turn")
+    @property
+    def key(self) -> Hashable:
+        """Only tickets with equal keys share a batch."""
 
-    key: Hashable
-    """Only tickets with equal keys share a batch."""
     rows: int
     room: int
     """The most rows in a batch with this key."""

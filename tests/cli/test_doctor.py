@@ -6,12 +6,14 @@ import pytest
 from tests.cli.conftest import run, run_json
 
 SOUND = {"cuda-bindings": "13.0.1", "tensorrt-cu13": "10", "onnx": "1", "onnxruntime": "1"}
+SOUND["onnx-ir"] = "1"
 
 
 @pytest.fixture
 def installed(monkeypatch):
     packages = dict(SOUND)
     monkeypatch.setattr("asynctrt.cli.doctor.version_of", packages.get)
+    monkeypatch.setattr("asynctrt.cli.doctor.IS_COMPILED", True)
     return packages
 
 
@@ -29,6 +31,11 @@ def test_a_sound_machine(simulated, installed):
     assert problems(0) == {}
     assert "GPU cuda:1" in run("doctor").stdout
     assert "cuDevicePrimaryCtxRetain" not in simulated.calls
+
+
+def test_plain_python_is_only_a_warning(simulated, installed, monkeypatch):
+    monkeypatch.setattr("asynctrt.cli.doctor.IS_COMPILED", False)
+    assert "C compiler" in problems(0)["request code"]
 
 
 def test_packages_that_are_newer_than_the_driver(simulated, installed):

@@ -13,14 +13,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from asynctrt.scheduling.policy import POLICY
-from asynctrt.scheduling.queue import Ticket
 from asynctrt.scheduling.scheduler import Scheduler
 
 ROOMS = {"a": 8, "b": 8, "c": 2}
 WATCHDOG = 50
 
 
-class Request(Ticket):
+class Request:
     def __init__(self, key="a", rows=1, priority=0, place=None, deadline=math.inf, in_bulk=False):
         self.key, self.rows, self.room, self.taken = key, rows, ROOMS[key], 0
         self.priority, self.place, self.deadline, self.in_bulk = priority, place, deadline, in_bulk

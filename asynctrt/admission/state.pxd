@@ -1,0 +1,7 @@
+cdef class RequestState:
+    cdef public object key, priority, place, deadline, turn, padding, sources, defaulted, converts
+    cdef public object pins, selection, spots, phase, arrived, started, leases, error
+    cdef public object caller, changed, on_end
+    cdef public dict outputs
+    cdef public Py_ssize_t rows, room, taken, readers
+    cdef public bint whole, in_place, produced, is_usual, in_bulk

@@ -1,0 +1,16 @@
+cimport cython
+
+from asynctrt.admission.state cimport RequestState
+from asynctrt.memory cimport raw
+
+@cython.locals(request=RequestState, rows=Py_ssize_t)
+cpdef tuple survey(list parts)
+
+@cython.locals(request=RequestState, index=Py_ssize_t)
+cpdef hand_out(list requests, name, axes, output)
+
+@cython.locals(request=RequestState)
+cpdef tuple times_of(list requests)
+
+@cython.locals(request=RequestState, index=Py_ssize_t)
+cdef list _copy_rows(list requests, name, int axis, output)

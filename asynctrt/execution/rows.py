@@ -1,0 +1,83 @@
+"""The work that a usual batch does for each of its requests: copying rows in, and out."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from asynctrt.admission.state import IS_COMPILED, RequestState
+from asynctrt.model.buckets import Padding
+from asynctrt.scheduling.queue import Part
+from asynctrt.signature import Axes
+from asynctrt.spec import Array
+
+if TYPE_CHECKING:
+    from asynctrt.memory import raw
+if IS_COMPILED:
+    raw.prepare()
+
+
+def survey(
+    parts: list[Part[RequestState]],
+) -> tuple[list[RequestState], list[Sequence[Any]], int, list[RequestState], Padding | None]:
+    """The requests, their sources, all their rows, the unusual ones, and the padding of any."""
+    requests, sources, rows, unusual, padding = [], [], 0, [], None
+    for request, _, _ in parts:
+        requests.append(request)
+        sources.append(request.sources)
+        rows += request.rows
+        if not request.is_usual:
+            unusual.append(request)
+        if padding is None:
+            padding = request.padding
+    return requests, sources, rows, unusual, padding
+
+
+def join(target: Array, sources: Sequence[Array], axis: int) -> None:
+    if IS_COMPILED and raw.join(target, sources, axis):
+        return
+    if len(sources) == 1:
+        target[...] = sources[0]
+    else:
+        np.concatenate(sources, axis, out=target, casting="no")
+
+
+def join_short(target: Array, rows: Sequence[Array], pad: Array) -> None:
+    """Each is one row, which may be short on axis 1."""
+    target[...] = pad
+    if not (IS_COMPILED and raw.begin_rows(target, rows)):
+        lengths = np.array([row.shape[1] for row in rows])
+        target[np.arange(target.shape[1]) < lengths[:, None]] = np.concatenate(rows, 1)[0]
+
+
+def hand_out(requests: list[RequestState], name: str, axes: Axes, output: Array) -> None:
+    """Each request has one row, and gets a copy of its own, less any padding."""
+    if IS_COMPILED and (copies := _copy_rows(requests, name, axes.batch or 0, output)):
+        for index, request in enumerate(requests):
+            request.outputs[name] = copies[index]
+        return
+    for request, row in zip(requests, axes.each_row(output), strict=False):
+        own = request.padding and request.padding.kept.get(name)
+        request.outputs[name] = (row[own] if own else row).copy()
+
+
+def times_of(requests: list[RequestState]) -> tuple[list[float], list[float]]:
+    """When each arrived, and when it started."""
+    arrivals, starts = [], []
+    for request in requests:
+        arrivals.append(request.arrived)
+        starts.append(request.started)
+    return arrivals, starts
+
+
+def _copy_rows(
+    requests: list[RequestState], name: str, axis: int, output: Array
+) -> list[Array] | None:
+    lengths, uncut = None, (slice(None),) * (axis + 1)
+    for index, request in enumerate(requests):
+        if request.padding is not None and (own := request.padding.kept.get(name)):
+            if own[:-1] != uncut:
+                return None  # It is cut on another axis than the one after its rows.
+            lengths = lengths or [output.shape[axis + 1]] * len(requests)
+            lengths[index] = own[-1].stop
+    return raw.copy_rows(output, axis, len(requests), lengths)

@@ -1,0 +1,145 @@
+# raw.pyi says what these do. A caller may reshape an array at any time, so each checks its bounds.
+
+cimport numpy as np
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.ref cimport Py_INCREF
+from libc.string cimport memcpy
+
+cdef enum:
+    MOST_AXES = 64
+    LONG_COPY = 1 << 18  # Other threads may run meanwhile.
+
+cdef struct Copy:
+    char* target
+    char* source
+    size_t size
+
+
+cdef inline prepare():
+    np.import_array()
+
+
+cdef inline Copy* _copies(Py_ssize_t count) except NULL:
+    cdef Copy* copies = <Copy*>PyMem_Malloc((count + 1) * sizeof(Copy))
+    if copies == NULL:
+        raise MemoryError
+    return copies
+
+
+cdef inline void _run(Copy* copies, Py_ssize_t count, size_t size) noexcept:
+    cdef Py_ssize_t index
+    if size < LONG_COPY:
+        for index in range(count):
+            memcpy(copies[index].target, copies[index].source, copies[index].size)
+    else:
+        with nogil:
+            for index in range(count):
+                memcpy(copies[index].target, copies[index].source, copies[index].size)
+
+
+cdef inline size_t _bytes(np.ndarray array, int axis) noexcept:
+    """In one step along the axis before this one."""
+    cdef size_t size = np.PyArray_ITEMSIZE(array)
+    cdef int each
+    for each in range(axis, array.ndim):
+        size *= array.shape[each]
+    return size
+
+
+cdef inline bint _has_packed_rows(np.ndarray array, int axis) noexcept:
+    cdef int each
+    if axis >= array.ndim or not np.PyArray_IS_C_CONTIGUOUS(array):
+        return False
+    for each in range(axis):
+        if array.shape[each] != 1:
+            return False
+    return not np.PyArray_ISOBJECT(array)
+
+
+cdef inline bint _is_like(source, np.ndarray target) noexcept:
+    return (
+        np.PyArray_CheckExact(source)
+        and np.PyArray_IS_C_CONTIGUOUS(<np.ndarray>source)
+        and (
+            np.PyArray_DESCR(<np.ndarray>source) == np.PyArray_DESCR(target)
+            or np.PyArray_EquivArrTypes(<np.ndarray>source, target)
+        )
+    )
+
+
+cdef inline bint have_shapes(list arrays, tuple shapes) except -1:
+    cdef np.ndarray array
+    cdef tuple shape
+    cdef Py_ssize_t index, axis
+    if len(arrays) != len(shapes):
+        return False
+    for index in range(len(arrays)):
+        array, shape = arrays[index], shapes[index]
+        if array.ndim != len(shape):
+            return False
+        for axis in range(array.ndim):
+            if array.shape[axis] != <Py_ssize_t>shape[axis]:
+                return False
+    return True
+
+
+cdef inline bint _fill(np.ndarray target, tuple sources, size_t row) except -1:
+    """One after another, or with `row`, each at the start of that many bytes."""
+    cdef size_t size, offset = 0, room = _bytes(target, 0)
+    cdef Py_ssize_t index, count = len(sources)
+    cdef Copy* copies = _copies(count)
+    try:
+        for index in range(count):
+            source = sources[index]
+            if not _is_like(source, target):
+                return False
+            size = _bytes(<np.ndarray>source, 0)
+            if offset + (row or size) > room or size > (row or size):
+                return False
+            copies[index] = Copy(target.data + offset, (<np.ndarray>source).data, size)
+            offset += row or size
+        if offset == room:
+            _run(copies, count, room)
+        return offset == room
+    finally:
+        PyMem_Free(copies)
+
+
+cdef inline bint join(np.ndarray target, sources, int axis) except -1:
+    return _has_packed_rows(target, axis) and _fill(target, tuple(sources), 0)
+
+
+cdef inline bint begin_rows(np.ndarray target, sources) except -1:
+    return _has_packed_rows(target, 0) and _fill(target, tuple(sources), _bytes(target, 1))
+
+
+cdef inline list copy_rows(np.ndarray source, int axis, Py_ssize_t count, list lengths):
+    cdef np.npy_intp shape[MOST_AXES]
+    cdef np.ndarray own
+    cdef np.dtype dtype = source.descr
+    cdef Py_ssize_t index
+    cdef size_t row
+    cdef Copy* copies
+    cdef list found = []
+    if not _has_packed_rows(source, axis) or count > source.shape[axis]:
+        return None
+    if lengths is not None and axis + 1 >= source.ndim:
+        return None
+    memcpy(shape, source.shape, source.ndim * sizeof(np.npy_intp))
+    shape[axis], row, copies = 1, _bytes(source, axis + 1), _copies(count)
+    try:
+        for index in range(count):
+            if lengths is not None:
+                shape[axis + 1] = min(<Py_ssize_t>lengths[index], source.shape[axis + 1])
+            Py_INCREF(dtype)  # The call takes a reference.
+            own = _new_array(source.ndim, shape, dtype, 0)
+            copies[index] = Copy(own.data, source.data + index * row, _bytes(own, 0))
+            found.append(own)
+        _run(copies, count, count * row)
+    finally:
+        PyMem_Free(copies)
+    return found
+
+
+cdef extern from "numpy/arrayobject.h":
+    object _new_array "PyArray_Empty" (int, np.npy_intp*, np.dtype, int)

@@ -1,0 +1,92 @@
+"""Compiled or not, rows are copied as numpy would copy them."""
+
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asynctrt.admission.layouts import Layout
+from asynctrt.admission.state import RequestState
+from asynctrt.admission.usual import UsualRequests
+from asynctrt.execution import rows
+from asynctrt.model.buckets import Padding
+from asynctrt.signature import Axes
+
+DTYPES = st.sampled_from([np.uint8, np.int64, np.float32, np.bool_, ml_dtypes.bfloat16])
+SHAPES = st.lists(st.integers(0, 3), min_size=2, max_size=4).map(tuple)
+LENGTHS = st.lists(st.integers(1, 4), min_size=1, max_size=5)
+
+
+def filled(shape, dtype, seed=0, *, strided=False):
+    array = np.random.default_rng(seed).integers(0, 100, (*shape, 2)).astype(dtype)[..., 0]
+    return array if strided else array.copy()
+
+
+def request(kept=None):
+    return RequestState([], Layout((), 1, 8, False, kept and Padding([], [], {"y": kept})))
+
+
+@given(SHAPES, DTYPES, st.integers(0, 1), LENGTHS, st.booleans())
+def test_rows_are_joined_on_any_axis(shape, dtype, axis, counts, strided):
+    shapes = [Axes(axis).with_rows(shape, count) for count in counts]
+    sources = [filled(s, dtype, n, strided=strided and n % 2) for n, s in enumerate(shapes)]
+    expected = np.concatenate(sources, axis)
+    rows.join(target := np.ones(expected.shape, dtype), sources, axis)
+    assert target.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    "other", [np.ones((1, 5), "f4"), np.ones((1, 3), "f4"), np.ones((1, 4), "i4")]
+)
+def test_a_source_that_changed_since_its_check_is_refused(other):
+    buffer = np.zeros((3, 4), "f4")
+    with pytest.raises((TypeError, ValueError)):
+        rows.join(buffer[:2], [np.ones((1, 4), "f4"), other], 0)
+    assert not buffer[2].any()
+
+
+def test_a_long_copy_is_whole():
+    sources = [filled((1, 1 << 17), np.float32, seed) for seed in range(3)]
+    rows.join(target := np.zeros((3, 1 << 17), np.float32), sources, 0)
+    rows.hand_out(requests := [request() for _ in sources], "y", Axes(0), target)
+    for own, source in zip(requests, sources, strict=True):
+        assert np.array_equal(own.outputs["y"], source)
+
+
+@given(SHAPES, DTYPES, LENGTHS, st.booleans())
+def test_short_rows_are_padded(shape, dtype, lengths, strided):
+    sources = [filled((1, n, *shape[2:]), dtype, n, strided=strided) for n in lengths]
+    expected = np.ones((len(lengths), 4, *shape[2:]), dtype)
+    for own, source in zip(expected, sources, strict=True):
+        own[: source.shape[1]] = source[0]
+    rows.join_short(target := np.zeros_like(expected), sources, np.ones((), dtype))
+    assert target.tobytes() == expected.tobytes()
+
+
+@given(SHAPES, DTYPES, st.integers(0, 1), st.integers(0, 4), LENGTHS)
+def test_each_request_owns_its_row_less_its_padding(shape, dtype, axis, cut, lengths):
+    axes = Axes(axis)
+    output = filled(axes.with_rows(shape, len(lengths) + 1), dtype)
+    is_cut = cut != axis and cut < output.ndim
+    keeps = [(*[slice(None)] * cut, slice(n)) if is_cut and n < 4 else None for n in lengths]
+    rows.hand_out(requests := list(map(request, keeps)), "y", axes, output)
+    for row, (own, kept) in enumerate(zip(requests, keeps, strict=True)):
+        found, expected = own.outputs["y"], output[axes.span(row, row + 1)][kept or ...]
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        assert found.tobytes() == expected.tobytes()
+        assert found.base is None
+        assert found.flags.writeable
+
+
+@given(st.lists(st.tuples(SHAPES, SHAPES), max_size=4))
+def test_a_request_never_takes_the_layout_of_the_one_before(sent):
+    specs = [SimpleNamespace(name=name, dtype=np.dtype("f4")) for name in "ab"]
+    usual = UsualRequests(specs, lambda shapes: Layout(shapes, 1, 8, False, None), None)
+    for a, b in sent:
+        for shapes in ((a, b), (a, b), (a, (*b, 1)), (b, a)):
+            inputs = {name: np.zeros(s, "f4") for name, s in zip("ab", shapes, strict=True)}
+            assert usual.match(inputs).key == shapes
+            assert usual.match(inputs | {"b": np.zeros(b, "i4")}) is None
