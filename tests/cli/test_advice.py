@@ -1,5 +1,6 @@
 """What `bench` says and draws of figures that the test gives it."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ from asynctrt.cli.measuring.bounds import Bounds
 from asynctrt.cli.measuring.load import Measurement
 from asynctrt.cli.measuring.plot import draw
 from asynctrt.cli.measuring.results import Results
+from asynctrt.cli.measuring.speeds import Bus, Traffic
 from asynctrt.cli.measuring.sweep import Point, Setting, stream_counts
 
 
@@ -18,9 +20,14 @@ def point(streams, throughput, p99_ms, *, callers=None, rate=None):
     return Point(Setting(streams, 8), callers, Measurement(latencies, throughput, 1, rate), 0)
 
 
-def results(points, budget_ms=None):
-    workload = SimpleNamespace(shapes={"x": (1, 4)}, batching=Decision(True, ""))
-    bounds = Bounds("A GPU", floor=0.5e-3, ceiling=10_000, streams=8, batch=8)
+SMALL = Traffic({"x": 16}, {"y": 16})
+
+
+def results(points, budget_ms=None, traffic=SMALL, on_gpu=True, **facts):
+    usual = {"shapes": {"x": (1, 4)}, "batching": Decision(True, "")}
+    workload = SimpleNamespace(**usual | {"float_images": [], "is_fp16": False} | facts)
+    bus = Bus(40e9, 40e9, 40e9 / max(traffic.up, traffic.down)) if on_gpu else None
+    bounds = Bounds("A GPU", 0.5e-3, 10_000, 8, 8, traffic, copy_speed=4e9, bus=bus)
     return Results(workload, bounds, points, [], None, budget_ms and budget_ms / 1e3)
 
 
@@ -68,6 +75,64 @@ def test_it_says_why_nothing_is_recommended():
     behind = results(AT_RATES[1:2], 100)
     assert behind.advice().startswith("No setting kept up with the arrivals.")
     assert "fell behind" in behind.text()
+
+
+def busy(throughput, *, loop=0.1, copying=0.0):
+    idle = point(4, throughput, 8, callers=64)
+    found = replace(idle.found, loop_busy=loop, cores=2)
+    return [replace(idle, found=found, streams_copying=copying)]
+
+
+IMAGES = {"traffic": Traffic({"x": 3.9e6}, {"y": 16}), "float_images": ["x"]}
+MASKS = {"traffic": Traffic({"x": 16}, {"boxes": 100, "masks": 3 << 20})}
+OFF = {"batching": Decision(False, "rows mix")}
+RANKER = {"shapes": {f"x{n}": (1, 1) for n in range(27)}}
+COPYING = busy(1000, copying=0.8)
+
+
+@pytest.mark.parametrize(
+    ("points", "facts", "verdict", "said", "unsaid"),
+    [
+        (CLOSED, {}, "gpu", ['precision="fp16"', "Add GPUs"], ["streams", "Batching"]),
+        (CLOSED, {"is_fp16": True} | OFF, "gpu", ["off: rows mix"], ["fp16"]),
+        (CLOSED, {"on_gpu": False}, "cpu", ["doctor"], ["fp16", "Add GPUs"]),
+        (CLOSED, IMAGES, "bus", ["'x' as uint8"], ["pinned_empty", "on_device", "outputs="]),
+        (COPYING, IMAGES, "host_copies", ["uint8", "pinned_empty"], ["on_device"]),
+        (COPYING, MASKS, "host_copies", ["'masks' is 3.00 MiB", "on_device="], ["pinned_empty"]),
+        (COPYING, MASKS | {"on_gpu": False}, "host_copies", ["outputs="], ["GPU"]),
+        (busy(500, loop=1), RANKER, "loop", ["pool.map", "27 inputs", "uvloop"], ["Batching"]),
+        (busy(500, loop=1), OFF, "loop", ["off: rows mix", "processes"], ["rows in", "inputs"]),
+        (CLOSED[:1], {}, "callers", ["--callers 16"], ["fp16"]),
+        (AT_RATES, {}, "arrivals", ["--rate 100%"], ["fp16"]),
+        (busy(500), {}, "unclear", ["more streams"], ["fp16"]),
+    ],
+)
+def test_what_to_try_follows_what_was_seen(points, facts, verdict, said, unsaid):
+    found = results(points, **facts)
+    limit = found.fields()["limit"]
+    assert limit["verdict"] == verdict
+    assert [words for words in said + unsaid if words in " ".join(limit["try"])] == said
+    assert "\n- ".join([limit["summary"], *limit["try"]]) in found.text()
+
+
+def test_the_limit_is_judged_at_the_most_load_whatever_the_budget():
+    assert results(CLOSED, 2).limit.point is CLOSED[3]
+    collapsed = [point(1, 5000, 1, rate=5000), point(1, 4000, 900, rate=50_000)]
+    assert results(collapsed).limit.point is collapsed[1]
+    assert results([]).fields()["limit"] is None
+
+
+def test_the_limits_stand_in_one_table():
+    text = results(busy(1000, loop=0.25, copying=0.8), **IMAGES).text()
+    table = """
+             requests/s
+served            1,000  streams=4, max_batch=8, with 64 callers
+GPU              10,000  the ceiling
+bus              10,256  3.72 MiB up at 40.0 GB/s, 16 B down at 40.0 GB/s
+host copies       1,250  80% of the time; 3.72 MiB in, 16 B out; a core copies 4.00 GB/s
+loop              4,000  25% of the time, apart from copying
+"""
+    assert table in text
 
 
 def test_the_plot_has_a_line_for_each_setting_less_the_points_that_fell_behind():

@@ -5,13 +5,19 @@ import itertools
 import os
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import asynctrt
+from asynctrt.backends.choice import load_backend
+from asynctrt.backends.options import Options
 from asynctrt.cli.measuring import bounds
+from asynctrt.cli.measuring.limit import Verdict
+from asynctrt.cli.measuring.workload import choose_workload
 from asynctrt.cli.samples import Sample
 from asynctrt.signature import Signature
 from tests import models
@@ -94,6 +100,37 @@ def test_a_setting_that_the_gpu_has_no_room_for_is_reported_and_the_rest_go_on(s
     assert settings(found["points"]) == [(1, 2), (1, 1000), (4, 2), (5, 2)]
     assert settings(found["skipped"]) == [(4, 1000), (5, 1000)]
     assert "OUT_OF_MEMORY" in found["skipped"][0]["error"]
+
+
+def check_limit(limit, *, on_gpu):
+    assert limit["verdict"] in set(get_args(Verdict)) - ({"cpu"} if on_gpu else {"gpu", "bus"})
+    assert limit["try"]
+    allows = limit["allows"]
+    for figure in (allows["bus"], limit["upload_speed"], limit["download_speed"]):
+        assert figure > 0 if on_gpu else figure is None
+    assert min(allows["device"], allows["host_copies"], limit["copy_speed"]) > 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_limit_rests_on_the_bytes_of_one_request(simulated, device):
+    Path("m.onnx").write_bytes(models.ADD)
+    shapes = ("--min-shapes", "a:1x3,b:1x3", "--max-shapes", "a:4x3,b:4x3")
+    found = run_json("bench", "m.onnx", *ONE, "--device", device, *shapes)
+    limit = found["limit"]
+    check_limit(limit, on_gpu=device == "cuda")
+    assert (limit["input_bytes"], limit["output_bytes"]) == (24, 12)
+    assert limit["point"] in found["points"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision", "images"),
+    [("n, 3, 32, 32", None, ["x"]), ("n, 32, 32, 3", "fp16", ["x"]), ("n, 8, 32, 32", None, [])],
+)
+def test_images_and_fp16_are_recognised_in_an_engine(simulated, shape, precision, images):
+    engine = asynctrt.build(models.double(shape), max_batch=2, precision=precision)
+    with closing(load_backend(engine, Options(streams=1))) as backend:
+        workload = choose_workload(backend, None)
+    assert (workload.float_images, workload.is_fp16) == (images, precision == "fp16")
 
 
 def test_a_memory_limit():
@@ -224,3 +261,13 @@ def test_on_a_real_gpu():
     assert found["recommended"] in found["points"]
     found = run_json("bench", *flags, "--seconds", 0.2, "--batches", 4, "--rate", 200)
     assert [(p["requests"], p["unanswered"]) for p in found["points"]] == [(40, 0)] * 2
+
+
+@pytest.mark.gpu
+def test_the_limit_on_a_real_gpu():
+    Path("images.onnx").write_bytes(models.double("n, 3, 224, 224"))
+    flags = ("--device", "cuda", "--max-batch", 8, "--streams", 2, "--seconds", 0.2)
+    limit = run_json("bench", "images.onnx", *flags)["limit"]
+    check_limit(limit, on_gpu=True)
+    assert min(limit["allows"]["loop"], limit["loop_busy"]) > 0
+    assert limit["input_bytes"] == limit["output_bytes"] == 3 * 224 * 224 * 4

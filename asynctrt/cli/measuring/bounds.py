@@ -13,6 +13,7 @@ from time import perf_counter
 from asynctrt.backends.choice import load_backend
 from asynctrt.backends.progress import Progress
 from asynctrt.backends.protocol import Backend, Slot
+from asynctrt.cli.measuring.speeds import Bus, Traffic, host_copy_speed, measure_bus
 from asynctrt.cli.measuring.target import Target, lacks_memory
 from asynctrt.cli.measuring.workload import Workload, choose_workload
 from asynctrt.cli.samples import Sample
@@ -33,6 +34,10 @@ class Bounds:
     """Requests a second in full batches, back to back."""
     streams: int
     batch: int
+    traffic: Traffic
+    copy_speed: float
+    """Bytes a second that one core of the host copies."""
+    bus: Bus | None
 
 
 def measure_bounds(target: Target, inputs: Path | None, seconds: float) -> tuple[Bounds, Workload]:
@@ -43,9 +48,13 @@ def measure_bounds(target: Target, inputs: Path | None, seconds: float) -> tuple
             workload = choose_workload(backend, inputs)
             slots, batch = backend.slots, workload.batch_limits[1]
             launches = ceiling(slots, workload.full, seconds, progress.stop)
+            traffic = _traffic(backend, workload.full, batch)
             latency = floor(slots[0], workload.smallest, seconds / 2, progress.stop)
-            bounds = Bounds(backend.device_name, latency, launches * batch, len(slots), batch)
-            return bounds, workload
+            name, gpu, streams = backend.device_name, backend.gpu, len(slots)
+        reclaim.flush()  # The slots may have left no room for the buffers of the copies.
+        bus, speed = measure_bus(gpu, traffic) if gpu else None, host_copy_speed()
+        bounds = Bounds(name, latency, launches * batch, streams, batch, traffic, speed, bus)
+        return bounds, workload
 
     try:
         return progress.run(measure, shown=False)
@@ -101,6 +110,16 @@ def _replay(slots: Sequence[Slot], shapes: Shapes, end: float, stop: threading.E
     for slot in slots:
         slot.wait()
     return launches
+
+
+def _traffic(backend: Backend, full: Sample, batch: int) -> Traffic:
+    """The first slot must have just run `full`."""
+    inputs = zip(backend.profiles.data, full.arrays, strict=True)
+    outputs = zip(backend.outputs, backend.slots[0].outputs(), strict=True)
+    return Traffic(
+        {spec.name: array.nbytes / batch for spec, array in inputs},
+        {spec.name: array.nbytes / batch for spec, array in outputs},
+    )
 
 
 def _fill(slot: Slot, sample: Sample) -> None:

@@ -9,8 +9,8 @@ import math
 from array import array
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from time import perf_counter, process_time
+from dataclasses import dataclass, replace
+from time import perf_counter, process_time, thread_time
 from typing import TypeVar
 
 import numpy as np
@@ -35,6 +35,8 @@ class Measurement:
     """The whole process's use of the CPU, the generator included."""
     offered: float | None = None
     """Arrivals a second. A closed loop has no such rate."""
+    loop_busy: float = 0
+    """The part of `cores` that is the loop's own thread."""
 
     @property
     def p50(self) -> float:
@@ -77,14 +79,15 @@ async def closed_loop(
             sent = now
 
     tasks = [asyncio.create_task(caller()) for _ in range(callers)]
-    start, used = perf_counter(), process_time()
+    start, used, busy = perf_counter(), process_time(), thread_time()
     end = start + seconds
     try:
         await asyncio.gather(*tasks)
-        elapsed, used = perf_counter() - start, process_time() - used
+        busy, used, elapsed = thread_time() - busy, process_time() - used, perf_counter() - start
     finally:
         await _cancel(tasks)
-    return Measurement(np.array(latencies), len(latencies) / elapsed, used / elapsed)
+    throughput = len(latencies) / elapsed
+    return Measurement(np.array(latencies), throughput, used / elapsed, loop_busy=busy / elapsed)
 
 
 async def poisson(
@@ -137,18 +140,20 @@ async def poisson(
 
     # The loop's own timers are late by up to a millisecond, which would count as latency.
     with closing(make_timer(current_loop(), send_those_due)) as timer:
-        start, used = perf_counter(), process_time()
+        start, used, busy = perf_counter(), process_time(), thread_time()
         try:
             send_those_due()
             await asyncio.wait([finished], timeout=planned[-1] + patience)
-            cores = (process_time() - used) / (perf_counter() - start)
+            busy, used = thread_time() - busy, process_time() - used
+            elapsed = perf_counter() - start
         finally:
             sent = len(planned)
             finished.cancel()
             await _cancel(callers)
     if not finished.cancelled():
         finished.result()
-    return from_arrivals(np.array(planned), np.array(ended), rate, cores)
+    found = from_arrivals(np.array(planned), np.array(ended), rate, used / elapsed)
+    return replace(found, loop_busy=busy / elapsed)
 
 
 def arrivals(rate: float, seconds: float, seed: int = 0) -> Array:

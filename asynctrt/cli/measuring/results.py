@@ -6,6 +6,7 @@ from typing import Any
 
 from asynctrt.cli.measuring.advice import quickest, recommend
 from asynctrt.cli.measuring.bounds import Bounds
+from asynctrt.cli.measuring.diagnosis import Diagnosis, diagnose
 from asynctrt.cli.measuring.sweep import Point, Setting, Skipped
 from asynctrt.cli.measuring.workload import Workload
 from asynctrt.model import describing
@@ -27,8 +28,12 @@ class Results:
     def recommended(self) -> Point | None:
         return recommend(self.points, self.budget)
 
+    @property
+    def limit(self) -> Diagnosis | None:
+        return diagnose(self.points, self.bounds, self.workload)
+
     def fields(self) -> dict[str, Any]:
-        bounds, best = self.bounds, self.recommended
+        bounds, best, limit = self.bounds, self.recommended, self.limit
         return {
             "device_name": bounds.device_name,
             "request": self.workload.shapes,
@@ -48,6 +53,7 @@ class Results:
             "budget_ms": self.budget and self.budget * 1e3,
             "recommended": best and self._point_fields(best),
             "advice": self.advice(),
+            "limit": limit and self._limit_fields(limit),
         }
 
     def text(self) -> str:
@@ -64,7 +70,13 @@ class Results:
         notes = [f"Not measured: {each.setting}, because {each.reason}." for each in self.skipped]
         if any(len(point.found.latencies) < _FEW_REQUESTS for point in self.points):
             notes.append(f"* Under {_FEW_REQUESTS} requests, so p99 is rough. Raise --seconds.")
-        parts = (describing.table(head), self._table(), notes, [self.advice()])
+        parts = [describing.table(head), self._table(), notes]
+        if limit := self.limit:
+            parts += [
+                self._limit_table(limit),
+                [limit.summary, *map("- {}".format, limit.remedies)],
+            ]
+        parts.append([self.advice()])
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
     def advice(self) -> str:
@@ -103,6 +115,46 @@ class Results:
             "cores": found.cores,
             "memory": point.memory,
         }
+
+    def _limit_fields(self, limit: Diagnosis) -> dict[str, Any]:
+        bounds, bus, seen = self.bounds, self.bounds.bus, limit.evidence
+        return {
+            "verdict": limit.verdict,
+            "summary": limit.summary,
+            "try": limit.remedies,
+            "point": self._point_fields(limit.point),
+            "allows": {
+                "device": seen.ceiling,
+                "bus": seen.bus,
+                "host_copies": seen.host_copies,
+                "loop": seen.loop,
+            },
+            "input_bytes": bounds.traffic.up,
+            "output_bytes": bounds.traffic.down,
+            "upload_speed": bus and bus.upload,
+            "download_speed": bus and bus.download,
+            "copy_speed": bounds.copy_speed,
+            "loop_busy": seen.loop_busy,
+        }
+
+    def _limit_table(self, limit: Diagnosis) -> list[str]:
+        bounds, bus, seen = self.bounds, self.bounds.bus, limit.evidence
+        up, down = (format_size(round(n)) for n in (bounds.traffic.up, bounds.traffic.down))
+        rows = [("served", seen.served, f"{limit.point.setting}, {_load(limit.point)}")]
+        if bus:
+            speeds = f"{up} up at {_speed(bus.upload)}, {down} down at {_speed(bus.download)}"
+            rows += [("GPU", seen.ceiling, "the ceiling"), ("bus", bus.requests, speeds)]
+        else:
+            rows.append(("CPU", seen.ceiling, "the ceiling"))
+        copies = f"{up} in, {down} out; a core copies {_speed(bounds.copy_speed)}"
+        rows += [
+            ("host copies", seen.host_copies, f"{seen.copy_share:.0%} of the time; {copies}"),
+            ("loop", seen.loop, f"{seen.loop_share:.0%} of the time, apart from copying"),
+        ]
+        cells = [("", "requests/s", "")]
+        cells += [(a, _number(n) if math.isfinite(n) else "-", b) for a, n, b in rows]
+        width = max(len(rate) for _, rate, _ in cells)
+        return describing.table((name, rate.rjust(width), note) for name, rate, note in cells)
 
     def _table(self) -> list[str]:
         if not self.points:
@@ -146,6 +198,10 @@ def _load(point: Point) -> str:
 
 def _counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def _speed(bytes_a_second: float) -> str:
+    return f"{_number(bytes_a_second / 1e9)} GB/s"
 
 
 def _ms(seconds: float) -> str:

@@ -1,9 +1,10 @@
 """Opening a pool with each setting, and measuring it under each load."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 
 from asynctrt.cli.measuring.bounds import CEILING_STREAMS, Bounds
 from asynctrt.cli.measuring.load import Measurement, closed_loop, poisson
@@ -21,6 +22,11 @@ class Setting:
     max_batch: int | None
     """None where batching is off."""
 
+    @property
+    def room(self) -> int:
+        """The requests in a full batch on each stream."""
+        return self.streams * (self.max_batch or 1)
+
     def __str__(self) -> str:
         batch = f", max_batch={self.max_batch}" if self.max_batch else ""
         return f"streams={self.streams}{batch}"
@@ -32,6 +38,8 @@ class Point:
     callers: int | None
     found: Measurement
     memory: int
+    streams_copying: float = 0
+    """The share of its time that the mean stream spent on gathering and scattering."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,7 @@ class Sweep:
 
     async def _under_each_load(self, pool: Pool, setting: Setting) -> list[Point]:
         plan, bounds, requests = self._plan, self._bounds, self._workload.requests
-        points, seconds, memory = [], plan.seconds, pool.memory.total
+        points, seconds = [], plan.seconds
         await pool.infer(requests[0])
         for rate in plan.rates:
             batch_time = bounds.streams * bounds.batch / bounds.ceiling
@@ -118,14 +126,29 @@ class Sweep:
                 await arriving(seconds=seconds * _WARM_UP, patience=seconds * _WARM_UP, seed=1)
             # What the warm-up, or the last rate, gave up may still hold the slots.
             await closed_loop(pool.infer, requests, callers=pool.streams, seconds=0)
-            found = await arriving(seconds=seconds, patience=patience)
-            points.append(Point(setting, None, found, memory))
+            load = partial(arriving, seconds=seconds, patience=patience)
+            points.append(await _point(pool, setting, None, load))
         for callers in () if plan.rates else plan.callers or caller_counts(setting):
             calling = partial(closed_loop, pool.infer, requests, callers=callers)
             if callers < bounds.ceiling * seconds:  # Or one round is too long to do twice.
                 await calling(seconds=seconds * _WARM_UP)
-            points.append(Point(setting, callers, await calling(seconds=seconds), memory))
+            points.append(await _point(pool, setting, callers, partial(calling, seconds=seconds)))
         return points
+
+
+async def _point(
+    pool: Pool, setting: Setting, callers: int | None, load: Callable[[], Awaitable[Measurement]]
+) -> Point:
+    copied, start = _time_copying(pool), perf_counter()
+    found = await load()
+    available = (perf_counter() - start) * setting.streams
+    copying = (_time_copying(pool) - copied) / available
+    return Point(setting, callers, found, pool.memory.total, copying)
+
+
+def _time_copying(pool: Pool) -> float:
+    statistics = pool.statistics()
+    return statistics.copy_in_time.total + statistics.copy_out_time.total
 
 
 def stream_counts(default: int) -> list[int]:
@@ -139,5 +162,5 @@ def batch_sizes(fewest: int, most: int) -> list[int]:
 
 def caller_counts(setting: Setting) -> list[int]:
     """From one caller up to a batch running and another waiting for each stream."""
-    room = setting.streams * (setting.max_batch or 1)
+    room = setting.room
     return sorted({1, max(room // 4, 1), room, 2 * room})

@@ -13,9 +13,10 @@ from asynctrt.cli.checks import runnable
 from asynctrt.cli.samples import Sample, file_samples, random_sample
 from asynctrt.model.independence import decide_batching
 from asynctrt.model.padding import decide_buckets
-from asynctrt.spec import Decision, Shape
+from asynctrt.spec import Array, Decision, Shape
 
 _MOST_DISTINCT = 256
+_SMALLEST_IMAGE = 28
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Workload:
     """Those of one request."""
     smallest: Sample
     full: Sample
+    float_images: list[str]
+    """The float32 inputs that are shaped like images."""
+    is_fp16: bool
+    """As far as can be told: an engine from elsewhere does not say."""
 
     @property
     def batch_limits(self) -> tuple[int, int]:
@@ -56,7 +61,16 @@ def choose_workload(backend: Backend, inputs: Path | None) -> Workload:
     names = [spec.name for spec in profiles.data]
     request_shapes = dict(zip(names, samples[0].unpadded().shapes, strict=False))
     requests = [_request(profiles, sample.unpadded()) for sample in samples]
-    return Workload(batching, requests, request_shapes, smallest, full)
+    images = [name for name, a in zip(names, full.arrays, strict=True) if _is_float_image(a)]
+    is_fp16 = profiles.findings.halved or any(a.dtype == np.float16 for a in full.arrays)
+    return Workload(batching, requests, request_shapes, smallest, full, images, is_fp16)
+
+
+def _is_float_image(array: Array) -> bool:
+    if array.dtype != np.float32 or array.ndim != 4:
+        return False
+    channels, *sides = sorted(array.shape[1:])
+    return channels in (1, 3, 4) and min(sides) >= _SMALLEST_IMAGE
 
 
 def _request(profiles: Profiles, sample: Sample) -> Inputs:
