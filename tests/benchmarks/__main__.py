@@ -14,15 +14,18 @@ from tests.benchmarks import (
     assets,
     cameras,
     integrity,
-    light,
     loading,
     memory,
+    overlap,
     policy,
     production,
+    rounds,
     soak,
     speed,
+    zoo,
 )
 from tests.benchmarks.report import Report
+from tests.benchmarks.workloads import MODELS
 from tests.conftest import why_no_gpu
 
 PARTS = {
@@ -33,9 +36,8 @@ PARTS = {
     "refit": loading.refit,
     "integrity": lambda report, _: integrity.run(report),
     "speed": speed.run,
-    "wide": speed.wide_inputs,
-    "floats": light.four_floats,
-    "sentences": light.sentences,
+    "models": lambda report, folder: zoo.run(report, folder, arguments.models),
+    "overlap": overlap.run,
     "padding": any_model.padding,
     "recurrent": any_model.recurrent,
     "pages": any_model.pages,
@@ -47,6 +49,7 @@ PARTS = {
     "cameras": cameras.run,
     "memory": memory.run,
     "overload": production.overload,
+    "timeouts": production.timeouts,
     "swaps": production.swaps,
     "metrics": production.metrics,
     "soak": lambda report, _: soak.run(report),
@@ -72,7 +75,13 @@ parser.add_argument("folder", type=Path, help="where the models are, or are to b
 parser.add_argument(
     "--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run"
 )
+parser.add_argument(
+    "--models", nargs="+", choices=MODELS, default=list(MODELS), help="for the part `models`"
+)
+parser.add_argument("--quick", action="store_true", help="measure in fewer and shorter rounds")
 arguments = parser.parse_args()
+if arguments.quick:
+    rounds.hurry()
 if reason := why_no_gpu():
     sys.exit(f"The benchmarks need a GPU and TensorRT: {reason}")
 assets.prepare(arguments.folder)

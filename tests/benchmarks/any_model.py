@@ -1,7 +1,6 @@
 """Models that are given only their ranges: padding, other batch axes, and new shapes."""
 
 import asyncio
-import itertools
 import statistics
 import threading
 import time
@@ -20,31 +19,15 @@ from asynctrt.cli.measuring.target import Target
 from asynctrt.cli.samples import Sample
 from asynctrt.model import independence, loading
 from tests import models
-from tests.benchmarks.assets import MINILM_INPUTS, minilm_feed
+from tests.benchmarks.assets import MINILM_INPUTS, minilm_feed, sentences
 from tests.benchmarks.exports import page
 from tests.benchmarks.integrity import resident
-from tests.benchmarks.rounds import CALLERS, Tally, interleave, profile, throughput
+from tests.benchmarks.rounds import CALLERS, Tally, in_turn, interleave, profile, throughput
 
 LENGTHS = {"sequence_length": (1, 512)}
 BY_HAND = ([16, 32, 48, 64], [32, 64], [24, 40, 64])
 SIDES = range(448, 833, 32)
 MIB = 1 << 20
-
-
-def sentences(folder):
-    ids = np.load(folder / "sentences.npy")
-    return [minilm_feed(row[None, : np.count_nonzero(row)].copy()) for row in ids]
-
-
-async def in_turn(pool, requests, seconds=None):
-    tally, turns = Tally(), itertools.cycle(requests)
-
-    async def caller():
-        while tally.running:
-            await pool.infer(next(turns))
-            tally.answers += 1
-
-    return await tally.rate(asyncio.gather(*(caller() for _ in range(CALLERS))), seconds)
 
 
 async def padding(report, folder):
@@ -60,7 +43,7 @@ async def padding(report, folder):
             pool = await stack.enter_async_context(
                 asynctrt.open_pool(folder / "minilm.onnx", **given)
             )
-            measures[name] = partial(in_turn, pool, feeds, 0.4)
+            measures[name] = partial(in_turn, pool.infer, feeds, 0.4)
         own, *by_hand = (
             rate for rate, _ in (await interleave(report, measures, "a second")).values()
         )
@@ -100,10 +83,10 @@ async def pages(report, folder):
         path, axes=axes, buckets=Buckets(exact=False), precision="fp16"
     ) as pool:
         report.figure("Opened in", f"{time.perf_counter() - start:.0f} s; {pool.buckets}")
-        await in_turn(pool, given, 2)
+        await in_turn(pool.infer, given, 2)
         before, rates, memory = pool.statistics(), [], []
         for _ in range(5):
-            rates.append(await in_turn(pool, given, 1.5))
+            rates.append(await in_turn(pool.infer, given, 1.5))
             memory.append(resident())
         profile(report, pool, before)
     best = await asyncio.to_thread(_ceiling, path, np.concatenate([page(640, 640)] * 32))

@@ -111,5 +111,10 @@ def minilm_feed(ids):
     return dict(zip(MINILM_INPUTS, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=True))
 
 
+def sentences(folder):
+    ids = np.load(folder / "sentences.npy")
+    return [minilm_feed(row[None, : np.count_nonzero(row)].copy()) for row in ids]
+
+
 if __name__ == "__main__":
     prepare(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""An engine with one input and one float output, run by hand, to measure the pool against."""
+"""An engine run by hand, to measure the pool against."""
 
 import asyncio
 import itertools
@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from asynctrt.backends.profiles import within
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
@@ -18,33 +19,46 @@ from asynctrt.cuda.driver import call
 from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import EventTimer, Stream
 from asynctrt.memory.buffers import Buffer
+from asynctrt.spec import FREE
+from tests.benchmarks.rounds import scaled
 
 
 class Lane:
-    """One context, on one stream, at one batch size. Made with the device current."""
+    """One context, on one stream, at one batch size. Made with the device current.
 
-    def __init__(self, stack, engine, images):
+    `feed` maps names to arrays, or is the only input. The profile is by default the narrowest
+    that fits. `inputs` and `outputs` are arrays in pinned memory, in the engine's order.
+    """
+
+    def __init__(self, stack, engine, feed, profile=None):
         def own(thing):
             return stack.enter_context(closing(thing))
 
-        gpu = get_device(0)
-        self.rows = len(images)
+        def allocate(specs, shapes):
+            """Bind a device buffer to each tensor. Gives their pinned arrays, and the pairs."""
+            arrays, pairs, bound = [], [], {}
+            for spec, shape in zip(specs, shapes, strict=True):
+                size = math.prod(shape) * spec.dtype.itemsize
+                host, device = own(Buffer.pinned(gpu, size)), own(Buffer.on_device(gpu, size))
+                arrays.append(host.bytes().view(spec.dtype).reshape(shape))
+                pairs.append((host.address, device.address, size))
+                bound[spec.name] = device
+            self.context.bind(activations, bound)
+            return arrays, pairs
+
+        gpu, given = get_device(0), in_order(engine, feed)
+        shapes = tuple(array.shape for array in given)
+        self.rows = shapes[0][batch_axis(engine.inputs[0])]
+        self.profile = narrowest_profile(engine, shapes) if profile is None else profile
         self.stream = own(Stream())
         self.timer = own(EventTimer(self.stream))
-        (output,) = engine.outputs
-        shape = (self.rows, *output.shape[1:])
-        self.sizes = images.nbytes, math.prod(shape) * 4
-        self.host = [own(Buffer.pinned(gpu, size)) for size in self.sizes]
-        self.device = [own(Buffer.on_device(gpu, size)) for size in self.sizes]
-        self.images = self.host[0].bytes().view(images.dtype).reshape(images.shape)
-        self.logits = self.host[1].bytes().view(np.float32).reshape(shape)
-        self.images[:] = images
-
         activations = own(Buffer.on_device(gpu, engine.activation_size))
-        names = engine.inputs[0].name, output.name
-        self.context = own(engine.create_context(for_graphs=True))
-        self.context.bind(activations, dict(zip(names, self.device, strict=True)))
-        self.context.set_shapes((images.shape,))
+        self.context = own(engine.create_context(for_graphs=True, profile=self.profile))
+        self.inputs, self._uploads = allocate(engine.inputs, shapes)
+        self.outputs, self._downloads = allocate(engine.outputs, self.context.set_shapes(shapes))
+        for pinned, array in zip(self.inputs, given, strict=True):
+            pinned[...] = array
+
         self.plain()
         self.stream.synchronize()
         self.whole_graph = own(Graph(self.stream, self.plain))
@@ -67,9 +81,10 @@ class Lane:
         self.stream.synchronize()
 
     def infer(self, launch, image):
-        self.images[:] = image
+        """For a model with one input."""
+        self.inputs[0][:] = image
         self.blocking(launch)
-        return self.logits.copy()
+        return [output.copy() for output in self.outputs]
 
     def gpu_seconds(self):
         with self.timer:
@@ -77,11 +92,43 @@ class Lane:
         return self.timer.seconds()
 
     def _between_copies(self, run, upload=True):
-        host, device = ([b.address for b in buffers] for buffers in (self.host, self.device))
-        if upload:
-            call("cuMemcpyHtoDAsync", device[0], host[0], self.sizes[0], self.stream.handle)
+        for host, device, size in self._uploads if upload else ():
+            call("cuMemcpyHtoDAsync", device, host, size, self.stream.handle)
         run(self.stream)
-        call("cuMemcpyDtoHAsync", host[1], device[1], self.sizes[1], self.stream.handle)
+        for host, device, size in self._downloads:
+            call("cuMemcpyDtoHAsync", host, device, size, self.stream.handle)
+
+
+def in_order(engine, feed):
+    return [feed[spec.name] for spec in engine.inputs] if isinstance(feed, dict) else [feed]
+
+
+def batch_axis(spec):
+    return spec.shape.index(FREE) if FREE in spec.shape else 0
+
+
+def joined(engine, feeds):
+    """One batch of these requests."""
+    columns = zip(*(in_order(engine, feed) for feed in feeds), strict=True)
+    return {
+        spec.name: np.concatenate(arrays, batch_axis(spec))
+        for spec, arrays in zip(engine.inputs, columns, strict=True)
+    }
+
+
+def narrowest_profile(engine, shapes):
+    widths = {}
+    for number, ranges in enumerate(zip(*(spec.profiles for spec in engine.inputs), strict=True)):
+        if all(within(shape, r.min, r.max) for shape, r in zip(shapes, ranges, strict=True)):
+            widths[number] = sum(math.prod(r.max) - math.prod(r.min) for r in ranges)
+    if not widths:
+        raise ValueError(f"none of the engine's profiles takes {shapes}")
+    return min(widths, key=widths.get)
+
+
+def fastest(lanes):
+    """TensorRT-RTX does not give every context its best kernels."""
+    return min(lanes, key=lambda lane: min(lane.gpu_seconds() for _ in range(10)))
 
 
 def load_engine(stack, plan):
@@ -109,28 +156,20 @@ def in_executor(stack, lanes, launch):
 
 def staging_rate(lanes, images, seconds):
     """Rows a second that one core can copy into pinned memory, with nothing else to do."""
-    size = lanes[0].rows
-    batches = [images[first : first + size] for first in range(0, len(images), size)]
+    size, turns, seconds = lanes[0].rows, itertools.cycle(images), scaled(seconds)
+    batches = [list(itertools.islice(turns, size)) for _ in range(0, len(images), size)]
     rows, start = 0, time.perf_counter()
     for lane, batch in zip(itertools.cycle(lanes), itertools.cycle(batches)):
-        np.concatenate(batch, out=lane.images)
+        np.concatenate(batch, out=lane.inputs[0])
         rows += size
         if (elapsed := time.perf_counter() - start) > seconds:
             break
     return rows / elapsed
 
 
-def staging_rate_of_threads(lanes, images, seconds):
-    """The same, with a thread for each lane."""
-    size, count = lanes[0].rows, len(lanes)
-    shares = [images[first * size :] + images[: first * size] for first in range(count)]
-    with ThreadPoolExecutor(count) as threads:
-        return sum(threads.map(staging_rate, zip(lanes), shares, [seconds] * count))
-
-
 def ceiling(lanes, seconds, replay=Lane.replay):
     """Rows a second when full batches are replayed back to back, with no work for a request."""
-    rows, start = 0, time.perf_counter()
+    rows, start, seconds = 0, time.perf_counter(), scaled(seconds)
     for lane in itertools.cycle(lanes):
         lane.stream.synchronize()
         if time.perf_counter() - start > seconds:

@@ -12,23 +12,24 @@ from types import SimpleNamespace
 import numpy as np
 
 import asynctrt
-from asynctrt.cli.measuring.load import arrivals
+from asynctrt.cli.measuring.load import arrivals, poisson
 from asynctrt.runtime.loop import current_loop
 from asynctrt.runtime.timer import make_timer
 from tests import models
+from tests.benchmarks import rounds, targets
 from tests.benchmarks.assets import resnet_images, resnet_plan
 from tests.benchmarks.integrity import memory_in_use, resident
-from tests.benchmarks.rounds import CALLERS, heartbeat, interleave, throughput
+from tests.benchmarks.rounds import CALLERS, Tally, heartbeat, interleave, scaled, throughput
 from tests.stepped import counted_batch
 
 MAX_QUEUE, OVERLOAD_SECONDS, SWAPS = 512, 1.0, 10
-TICK = 500e-6
+TICK, TIMEOUT = 500e-6, 0.05
 MIB = 1 << 20
 
 
 async def flood(pool, images, rate, latencies):
     """Answers a second under Poisson arrivals, sent every half millisecond."""
-    planned, accepted = arrivals(rate, OVERLOAD_SECONDS).tolist(), deque()
+    planned, accepted = arrivals(rate, scaled(OVERLOAD_SECONDS)).tolist(), deque()
     sent, answers = 0, 0
 
     def send_those_due():
@@ -75,9 +76,9 @@ async def overload(report, folder):
         found = await interleave(report, {"Capacity": capacity, "Flooded": flooded}, "a second")
     now = pool.statistics()
     report.figure("Arrivals a second; refused in all", f"{rate:,.0f}; {now.overloaded:,}")
-    share = found["Flooded"][0] / found["Capacity"][0]
-    whole = now.answered == now.requests
-    report.target("Answers", f"{share:.1%}", "at least 90%", share >= 0.9 and whole)
+    targets.share(report, "Answers against capacity", found["Flooded"], found["Capacity"])
+    lost = now.requests - now.answered
+    report.target("Accepted, and not answered", f"{lost}", "none", not lost)
     p99, drain = np.median(latencies[1:]), MAX_QUEUE / found["Capacity"][0]
     value = f"{p99 * 1e3:.1f} ms, {p99 / drain:.2f} drains"
     report.target("p99 of the accepted", value, "at most 2 drains", p99 <= 2 * drain)
@@ -88,8 +89,43 @@ async def overload(report, folder):
     report.target("Growth of device, pinned and resident memory", value, "0, 0, under 2", flat)
 
 
+async def timeouts(report, folder):
+    report.heading(f"ResNet-50, arrivals at twice capacity, timeout={TIMEOUT}")
+    images, offered, seeds = resnet_images(folder, CALLERS), [], itertools.count()
+    async with asynctrt.open_pool(resnet_plan(folder)) as pool:
+        capacity = partial(throughput, pool.infer, images)
+        rate = 2 * max([await capacity() for _ in range(2)])
+
+        async def in_time():
+            sent, answered = Tally(), Tally()
+
+            async def call(image):
+                sent.answers += 1
+                try:
+                    await pool.infer(image, timeout=TIMEOUT)
+                except TimeoutError:
+                    return
+                answered.answers += 1
+
+            async def counted():
+                await asyncio.sleep(2 * TIMEOUT)  # The queue is as long as it will get by then.
+                return await asyncio.gather(sent.steady_rate(), answered.steady_rate())
+
+            seconds = 3 * TIMEOUT + rounds.RAMP + scaled(rounds.SECONDS)
+            load = poisson(call, images, rate=rate, seconds=seconds, patience=1, seed=next(seeds))
+            _, (arrived, answers) = await asyncio.gather(load, counted())
+            offered.append(arrived)
+            return answers
+
+        measures = {"Capacity": capacity, "Answered in time": in_time}
+        most, served = (await interleave(report, measures, "a second")).values()
+    report.figure("Arrivals a second: planned; sent", f"{rate:,.0f}; {np.median(offered[1:]):,.0f}")
+    targets.share(report, "Answers against capacity", served, most, 0.95)
+
+
 async def swaps(report, folder):
-    report.heading(f"ResNet-50, {SWAPS} swaps under {CALLERS} callers")
+    count = max(1, round(scaled(SWAPS)))
+    report.heading(f"ResNet-50, {count} swaps under {CALLERS} callers")
     images, plan = resnet_images(folder, 2), resnet_plan(folder)
     slowest, wrong, durations, swapping = [0.0], 0, [], True
 
@@ -106,7 +142,7 @@ async def swaps(report, folder):
         await asyncio.sleep(0.5)
         before, start = pool.statistics().answered, time.perf_counter()
         async with heartbeat() as lags:
-            for _ in range(SWAPS):
+            for _ in range(count):
                 slowest.append(0.0)
                 durations.append(-time.perf_counter())
                 await pool.swap(plan)
@@ -117,14 +153,15 @@ async def swaps(report, folder):
     now = pool.statistics()
     lost = now.requests - now.answered
     value = f"{lost} lost, {wrong} wrong of {now.requests:,}"
-    report.target("Requests", value, "none", not lost and not wrong and now.swaps == SWAPS)
+    report.target("Requests", value, "none", not lost and not wrong and now.swaps == count)
     report.figure(
         "A swap's median time; answers a second", f"{np.median(durations):.1f} s; {rate:,.0f}"
     )
     calm, worst, usual = (1e3 * s for s in (slowest[0], max(slowest[1:]), np.median(slowest[1:])))
     value = f"{calm:.0f} ms; {worst:.0f} ms; {usual:.0f} ms"
     report.figure("Worst latency: before; in any swap; in the median", value)
-    report.figure("Longest stall of the loop", f"{max(lags) * 1e3:.0f} ms")
+    stall = max(lags) * 1e3
+    report.target("Longest stall of the loop", f"{stall:.1f} ms", "at most 10 ms", stall <= 10)
 
 
 async def metrics(report, folder):

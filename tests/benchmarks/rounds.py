@@ -1,20 +1,33 @@
 """Loads, and measuring them in interleaved rounds."""
 
 import asyncio
+import itertools
 import statistics
 import time
 from contextlib import asynccontextmanager
 
+import anyio
 import numpy as np
 
 ROUNDS, SECONDS, CALLERS, LANES = 5, 0.6, 256, 8
 RAMP = 0.1  # Answers are counted after this long, once every caller has started.
 BEAT = 5e-3
+SCALE = 1.0
+
+
+def hurry():
+    """Measure in fewer and shorter rounds from now on."""
+    global ROUNDS, RAMP, SCALE
+    ROUNDS, RAMP, SCALE = 3, 0.05, 0.25
+
+
+def scaled(seconds):
+    return seconds * SCALE
 
 
 async def latency(call):
     """One caller's median latency in microseconds."""
-    times, end = [], time.perf_counter() + SECONDS / 2
+    times, end = [], time.perf_counter() + scaled(SECONDS / 2)
     while (start := time.perf_counter()) < end:
         if hasattr(result := call(), "__await__"):
             await result
@@ -29,13 +42,16 @@ class Tally:
     async def rate(self, work, seconds=None):
         """Answers a second, in the steady part of `work`, which ends when told to."""
         working = asyncio.ensure_future(work)
-        await asyncio.sleep(RAMP)
-        before, start = self.answers, time.perf_counter()
-        await asyncio.sleep(seconds or SECONDS)
-        rate = (self.answers - before) / (time.perf_counter() - start)
-        self.running = False
+        rate = await self.steady_rate(seconds)
         await working
         return rate
+
+    async def steady_rate(self, seconds=None):
+        await anyio.sleep(RAMP)
+        before, start = self.answers, time.perf_counter()
+        await anyio.sleep(scaled(seconds or SECONDS))
+        self.running = False
+        return (self.answers - before) / (time.perf_counter() - start)
 
 
 async def throughput(call, requests, seconds=None):
@@ -48,6 +64,21 @@ async def throughput(call, requests, seconds=None):
             tally.answers += 1
 
     return await tally.rate(asyncio.gather(*map(caller, requests)), seconds)
+
+
+async def in_turn(call, requests, seconds=None, callers=CALLERS):
+    """Each caller sends whichever request is next. This load runs on trio too."""
+    tally, turns = Tally(), itertools.cycle(requests)
+
+    async def caller():
+        while tally.running:
+            await call(next(turns))
+            tally.answers += 1
+
+    async with anyio.create_task_group() as group:
+        for _ in range(callers):
+            group.start_soon(caller)
+        return await tally.steady_rate(seconds)
 
 
 async def map_throughput(pool, make_items, seconds=None):
@@ -79,6 +110,20 @@ async def heartbeat():
         yield lags
     finally:
         task.cancel()
+
+
+async def beating(load, rounds_of_lags, after=0):
+    """Run `load` beside a heartbeat, which can wait for the callers to start."""
+    loaded = asyncio.ensure_future(load())
+    await asyncio.sleep(after)
+    async with heartbeat() as lags:
+        rounds_of_lags.append(lags)
+        return await loaded
+
+
+async def directly(measure, *arguments):
+    """A blocking measure, as `interleave` takes them."""
+    return measure(*arguments)
 
 
 async def interleave(report, measures, unit):

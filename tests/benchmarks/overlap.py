@@ -1,0 +1,77 @@
+"""How often ResNet-50's small batches, overlapped on bare lanes, differ from a run made alone."""
+
+import itertools
+import time
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+
+import numpy as np
+
+import asynctrt
+from asynctrt.cuda.device import get_device
+from tests.benchmarks.bare import Lane, joined, load_engine
+from tests.benchmarks.limits import one_profile
+from tests.benchmarks.rounds import scaled
+from tests.benchmarks.workloads import MODELS
+
+SIZES, STREAMS, SECONDS = (1, 4), 4, 4.0
+
+
+@asynccontextmanager
+async def set_up(workload):
+    """Builds the engines and the lanes, and gives `measure(report)`."""
+    plans = {
+        "One profile": one_profile(workload),
+        "Default": asynctrt.build(workload.onnx, progress=False, **workload.options),
+    }
+    cases, turns = {}, itertools.cycle(workload.requests)
+    with get_device(0), ExitStack() as stack:
+        asynctrt.synchronize()  # A free in the background could break a lane's capture.
+        for name, plan in plans.items():
+            engine = load_engine(stack, plan)
+            for rows in SIZES:
+                feeds = [joined(engine, itertools.islice(turns, rows)) for _ in range(STREAMS)]
+                lanes = [Lane(stack, engine, feed) for feed in feeds]
+                own = engine.inputs[0].profiles[lanes[0].profile]
+                cases[f"{name}: a batch of {rows}, built for {own.min[0]} to {own.max[0]}"] = lanes
+        yield partial(measure, cases)
+
+
+async def run(report, folder):
+    async with set_up(MODELS["resnet50"](folder)) as measure:
+        await measure(report)
+
+
+async def measure(cases, report):
+    report.heading(f"ResNet-50 on {STREAMS} bare lanes: runs that differ from one made alone")
+    for name, lanes in cases.items():
+        expected = {lane: alone(lane) for lane in lanes}
+        report.figure(name, describe(errors(expected, scaled(SECONDS))))
+        control = errors({lanes[0]: expected[lanes[0]]}, scaled(SECONDS / 10))
+        report.figure("  On one lane", describe(control))
+
+
+def alone(lane):
+    """Each lane has its own, since contexts may have different kernels."""
+    lane.blocking(lane.replay)
+    return lane.outputs[0].copy()
+
+
+def errors(expected, seconds):
+    """Each run's largest difference, as a share of the largest expected value."""
+    found, busy, end = [], list(expected), time.perf_counter() + seconds
+    for lane in busy:
+        lane.replay()
+    while busy:
+        lane = busy.pop(0)
+        lane.stream.synchronize()
+        answer = lane.outputs[0].copy()
+        if time.perf_counter() < end:
+            lane.replay()
+            busy.append(lane)
+        found.append(np.abs(answer - expected[lane]).max() / np.abs(expected[lane]).max())
+    return found
+
+
+def describe(found):
+    return f"{np.count_nonzero(found):,} of {len(found):,}; worst error {np.max(found):.1e}"
