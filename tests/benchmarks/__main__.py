@@ -66,7 +66,7 @@ async def main(folder, parts):
         except Exception:  # The other parts are still worth having.
             traceback.print_exc()
             report.missed.append(name)
-    print(f"\nMissed: {report.missed}" if report.missed else "\nEvery target was met.")
+    print("\nMissed:" if report.missed else "\nEvery target was met.", *report.missed, sep="\n  ")
     return bool(report.missed)
 
 

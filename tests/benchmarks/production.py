@@ -12,14 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 
 import asynctrt
-from asynctrt.cli.measuring.load import arrivals, poisson
+from asynctrt.cli.measuring.load import arrivals
 from asynctrt.runtime.loop import current_loop
 from asynctrt.runtime.timer import make_timer
 from tests import models
 from tests.benchmarks import rounds, targets
 from tests.benchmarks.assets import resnet_images, resnet_plan
 from tests.benchmarks.integrity import memory_in_use, resident
-from tests.benchmarks.rounds import CALLERS, Tally, heartbeat, interleave, scaled, throughput
+from tests.benchmarks.rounds import CALLERS, heartbeat, interleave, scaled, throughput
 from tests.stepped import counted_batch
 
 MAX_QUEUE, OVERLOAD_SECONDS, SWAPS = 512, 1.0, 10
@@ -89,37 +89,52 @@ async def overload(report, folder):
     report.target("Growth of device, pinned and resident memory", value, "0, 0, under 2", flat)
 
 
+async def in_time(pool, images, rate):
+    """Arrivals and answers a second, once the queue is as long as the timeout lets it be.
+
+    Nobody awaits the requests: a task for each would fill the loop before the pool did.
+    """
+    settling, seconds = 2 * TIMEOUT + rounds.RAMP, scaled(OVERLOAD_SECONDS)
+    planned, sent = arrivals(rate, settling + seconds + TIMEOUT).tolist(), 0
+
+    def send_those_due():
+        nonlocal sent
+        due = min(bisect.bisect(planned, time.perf_counter() - start, sent), sent + CALLERS)
+        for index in range(sent, due):
+            pool.submit(images[index % len(images)], timeout=TIMEOUT)
+        sent = due
+        timer.set(TICK)
+
+    async def counts_after(pause):
+        await asyncio.sleep(pause)
+        return np.array([time.perf_counter(), sent, pool.statistics().answered])
+
+    with closing(make_timer(current_loop(), send_those_due)) as timer:
+        start = time.perf_counter()
+        send_those_due()
+        before = await counts_after(settling)
+        elapsed, arrived, answered = await counts_after(seconds) - before
+    await asyncio.sleep(2 * TIMEOUT)
+    return arrived / elapsed, answered / elapsed
+
+
 async def timeouts(report, folder):
     report.heading(f"ResNet-50, arrivals at twice capacity, timeout={TIMEOUT}")
-    images, offered, seeds = resnet_images(folder, CALLERS), [], itertools.count()
+    images, offered = resnet_images(folder, CALLERS), []
     async with asynctrt.open_pool(resnet_plan(folder)) as pool:
         capacity = partial(throughput, pool.infer, images)
         rate = 2 * max([await capacity() for _ in range(2)])
 
-        async def in_time():
-            sent, answered = Tally(), Tally()
-
-            async def call(image):
-                sent.answers += 1
-                try:
-                    await pool.infer(image, timeout=TIMEOUT)
-                except TimeoutError:
-                    return
-                answered.answers += 1
-
-            async def counted():
-                await asyncio.sleep(2 * TIMEOUT)  # The queue is as long as it will get by then.
-                return await asyncio.gather(sent.steady_rate(), answered.steady_rate())
-
-            seconds = 3 * TIMEOUT + rounds.RAMP + scaled(rounds.SECONDS)
-            load = poisson(call, images, rate=rate, seconds=seconds, patience=1, seed=next(seeds))
-            _, (arrived, answers) = await asyncio.gather(load, counted())
+        async def flooded():
+            arrived, answered = await in_time(pool, images, rate)
             offered.append(arrived)
-            return answers
+            return answered
 
-        measures = {"Capacity": capacity, "Answered in time": in_time}
+        measures = {"Capacity": capacity, "Answered in time": flooded}
         most, served = (await interleave(report, measures, "a second")).values()
-    report.figure("Arrivals a second: planned; sent", f"{rate:,.0f}; {np.median(offered[1:]):,.0f}")
+    sent = np.median(offered[1:])
+    value = f"{sent:,.0f} of {rate:,.0f}"
+    report.target("Arrivals a second that were sent", value, "95%", sent >= 0.95 * rate)
     targets.share(report, "Answers against capacity", served, most, 0.95)
 
 

@@ -3,8 +3,10 @@ class Report:
 
     def __init__(self):
         self.missed = []
+        self._heading = ""
 
     def heading(self, text):
+        self._heading = text
         print(f"\n{text}", flush=True)
 
     def figure(self, name, value):
@@ -13,4 +15,4 @@ class Report:
     def target(self, name, value, goal, met):
         self.figure(name, f"{value:<26}  {'met' if met else 'MISSED'}: {goal}")
         if not met:
-            self.missed.append(name)
+            self.missed.append(f"{self._heading}: {name}")
