@@ -188,6 +188,7 @@ def helped(monkeypatch):
             taken.append(False)
         return usable
 
+    monkeypatch.setattr("asynctrt.execution.copy_workers.IS_COMPILED", False)  # Or none is made.
     monkeypatch.setattr(HostCopier, "copy", lambda *a: (taken.append(copy(*a)), taken[-1])[1])
     monkeypatch.setattr(HostCopier, "is_usable", note_a_refusal)
     return taken
