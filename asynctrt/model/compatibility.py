@@ -48,7 +48,10 @@ def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
     for profile in before:
         ends = [profile.low, profile.high]
         if before.findings.is_freed:
-            ends = [was.signature.with_rows(shapes, 1) for shapes in ends]
+            # One row will do. So will the fewest that `shapes=` asked for, if it pads up to them.
+            pads = new.batching and all(other.row_limits[0] > 1 for other in after)
+            rows = profile.row_limits[0] if pads else 1
+            ends = [was.signature.with_rows(shapes, rows) for shapes in ends]
         elif before.findings.tuning.rows and old.batching:
             ends[1] = was.signature.with_rows(profile.high, rows_to_keep(profile))
         if not any(all(map(other.fits, ends)) for other in after):

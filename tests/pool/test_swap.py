@@ -113,6 +113,16 @@ async def test_an_engine_may_replace_onnx_and_take_more_rows(open_pool):
 
 
 @ASYNCIO
+@pytest.mark.parametrize(("fewest", "most"), [(2, 4), (4, 4)])
+async def test_a_model_exported_for_one_row_and_opened_for_more(open_pool, fewest, most):
+    shapes = {"x": ((fewest, 4), (most, 4))}
+    async with open_pool(models.double("1, 4"), streams=1, shapes=shapes) as pool:
+        await pool.swap(models.model("(float[1, 4] x) => (float[1, 4] y)", "y = Neg(x)"))
+        for count in (1, fewest, 2 * most + 1):
+            np.testing.assert_array_equal((await pool.infer(rows(1, count)))["y"], -rows(1, count))
+
+
+@ASYNCIO
 async def test_buckets_and_refits_carry_over(open_pool):
     options = {"shapes": {"x": ((1, 1), (2, 8))}, "buckets": Buckets([8], {"x": 0}), "max_batch": 2}
     wide = models.double("n, w")
