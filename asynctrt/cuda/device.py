@@ -1,6 +1,7 @@
 """A GPU and its primary context."""
 
 import threading
+from typing import Any
 
 from asynctrt.cuda.driver import api, call, check, initialise
 from asynctrt.cuda.inventory import describe
@@ -10,8 +11,19 @@ opened: dict[int, "Device"] = {}
 _opening = threading.Lock()
 
 
+class _Earlier(threading.local):
+    def __init__(self) -> None:
+        self.modes: list[Any] = []
+
+
+_earlier = _Earlier()
+
+
 class Device:
     """`with device:` makes it current in this thread, then restores what was current.
+
+    By default an allocation, a free or a wait ends any graph capture that torch has under way in
+    another thread. So the block also sets the capture mode that ignores other threads' captures.
 
     The calls in the rest of this package expect their device to be current.
     """
@@ -27,6 +39,7 @@ class Device:
         self.ordinal = ordinal
         self.name, self.capability, self.has_memory_pools = describe(ordinal)
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+        self._mode = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
     def free_memory(self) -> int:
         """In bytes. The device must be current."""
@@ -37,11 +50,17 @@ class Device:
 
     def __enter__(self) -> None:
         # Not through `call`, because this is done for each GPU array that a pool is given.
-        if status := api().cuCtxPushCurrent(self._context)[0]:
+        driver = api()
+        if status := driver.cuCtxPushCurrent(self._context)[0]:
             check("cuCtxPushCurrent", status)
+        status, mode = driver.cuThreadExchangeStreamCaptureMode(self._mode)
+        _earlier.modes.append(None if status else mode)  # It may fail after a fault.
 
     def __exit__(self, *exc_info: object) -> None:
-        if status := api().cuCtxPopCurrent()[0]:
+        driver = api()
+        if (mode := _earlier.modes.pop()) is not None:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+        if status := driver.cuCtxPopCurrent()[0]:
             check("cuCtxPopCurrent", status)
 
 

@@ -53,7 +53,10 @@ def unless_disturbed() -> Iterator[bool]:
 
 
 class sparing_captures:
-    """Outside this block, a query or a free breaks a capture that torch has under way.
+    """Queries in this block leave intact a capture that torch has under way, in any thread.
+
+    `with device:` spares only other threads' captures, so this is for finalisers, which may run in
+    the thread that captures, and for event queries that are made with no current device.
 
     One of these may be entered again and again, but not by two threads or within itself.
     """

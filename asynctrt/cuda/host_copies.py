@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from asynctrt.cuda.batched_copies import Copy, can_batch, copy_batch
 from asynctrt.cuda.device import Device
-from asynctrt.cuda.graph import sparing_captures
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
 
@@ -58,6 +57,5 @@ class HostCopier:
         if not can_batch():
             return None
         self._device.__enter__()
-        sparing_captures().__enter__()
         self._streams.append(stream := Stream())
         return stream

@@ -13,7 +13,6 @@ import numpy as np
 
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.driver import call
-from asynctrt.cuda.graph import sparing_captures
 from asynctrt.cuda.heap import Heap
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
@@ -205,7 +204,7 @@ def _trim(completely: bool) -> None:
     if completely:
         _shrink_spare_pinned(0)
     for device, heap in list(heaps.items()):
-        with reclaim.stalling(), device, sparing_captures():
+        with reclaim.stalling(), device:
             heap.trim(0 if completely else _IDLE_HEAP)
 
 

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
+from asynctrt.cuda import fault
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.driver import call
 from asynctrt.cuda.graph import disturbing, sparing_captures
@@ -142,10 +143,11 @@ def _do_quick_jobs(most: int) -> None:
         fence = _new_fences.popleft()
         _fences.setdefault((fence.device, fence.stream), deque()).append(fence)
     for key, line in list(_fences.items()):
-        for _ in range(min(len(line), most)):
-            if not _has_passed(line[0]):
-                break
-            line.popleft()
+        with sparing_captures():
+            for _ in range(min(len(line), most)):
+                if not _has_passed(line[0]):
+                    break
+                line.popleft()
         if not line:
             del _fences[key]
     _do(_quick, most)
@@ -166,14 +168,23 @@ def _do_slow_jobs() -> None:
 
 
 def _pass_barrier() -> None:
-    """Wait for whole devices by a free, since cuCtxSynchronize breaks any graph capture."""
     held = [_behind_barrier.popleft() for _ in range(len(_behind_barrier))]
     for device in {device for device, _ in held}:
-        with _logging_failure(), stalling(), device:
-            try:
-                call("cuMemFree", call("cuMemAlloc", _BARRIER_SIZE))
-            except DeviceError:
-                call("cuCtxSynchronize")
+        try:
+            _wait_for_all_work(device)
+        except DeviceError as error:
+            logger.info("%s", str(error))
+            if not fault.seen:  # The work may still be running.
+                _behind_barrier.extend(entry for entry in held if entry[0] is device)
+
+
+def _wait_for_all_work(device: Device) -> None:
+    """By a free, since cuCtxSynchronize breaks a graph capture in any mode and any thread."""
+    with stalling(), device:
+        try:
+            call("cuMemFree", call("cuMemAlloc", _BARRIER_SIZE))
+        except DeviceError:  # The GPU may be full of the very memory that is held.
+            call("cuMemFreeHost", call("cuMemHostAlloc", _BARRIER_SIZE, 0))
 
 
 def _trim(*, completely: bool) -> None:
@@ -243,11 +254,10 @@ class _Worker:
             _trim(completely=False)
 
     def _do_jobs(self, *, overdue: bool) -> None:
-        with sparing_captures():
-            _pass_barrier()
-            catch_up(sys.maxsize)
-            if overdue or not _fences:
-                _do_slow_jobs()
+        _pass_barrier()
+        catch_up(sys.maxsize)
+        if overdue or not _fences:
+            _do_slow_jobs()
 
 
 def _forget_the_parent() -> None:

@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint
 
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import call
-from asynctrt.cuda.graph import disturbing
+from asynctrt.cuda.graph import disturbing, sparing_captures
 from asynctrt.errors import InputError
 from asynctrt.memory import kernels, reclaim
 from asynctrt.memory.buffers import Buffer
@@ -80,7 +80,10 @@ class Stream:
     async def _wait(self) -> None:
         fence, start = self._mark(), perf_counter()
         await checkpoint()
-        while fence and not fence.done():
+        while fence:
+            with sparing_captures():
+                if fence.done():
+                    break
             age = perf_counter() - start
             if age < _EAGER_FOR:
                 await checkpoint()
@@ -96,7 +99,7 @@ class Stream:
 
     def _unlock(self) -> None:
         if self._work is not None:
-            with self._turn:
+            with self._turn, sparing_captures():
                 self._work.unlock_passed()
 
 

@@ -1,12 +1,9 @@
 """Tensors and pools against torch, CuPy and JAX. Each test skips if its library is missing."""
 
-import asyncio
-import gc
 import os
 import random
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -15,7 +12,6 @@ import asynctrt
 from asynctrt import InputError, Tensor, open_pool
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api
-from asynctrt.memory import reclaim
 from tests import models
 from tests.foreign import off_the_loop
 from tests.memory.views import DTYPES, assert_same, random_view, sample
@@ -198,50 +194,6 @@ async def test_a_consumers_writes_are_seen_by_the_next_pool(torch, pool):
             torch.cuda._sleep(CYCLES_IN_100_MS)
             shared.fill_(7)
         assert (await pool.infer(y))["y"].tolist() == [[15] * 4]
-
-
-DOOMED = {
-    "tensor": lambda: Tensor.ones(4, device="cuda"),
-    "pinned": lambda: asynctrt.pinned_empty(300 << 18),
-    "loan": lambda: Tensor.ones(4, device="cuda").__dlpack__(),
-    "blind loan": lambda: Tensor.ones(4, device="cuda").__dlpack__(stream=-1),
-    "stream": asynctrt.Stream,
-}
-
-
-@pytest.mark.parametrize("kind", DOOMED)
-def test_freeing_does_not_break_torchs_graph_capture(torch, kind, caplog):
-    caplog.set_level("INFO", "asynctrt")  # The call that breaks a capture fails, and is logged.
-    x, graph, freed = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph(), threading.Event()
-    doomed = [DOOMED[kind]()]
-    gc.collect()  # An earlier test's graph, if collected during this capture, would break it.
-    with torch.cuda.graph(graph):
-        y = x + 1
-        doomed.clear()
-        reclaim.free_when_quiet(get_device(0), freed.set)
-        assert freed.wait(10)
-    graph.replay()
-    assert y.tolist() == [2] * 4
-
-
-async def test_serving_does_not_break_torchs_graph_capture_in_another_thread(torch):
-    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
-    capturing, served = threading.Event(), threading.Event()
-
-    def capture():
-        with torch.cuda.graph(graph):
-            y = x + 1
-            capturing.set()
-            served.wait(10)
-        graph.replay()
-        return y.tolist()
-
-    async with open_pool(D, device="cuda", max_batch=4) as pool:
-        captured = asyncio.ensure_future(asyncio.to_thread(capture))
-        await asyncio.to_thread(capturing.wait, 10)
-        await assert_all_doubled(pool, [rows(value, 1 + value % 3) for value in range(30)])
-        served.set()
-        assert await captured == [2] * 4
 
 
 @pytest.mark.parametrize("device_wide_sync", [False, True])

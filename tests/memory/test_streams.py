@@ -2,13 +2,15 @@
 
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import anyio
 import numpy as np
 import pytest
 
 import asynctrt
 from asynctrt import InputError, Stream, Tensor
-from asynctrt.cuda.driver import call
+from asynctrt.cuda.driver import api, call
 from asynctrt.cuda.stream import LEGACY_STREAM
 from asynctrt.memory import dlpack, reclaim
 from tests.foreign import DLPackArray, InterfaceArray, latch, raw_stream
@@ -152,6 +154,27 @@ async def test_lent_memory_is_kept_until_the_consumers_work_has_ended(gpu, consu
             assert block() is not None
     await until(lambda: block() is None)
     assert result.numpy().tolist() == [5] * 4
+
+
+@pytest.mark.parametrize("failing", [["cuMemAlloc"], ["cuMemAlloc", "cuMemHostAlloc"]])
+async def test_lent_memory_is_kept_when_memory_has_run_out(gpu, failing):
+    """The wait for an unknown consumer allocates, and must not use cuCtxSynchronize instead."""
+    tensor, tried = Tensor.ones(4, device="cuda"), []
+    block, loan = block_of(tensor), tensor.__dlpack__(stream=-1)
+
+    def refuse(name, *_):
+        tried.append(name)
+        return api().CUresult.CUDA_ERROR_OUT_OF_MEMORY, 0
+
+    with raw_stream() as stream, latch(stream), pytest.MonkeyPatch.context() as patch:
+        for name in (*failing, "cuCtxSynchronize"):
+            patch.setattr(api(), name, partial(refuse, name))
+        del tensor, loan
+        await until(lambda: len(tried) >= len(failing))
+        await anyio.sleep(0.05)  # Nothing tells when a free has entered the driver.
+        assert block() is not None
+    await until(lambda: block() is None)
+    assert set(tried) == set(failing)
 
 
 def test_the_consumers_stream_may_be_destroyed_first(gpu):

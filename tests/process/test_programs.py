@@ -1,5 +1,6 @@
-"""Forking, exiting and GPU faults."""
+"""Forking, exiting, GPU faults, and other libraries' captures."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,9 +12,9 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 CAN_FORK = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
-def run(program, device):
+def run(program, device, module="programs"):
     """What it prints. It must end well, and nothing may complain on standard error."""
-    command = [sys.executable, "-Xfaulthandler", "-Wignore", "-m", "tests.process.programs"]
+    command = [sys.executable, "-Xfaulthandler", "-Wignore", "-m", f"tests.process.{module}"]
     root = Path(__file__).parents[2]
     ended = subprocess.run(
         [*command, program, device], capture_output=True, text=True, timeout=90, cwd=root
@@ -63,3 +64,17 @@ def test_a_real_fault_fails_everyone_and_says_to_restart(program, status):
 @pytest.mark.gpu
 def test_the_process_can_exit_after_abandoning_a_launch():
     assert run("stuck", "cuda") == ["True"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+@pytest.mark.parametrize(
+    ("program", "survived"),
+    [
+        ("freeing", ["tensor", "pinned", "stream", "loan", "blind loan", "full GPU"]),
+        ("serving", ["array", "on_device", "torch", "pinned", "stream"]),
+        ("opening", ["open", "swap", "close"]),
+    ],
+)
+def test_torchs_graph_capture_is_left_intact(program, survived):
+    assert run(program, "cuda", "captures") == survived

@@ -27,6 +27,10 @@ SLOW = (
 QUICK = ("Async", "cuStreamDestroy", "cuThread")
 # Calls that only give something back. Injected faults pass them over.
 UNDOING = ("Free", "Destroy", "cuCtxPop", "Unregister", "Unload", "cuThread")
+# Calls that end another thread's capture, unless their own thread has left the global mode.
+UNSAFE = (*SLOW, "Query")
+SAFE = ("cuInit", "cuThread", "cuStreamDestroy", "cuEventDestroy")
+GLOBAL = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 BARRIER_SIZE = 2 << 20
 
 
@@ -116,7 +120,14 @@ class Driver:
     def contexts(self):
         return self._local.__dict__.setdefault("stack", [])
 
+    @property
+    def capture_mode(self):
+        return getattr(self._local, "mode", GLOBAL)
+
     def enter(self, name, *, slow):
+        is_unsafe = (slow or any(word in name for word in UNSAFE)) and not name.startswith(SAFE)
+        if is_unsafe and self.capture_mode == GLOBAL:
+            self.violations.append(f"{name} would end a capture in another thread")
         if not self.contexts and not name.startswith(NEEDS_NO_CONTEXT):
             self.violations.append(f"{name} with no current context")
         if slow and threading.current_thread() is self.loop_thread:
@@ -262,7 +273,8 @@ class Driver:
             self._block_until(lambda stream=stream: self._advance(stream))
 
     def _cuThreadExchangeStreamCaptureMode(self, mode):
-        return mode
+        earlier, self._local.mode = self.capture_mode, mode
+        return earlier
 
     def _cuMemGetInfo(self):
         contexts = [thing for thing in self.live.values() if thing == "IExecutionContext"]
@@ -282,6 +294,8 @@ class Driver:
         return self._allocate(size, "pinned", None)
 
     def _cuMemFreeHost(self, address):
+        if self.live[address].content.size == BARRIER_SIZE:
+            self._cuCtxSynchronize()
         self._free(address, "pinned")
 
     def _cuMemHostRegister(self, address, size, flags):

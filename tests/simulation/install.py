@@ -64,7 +64,7 @@ def leaks(simulated):
 def simulate(package="tensorrt"):
     bindings = pytest.importorskip("cuda.bindings")
     from tests.simulation import tensorrt
-    from tests.simulation.driver import Driver
+    from tests.simulation.driver import GLOBAL, Driver
 
     if device.opened:  # A real GPU's memory must not be freed through the simulation.
         gc.collect()
@@ -87,3 +87,4 @@ def simulate(package="tensorrt"):
     assert simulated.violations == [], simulated.violations
     assert leaked == {}, leaked
     assert simulated.contexts == []
+    assert simulated.capture_mode == GLOBAL

@@ -1,0 +1,109 @@
+"""Programs that use asynctrt while torch captures a graph. Each prints what the capture survived.
+
+They need processes of their own: once JAX 0.11 has used the GPU, one of its threads wakes every
+five seconds, and ends any capture in torch's default mode.
+"""
+
+import asyncio
+import gc
+import logging
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+import asynctrt
+from asynctrt import Tensor
+from asynctrt.cuda.device import get_device
+from asynctrt.cuda.driver import api
+from asynctrt.memory import reclaim
+from tests.models import D, exact_convolutions, rows
+from tests.pool.checks import assert_doubled
+
+
+@contextmanager
+def capturing(name, mode="global"):
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    gc.collect()  # An earlier graph, if collected during this capture, would end it.
+    with torch.cuda.graph(graph, capture_error_mode=mode):
+        y = x + 1
+        yield
+    graph.replay()
+    assert y.tolist() == [2] * 4
+    print(name)
+
+
+def beside_a_capture(name, work, mode="global"):
+    with capturing(name, mode), ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+def freeing():
+    def drop(name, make):
+        doomed, freed = [make()], threading.Event()
+        with capturing(name):
+            doomed.clear()
+            for _ in range(2):  # The first round may be past its barrier already.
+                freed.clear()
+                reclaim.free_when_quiet(get_device(0), freed.set)
+                assert freed.wait(10)
+            assert not reclaim._behind_barrier
+
+    def blind_loan():
+        return Tensor.ones(4, device="cuda").__dlpack__(stream=-1)
+
+    drop("tensor", lambda: Tensor.ones(4, device="cuda"))
+    drop("pinned", lambda: asynctrt.pinned_empty(300 << 18))
+    drop("stream", asynctrt.Stream)
+    drop("loan", lambda: Tensor.ones(4, device="cuda").__dlpack__())
+    drop("blind loan", blind_loan)
+    with patch.object(api(), "cuMemAlloc", lambda _: (api().CUresult.CUDA_ERROR_OUT_OF_MEMORY, 0)):
+        drop("full GPU", blind_loan)
+
+
+def serving():
+    x = rows(3, 2)
+    theirs = torch.tensor(x).cuda()
+
+    def pinned():
+        with asynctrt.pinned(x):
+            return pool.infer(x)
+
+    async def on_a_stream():
+        stream = asynctrt.Stream()
+        tensor = Tensor.from_numpy(x).to("cuda", stream=stream)
+        await stream
+        return tensor
+
+    requests = {
+        "array": lambda: pool.infer(x),
+        "on_device": lambda: {"y": pool.infer(x, on_device=True)["y"].numpy()},
+        "torch": lambda: pool.infer(theirs),
+        "pinned": pinned,
+        "stream": lambda: pool.infer(asyncio.run(on_a_stream())),
+    }
+    with asynctrt.open_blocking(D, device="cuda", streams=2, max_batch=4) as pool:
+        for name, request in requests.items():
+            assert_doubled(beside_a_capture(name, request), x)
+
+
+def opening():
+    """TensorRT-RTX loads and unloads kernels in its own threads, whose mode we cannot set."""
+    model, x = exact_convolutions(), np.ones((4, 8, 16, 16), np.float32)
+    options = {"device": "cuda", "streams": 2, "shapes": {"x": (x.shape, x.shape)}}
+    beside = partial(beside_a_capture, mode="thread_local")
+    pool = beside("open", lambda: asynctrt.open_blocking(model, **options))
+    before = pool.infer(x)["y"]
+    beside("swap", lambda: pool.swap(model))
+    np.testing.assert_array_equal(pool.infer(x)["y"], before)
+    beside("close", pool.close)
+
+
+if __name__ == "__main__":
+    logging.getLogger("asynctrt").addHandler(logging.NullHandler())
+    globals()[sys.argv[1]]()
