@@ -23,7 +23,7 @@ from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api
 from asynctrt.memory import reclaim
 from tests.models import D, exact_convolutions, rows
-from tests.pool.checks import assert_doubled
+from tests.pool.checks import assert_all_doubled, assert_doubled
 
 
 @contextmanager
@@ -92,8 +92,21 @@ def serving():
             assert_doubled(beside_a_capture(name, request), x)
 
 
+def batching():
+    async def serve():
+        requests, loop = [rows(n, 1 + n % 3) for n in range(30)], asyncio.get_running_loop()
+
+        def send():
+            asyncio.run_coroutine_threadsafe(assert_all_doubled(pool, requests), loop).result()
+
+        async with asynctrt.open_pool(D, device="cuda", max_batch=4) as pool:
+            await asyncio.to_thread(beside_a_capture, "many at once", send)
+
+    asyncio.run(serve())
+
+
 def opening():
-    """TensorRT-RTX loads and unloads kernels in its own threads, whose mode we cannot set."""
+    """In the global mode, TensorRT-RTX ends the capture as it makes or destroys a context."""
     model, x = exact_convolutions(), np.ones((4, 8, 16, 16), np.float32)
     options = {"device": "cuda", "streams": 2, "shapes": {"x": (x.shape, x.shape)}}
     beside = partial(beside_a_capture, mode="thread_local")

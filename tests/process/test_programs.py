@@ -73,6 +73,7 @@ def test_the_process_can_exit_after_abandoning_a_launch():
     [
         ("freeing", ["tensor", "pinned", "stream", "loan", "blind loan", "full GPU"]),
         ("serving", ["array", "on_device", "torch", "pinned", "stream"]),
+        ("batching", ["many at once"]),
         ("opening", ["open", "swap", "close"]),
     ],
 )
