@@ -82,11 +82,11 @@ async def test_11_3_is_not_trusted_to_refit(simulated, monkeypatch, caplog, vers
     assert ["drop the bias" in warning for warning in warnings_in(caplog)] == [True] * count
 
 
-def heavy(shape):
+def heavy(shape, context=CONTEXT):
     """It doubles, and has enough weights for its contexts to be measured."""
     signature = f"(float[{shape}] x) => (float[{shape}] y)"
     body = "one = ReduceMax<keepdims = 0>(ones) twice = Add(x, x) y = Add(twice, one)"
-    return models.model(signature, body, ones=np.ones(CONTEXT // 3, np.float32))
+    return models.model(signature, body, ones=np.ones(context // 3, np.float32))
 
 
 @FLAVOURS
@@ -106,6 +106,17 @@ async def test_the_plan_counts_every_context(simulated, shape, options):
         await assert_all_doubled(pool, [rows(1), rows(2, 3)] * 5)
         contexts = [thing for thing in simulated.live.values() if thing == "IExecutionContext"]
         assert pool.memory.contexts * pool.streams == len(contexts) * CONTEXT
+
+
+@pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
+@pytest.mark.parametrize("kept", [0, 1.25, 1.75, 2, 4.25, 7, 50])
+async def test_a_limit_holds_where_contexts_reuse_a_closed_pools_memory(simulated, kept):
+    size = simulated.context_size = 4 * CONTEXT
+    simulated.contexts_kept = kept
+    engine = serialize(heavy("n, 4", size), {"x": ((1, 4), (8, 4), (8, 4))})
+    pool = await assert_served(engine, memory_limit=len(engine) + 5 * size)
+    # Each slot has two contexts, so four slots fit only if they take nothing new.
+    assert (pool.streams, pool.memory.contexts) == ((4, 0) if kept >= 8 else (2, 2 * size))
 
 
 async def test_a_limit_that_the_graphs_contexts_break_names_the_remedy(simulated):

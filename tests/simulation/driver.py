@@ -78,6 +78,7 @@ class Driver:
         self.version = 13000
         self.has_memory_pools = True
         self.context_size = 0  # What each of TensorRT's execution contexts allocates.
+        self.contexts_kept = 0  # TensorRT-RTX gives the memory of so many closed ones to new ones.
         self.others_use = itertools.repeat(0)  # Of the GPU's memory, at each look.
         self.held = False  # While true, looking at an event lets no work run.
         self.sticky = None
@@ -279,7 +280,8 @@ class Driver:
     def _cuMemGetInfo(self):
         contexts = [thing for thing in self.live.values() if thing == "IExecutionContext"]
         used = sum(self.live[address].content.size for address in self._addresses)
-        return (1 << 40) - used - len(contexts) * self.context_size - next(self.others_use)
+        used += int(max(len(contexts), self.contexts_kept) * self.context_size)
+        return (1 << 40) - used - next(self.others_use)
 
     def _cuMemAlloc(self, size):
         return self._allocate(size, "device", self._ordinal())

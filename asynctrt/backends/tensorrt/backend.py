@@ -23,7 +23,7 @@ from asynctrt.backends.tensorrt.lone import LoneRuns
 from asynctrt.backends.tensorrt.overlap import find_saturating, find_spread
 from asynctrt.backends.tensorrt.refit import Refitting
 from asynctrt.backends.tensorrt.refusals import explaining_first_run
-from asynctrt.backends.tensorrt.sizing import Survey, survey
+from asynctrt.backends.tensorrt.sizing import DEFAULT_STREAMS, Survey, survey
 from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.backends.tuning import without_lone_profile
 from asynctrt.cuda.device import Device
@@ -35,8 +35,6 @@ from asynctrt.spec import Array, Decision, MemoryPlan, Shapes
 
 logger = logging.getLogger(__name__)
 
-# Four streams keep a GPU full; more cost memory and make batches smaller.
-DEFAULT_STREAMS = 4
 # Smaller buffers are filled before the GPU misses them, and larger ones are too dear to double.
 DOUBLED_BUFFERS = range(1 << 20, 256 << 20)
 _MOST_SHAPES_LISTED = 8

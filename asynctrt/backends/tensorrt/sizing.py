@@ -19,6 +19,8 @@ from asynctrt.errors import InputError, ModelError
 from asynctrt.scheduling.policy import POLICY
 from asynctrt.spec import FREE, Shape, Shapes
 
+# Four streams keep a GPU full; more cost memory and make batches smaller.
+DEFAULT_STREAMS = 4
 _MOST_GRAPHS_IN_ALL = 40
 _MOST_GRAPHS_OF_IMAGES = 12  # TensorRT-RTX takes seconds and half a gigabyte for each.
 _MOST_CORNERS = 256
@@ -73,7 +75,7 @@ def survey(
                 )
             found.graph_shapes += [s for s in captured if s not in found.graph_shapes]
             if len(found.valid) == 1 and engine.size > _PAGE:
-                found.context_size = _measure_context(engine, device)
+                found.context_size = _measure_context(engine, device, profiles, options)
     if not narrowing:
         found.activations = engine.activation_size
     if state is not None:
@@ -109,19 +111,32 @@ def _is_narrowed(engine: Engine, profiles: Profiles) -> bool:
     )
 
 
-def _measure_context(engine: Engine, device: Device) -> int:
+def _measure_context(engine: Engine, device: Device, profiles: Profiles, options: Options) -> int:
     """What a context allocates by itself. Another must exist, to have paid the one-off costs.
 
     On TensorRT-RTX that can be a copy of the weights. Other processes disturb the measure, so
     it is capped there. On a Jetson, whose GPU has the host's memory, any allocation does. So where
     contexts are many, and quick to make, several are measured.
+
+    TensorRT-RTX gives closed contexts' memory to new ones, which then seem to take none. To keep
+    to a limit, that memory is used up first, as far as the pool's own contexts would use it.
     """
-    sizes = []
+    library = engine.library
     with ExitStack() as stack:
-        for _ in range(1 if engine.library.graphs_share_a_context else _CONTEXTS_MEASURED):
+
+        def add_context() -> int:
             before = device.free_memory()
             stack.enter_context(closing(engine.create_context(for_graphs=False)))
-            sizes.append(before - device.free_memory())
+            return before - device.free_memory()
+
+        if library.is_rtx and options.memory_limit is not None:
+            for _ in range(2 * len(profiles) * (options.streams or DEFAULT_STREAMS) - 1):
+                if (size := add_context()) >= engine.size:
+                    return engine.size
+                if size > _PAGE:  # It may still have reused a part.
+                    break
+        count = 1 if library.graphs_share_a_context else _CONTEXTS_MEASURED
+        sizes = [add_context() for _ in range(count)]
     return min(max(statistics.median_low(sizes), 0), engine.size)
 
 
