@@ -54,6 +54,7 @@ PARTS = {
     "pipelines": pipelines.run,
     "steps": lambda report, _: steps.run(report),
     "memory": memory.run,
+    "plans": memory.plans,
     "overload": production.overload,
     "timeouts": production.timeouts,
     "swaps": production.swaps,

@@ -60,10 +60,7 @@ async def on_the_gpu(report, folder):
         async def bare():
             return ceiling(lanes, SECONDS, Lane.replay_without_upload)
 
-        asynctrt.synchronize()
-        before = memory_in_use()[0]
         async with asynctrt.open_pool(plan) as pool:
-            taken = memory_in_use()[0] - before
             measures = {CEILING: bare}
             measures |= {n: partial(throughput, pool.infer, given) for n, given in kinds.items()}
             keeping = partial(pool.infer, on_device=True)
@@ -74,9 +71,24 @@ async def on_the_gpu(report, folder):
                 label = f"{name} against the ceiling"
                 report.target(label, f"{share:.1%}", "at least 85%", share >= 0.85)
             await chain(report, pool, kinds["Tensor"])
-    report.heading("ResNet-50's memory plan")
-    print(pool.memory)
-    report.figure("Device memory that opening took", f"{taken / MIB:,.0f} MiB")
+
+
+async def plans(report, folder):
+    """Run this part alone, because the first pool would reuse what other parts left."""
+    report.heading("ResNet-50's memory plan, and what opening takes")
+    engine = resnet_plan(folder, np.float32)
+    for name, options in {
+        "The first pool": {},
+        "The same again": {},
+        "Then eight streams and a limit": {"streams": 8, "memory_limit": "4 GiB"},
+    }.items():
+        asynctrt.synchronize()
+        before = memory_in_use()[0]
+        async with asynctrt.open_pool(engine, **options) as pool:
+            planned, taken = pool.memory.total / MIB, (memory_in_use()[0] - before) / MIB
+        asynctrt.synchronize()
+        kept = (memory_in_use()[0] - before) / MIB
+        report.figure(name, f"planned {planned:,.0f} MiB, took {taken:,.0f}, kept {kept:,.0f}")
 
 
 async def chain(report, pool, images):
