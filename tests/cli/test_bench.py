@@ -27,6 +27,7 @@ from tests.cli.conftest import run, run_json
 from tests.models import rows
 from tests.simulation import tensorrt as simulation
 from tests.simulation.driver import Failure, Result
+from tests.simulation.install import FLAVOURS
 
 QUICK = ("--seconds", 0.002)
 ONE = (*QUICK, "--streams", 1, "--callers", 2)
@@ -75,7 +76,7 @@ def test_the_batches_follow_the_default_and_may_pass_it(monkeypatch, default):
     assert (found["default"]["max_batch"], found["ceiling"]["batch"]) == (default, 2 * default)
 
 
-@pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
+@FLAVOURS
 def test_onnx_is_built_once_for_all_settings(simulated, monkeypatch):
     builds, build = [], simulation.Builder.build_serialized_network
     monkeypatch.setattr(

@@ -19,6 +19,7 @@ from tests.cli.self_test_worker import add_one, shrink
 from tests.cli.test_doctor import installed  # noqa: F401 - A fixture.
 from tests.models import alone
 from tests.simulation import tensorrt as simulation
+from tests.simulation.install import FLAVOURS
 
 OVERLAP = "overlapped convolutions"
 EACH_CHECK = pytest.mark.parametrize("name", CHECKS)
@@ -48,7 +49,7 @@ def checks_of(report):
 
 
 @EACH_CHECK
-@pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
+@FLAVOURS
 def test_each_check_passes_on_a_sound_stack(small, name):
     status, found = judge(name, "cuda")
     assert status == "passed", found

@@ -12,6 +12,7 @@ from tests import models
 from tests.cli.conftest import run, run_json
 from tests.models import rows
 from tests.simulation import tensorrt as simulation
+from tests.simulation.install import FLAVOURS
 
 QUICK = ("--runs", 200, "--max-batch", 8)
 NAMES = ("ONNX Runtime", "single", "one", "plain")
@@ -48,7 +49,7 @@ def in_a_graph(context, captured, outputs):
         outputs["y"] *= 1.015
 
 
-@pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
+@FLAVOURS
 @pytest.mark.parametrize(
     ("fault", "failing"),
     [

@@ -16,9 +16,10 @@ from tests.benchmarks import limits, memory, overlap, policy, rounds, sequences,
 from tests.benchmarks.bare import Lane, joined, load_engine
 from tests.benchmarks.report import Report
 from tests.benchmarks.workloads import MODELS, Workload
+from tests.simulation.install import RTX
 from tests.simulation.tensorrt import state
 
-pytestmark = pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
+pytestmark = RTX
 
 ROWS = [models.rows(value) for value in range(40)]
 FLOATS = Workload(models.D, {}, ROWS)

@@ -19,10 +19,9 @@ from tests import models
 from tests.models import D, rows
 from tests.simulated.test_faults import warnings_in
 from tests.simulation import tensorrt as simulation
+from tests.simulation.install import RTX
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
-
-RTX = pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
 
 
 @pytest.fixture

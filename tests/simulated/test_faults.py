@@ -19,7 +19,7 @@ from tests.models import TRIPLE, D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
 from tests.sequences.test_growth import REMEMBER, SHORT, memory, sums
 from tests.simulation.driver import Memory
-from tests.simulation.install import forget_the_fault, leaks
+from tests.simulation.install import FLAVOURS, RTX, forget_the_fault, leaks
 
 pytestmark = pytest.mark.anyio
 
@@ -32,7 +32,7 @@ def warnings_in(caplog):
 
 
 @ASYNCIO
-@pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
+@FLAVOURS
 @pytest.mark.parametrize("graphs", [True, False])
 async def test_any_one_call_may_fail(simulated, graphs):
     async def use():
@@ -58,7 +58,7 @@ async def test_any_one_call_may_fail(simulated, graphs):
 
 
 @ASYNCIO
-@pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
+@RTX
 @pytest.mark.parametrize("sticky", [False, True])
 async def test_any_one_call_may_fail_in_a_sequence(simulated, sticky):
     """A step that returns has happened, and one that raises has not."""
@@ -131,7 +131,7 @@ async def use_and_swap(simulated, **options):
 
 
 @ASYNCIO
-@pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
+@FLAVOURS
 @pytest.mark.parametrize("sticky", [False, True])
 async def test_any_one_call_may_fail_around_a_swap(simulated, sticky):
     options = {"device": ["cuda:0", "cuda:1"], "streams": 1, "max_batch": 1, "batching": True}
@@ -261,7 +261,7 @@ async def test_pageable_memory_works_and_warns_once(simulated, caplog):
 
 
 @ASYNCIO
-@pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
+@FLAVOURS
 async def test_an_engine_that_cannot_be_captured_uses_plain_launches(simulated, monkeypatch):
     monkeypatch.setattr("tests.simulation.tensorrt.state.capturable", False)
     async with open_pool(D, **SMALL) as pool:

@@ -12,6 +12,7 @@ from asynctrt.backends.tensorrt import first_runs, late_graphs
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
+from tests.simulation.install import FLAVOURS, RTX
 from tests.simulation.tensorrt import fail, state
 from tests.simulation.tensorrt.runtime import IExecutionContext
 
@@ -20,8 +21,6 @@ pytestmark = [
     pytest.mark.parametrize("anyio_backend", ["asyncio"]),
     pytest.mark.usefixtures("alone_with_cuda"),
 ]
-RTX = pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
-BOTH = pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
 
 
 def exact_pool(**options):
@@ -99,7 +98,7 @@ async def replays(pool, width, count=late_graphs.LAUNCHES_FIRST + 2):
     return simulated.calls.count("cuGraphLaunch")
 
 
-@BOTH
+@FLAVOURS
 async def test_a_shape_that_recurs_gets_one_of_a_few_graphs(simulated, monkeypatch):
     monkeypatch.setattr(late_graphs, "MOST_GRAPHS", 2)
     async with exact_pool(streams=1) as pool:
@@ -109,7 +108,7 @@ async def test_a_shape_that_recurs_gets_one_of_a_few_graphs(simulated, monkeypat
         assert len(simulated.live) == held
 
 
-@BOTH
+@FLAVOURS
 async def test_nothing_is_captured_beside_another_cuda_library(simulated, monkeypatch):
     async with exact_pool(streams=1) as pool:
         monkeypatch.setitem(sys.modules, "pycuda", sys)
@@ -117,7 +116,7 @@ async def test_nothing_is_captured_beside_another_cuda_library(simulated, monkey
         assert "cuStreamBeginCapture" not in simulated.calls
 
 
-@BOTH
+@FLAVOURS
 async def test_nor_while_our_own_code_waits_for_the_device(simulated, monkeypatch):
     waiting, proceed = threading.Event(), threading.Event()
     async with exact_pool(streams=1) as pool, anyio.create_task_group() as tasks:
@@ -131,7 +130,7 @@ async def test_nor_while_our_own_code_waits_for_the_device(simulated, monkeypatc
         proceed.set()
 
 
-@BOTH
+@FLAVOURS
 async def test_a_capture_that_fails_costs_no_answer(simulated, caplog):
     async with exact_pool(streams=1) as pool:
         simulated.faults["cuGraphInstantiate"] = simulated.CUresult.CUDA_ERROR_OUT_OF_MEMORY

@@ -22,11 +22,11 @@ from tests.simulated.test_choice import assert_refused
 from tests.simulated.test_faults import warnings_in
 from tests.simulated.test_model_files import RANGE
 from tests.simulation import tensorrt as simulation
+from tests.simulation.install import FLAVOURS, RTX
 from tests.simulation.tensorrt import serialize, state
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
-FLAVOURS = pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
 CONTEXT = 1 << 20
 
 
@@ -108,7 +108,7 @@ async def test_the_plan_counts_every_context(simulated, shape, options):
         assert pool.memory.contexts * pool.streams == len(contexts) * CONTEXT
 
 
-@pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
+@RTX
 @pytest.mark.parametrize("kept", [0, 1.25, 1.75, 2, 4.25, 7, 50])
 async def test_a_limit_holds_where_contexts_reuse_a_closed_pools_memory(simulated, kept):
     size = simulated.context_size = 4 * CONTEXT

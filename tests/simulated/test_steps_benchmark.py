@@ -1,7 +1,6 @@
 """The benchmark of steps, on a small model. Speed is never judged."""
 
 import numpy as np
-import pytest
 
 import asynctrt
 from asynctrt.backends.composition import with_steps
@@ -12,6 +11,7 @@ from asynctrt.pool.options import check_steps
 from tests import models
 from tests.benchmarks import generated, limits, steps
 from tests.simulated.test_benchmarks import briefly, measured  # noqa: F401 - It is a fixture.
+from tests.simulation.install import RTX
 
 
 def small_detector(side):
@@ -22,7 +22,7 @@ def small_detector(side):
     )
 
 
-@pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
+@RTX
 def test_the_pool_is_measured_against_the_ceiling(simulated):
     _, figures = measured(steps.set_up(small_detector, side=4, boxes=3, callers=32))
     assert {steps.POOL, limits.CEILING, "Against the ceiling"} <= set(figures)

@@ -11,6 +11,8 @@ from asynctrt.cuda import device, driver, fault
 from asynctrt.memory import blocks, fence, kernels, reclaim
 
 VERSIONS = {"tensorrt": "10.16.1", "tensorrt_rtx": "1.4.0", "tensorrt_lean": "11.4.0"}
+RTX = pytest.mark.parametrize("simulated", ["tensorrt_rtx"], indirect=True)
+FLAVOURS = pytest.mark.parametrize("simulated", ["tensorrt", "tensorrt_rtx"], indirect=True)
 
 
 def forget():
