@@ -130,7 +130,9 @@ def _measure_context(engine: Engine, device: Device, profiles: Profiles, options
             return before - device.free_memory()
 
         if library.is_rtx and options.memory_limit is not None:
-            for _ in range(2 * len(profiles) * (options.streams or DEFAULT_STREAMS) - 1):
+            # For each profile, a slot has a context for plain launches and at most one for graphs.
+            in_the_pool = 2 * len(profiles) * (options.streams or DEFAULT_STREAMS)
+            for _ in range(in_the_pool - 1):  # One exists already.
                 if (size := add_context()) >= engine.size:
                     return engine.size
                 if size > _PAGE:  # It may still have reused a part.
