@@ -2,7 +2,7 @@
 
 try:
     from asynctrt.server.mounting import app
-except (ImportError, RuntimeError) as error:  # tritonclient raises the second without grpcio.
+except ImportError as error:
     raise ImportError(
         f'asynctrt.server needs the serve extra ({error}); `pip install "asynctrt[serve]"`'
     ) from error

@@ -17,6 +17,7 @@ from asynctrt.server.processes.arena import Arena
 from asynctrt.server.protocol import grpc_bodies, http_bodies
 from asynctrt.server.refusals import Refusal
 from asynctrt.server.regions import Regions
+from asynctrt.server.schema import InferRequest
 
 LIMITS = Limits()
 
@@ -27,7 +28,7 @@ def over_http(body, json_length=None):
 
 
 def over_grpc(data):
-    message = grpc_bodies.parse(data, service_pb2.ModelInferRequest)
+    message = grpc_bodies.parse(data, InferRequest)
     return grpc_bodies.decode(message, Regions(), LIMITS, Claim(Allowance(LIMITS))).call
 
 

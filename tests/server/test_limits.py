@@ -88,7 +88,7 @@ def test_a_large_request_is_refused_and_its_client_goes_on(strict, protocol):
 def test_a_message_that_does_not_parse(strict):
     with grpc.insecure_channel(strict.url("grpc"), OWN_CONNECTION) as channel:
         for method in ("ModelInfer", "ModelConfig"):
-            with pytest.raises(grpc.RpcError, match=f"is not a {method}Request"):
+            with pytest.raises(grpc.RpcError, match="is not this method's request"):
                 channel.unary_unary(f"/inference.GRPCInferenceService/{method}")(b"\xff\xff")
 
 

@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
 
 from asynctrt import ModelError
+from asynctrt.server import schema
 
 FILE_NAME = "config.pbtxt"
 ONNX, PLAN = "onnxruntime_onnx", "tensorrt_plan"
@@ -50,7 +50,7 @@ _CHANGE_ANSWERS = {
 class Config:
     """A model with no file has the empty one."""
 
-    message: Any = field(default_factory=model_config_pb2.ModelConfig)
+    message: Any = field(default_factory=schema.ModelConfig)
     labels: dict[str, list[str]] = field(default_factory=dict)
     initial_states: dict[str, bytes] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
@@ -65,7 +65,7 @@ class Config:
 def read_config(folder: Path) -> Config:
     if not (path := folder / FILE_NAME).exists():
         return Config(is_in_a_repository=True)
-    message = model_config_pb2.ModelConfig()
+    message = schema.ModelConfig()
     try:
         text_format.Parse(_text(path), message)
     except text_format.ParseError as error:

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tritonclient.grpc import model_config_pb2
 
 from asynctrt import ModelError, Pool
 from asynctrt.server.calls import Step
 from asynctrt.server.models.config import FILE_NAME, Config
 from asynctrt.server.refusals import Refusal
-
-_Control = model_config_pb2.ModelSequenceBatching.Control
+from asynctrt.server.schema import Control
 
 
 class Controls:
@@ -25,7 +23,7 @@ class Controls:
                 raise ModelError(f"{where} must be one of the model's inputs, and have one control")
             [control] = own.control
             values = [*control.int32_false_true, *control.fp32_false_true, *control.bool_false_true]
-            if control.kind == _Control.CONTROL_SEQUENCE_CORRID:
+            if control.kind == Control.CONTROL_SEQUENCE_CORRID:
                 if spec.dtype.kind not in "iu":
                     raise ModelError(f"{where} takes the sequence's id, so it must be an integer")
             elif len(values) != 2:
@@ -37,10 +35,10 @@ class Controls:
     def inputs(self, step: Step) -> dict[str, NDArray[Any]]:
         found = {}
         for spec, kind, values in self._inputs:
-            if kind != _Control.CONTROL_SEQUENCE_CORRID:
+            if kind != Control.CONTROL_SEQUENCE_CORRID:
                 flags = {
-                    _Control.CONTROL_SEQUENCE_START: step.start,
-                    _Control.CONTROL_SEQUENCE_END: step.end,
+                    Control.CONTROL_SEQUENCE_START: step.start,
+                    Control.CONTROL_SEQUENCE_END: step.end,
                 }
                 value = values[flags.get(kind, True)]
             elif isinstance(value := step.sequence, str) or value > np.iinfo(spec.dtype).max:

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from tritonclient.grpc import model_config_pb2
-
 from asynctrt import Timing
 from asynctrt.server.models.config import BACKENDS, ONNX, PLAN
 from asynctrt.server.models.served import ServedModel
+from asynctrt.server.schema import DATA_TYPES, InstanceGroup, ModelConfig
 
-_Group = model_config_pb2.ModelInstanceGroup
 _NO_TIME = {"count": 0, "ns": 0}
 
 
@@ -27,7 +25,7 @@ def metadata(model: ServedModel, versions: list[str]) -> dict[str, Any]:
 def config(model: ServedModel) -> dict[str, Any]:
     """The file's, completed from the pool."""
     pool, interface = model.pool, model.interface
-    (message := model_config_pb2.ModelConfig()).CopyFrom(model.config.message)
+    (message := ModelConfig()).CopyFrom(model.config.message)
     message.name, message.max_batch_size = model.name, interface.max_rows
     message.platform, message.backend = _platform(model), BACKENDS[_platform(model)]
     for listed, ports in ((message.input, interface.inputs), (message.output, interface.outputs)):
@@ -38,7 +36,7 @@ def config(model: ServedModel) -> dict[str, Any]:
             )
             if name not in known and port.inner is not None:
                 own.reshape.SetInParent()
-            own.data_type = model_config_pb2.DataType.Value(f"TYPE_{port.datatype}")
+            own.data_type = DATA_TYPES.values_by_name[f"TYPE_{port.datatype}"].number
     if not message.HasField("version_policy"):
         message.version_policy.latest.num_versions = 1
     if interface.needs_a_sequence:
@@ -47,7 +45,7 @@ def config(model: ServedModel) -> dict[str, Any]:
         message.dynamic_batching.SetInParent()
     gpus = [int(device.removeprefix("cuda:")) for device in pool.devices if device != "cpu"]
     del message.instance_group[:]
-    kind = _Group.KIND_GPU if gpus else _Group.KIND_CPU
+    kind = InstanceGroup.KIND_GPU if gpus else InstanceGroup.KIND_CPU
     message.instance_group.add(name=model.name, kind=kind, count=pool.streams, gpus=gpus)
     if pool.metadata and "metadata" not in message.parameters:
         # Ultralytics reads this with `ast.literal_eval`.

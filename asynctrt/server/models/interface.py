@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from numpy.typing import NDArray
-from tritonclient.grpc import model_config_pb2
 
 from asynctrt import ModelError, Pool, State, TensorSpec
 from asynctrt.server.calls import DATATYPES, DTYPES, RAW, Tensor
 from asynctrt.server.models.config import FILE_NAME
 from asynctrt.server.refusals import Refusal
+from asynctrt.server.schema import DATA_TYPES
 
 Shape = tuple[int, ...]
 
@@ -151,7 +151,7 @@ class Interface:
 
 
 def datatype_of(code: int) -> str:
-    return str(model_config_pb2.DataType.Name(code)).removeprefix("TYPE_")
+    return str(DATA_TYPES.values_by_number[code].name).removeprefix("TYPE_")
 
 
 def _declared(spec: TensorSpec) -> Port:

@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tritonclient.grpc import model_config_pb2
-
 from asynctrt import ModelError, State
 from asynctrt.server.models.config import FILE_NAME, Config
+from asynctrt.server.schema import InstanceGroup
 
 Declared = Mapping[str, tuple[int, ...]]
 """The shapes of an ONNX graph's inputs. An engine has none to give."""
 
 _USUAL_ROWS = 32
-_Group = model_config_pb2.ModelInstanceGroup
 
 
 def pool_options(config: Config, flags: Mapping[str, Any], declared: Declared) -> dict[str, Any]:
@@ -35,7 +33,7 @@ def pool_options(config: Config, flags: Mapping[str, Any], declared: Declared) -
 def _placement(groups: Any) -> dict[str, Any]:
     if not groups:
         return {}
-    on_cpu = {group.kind == _Group.KIND_CPU for group in groups}
+    on_cpu = {group.kind == InstanceGroup.KIND_CPU for group in groups}
     if len(on_cpu) > 1:
         raise ModelError(f"{FILE_NAME}: instance_group has both KIND_CPU and GPUs; choose one")
     counts: dict[int | None, int] = {}
@@ -49,7 +47,7 @@ def _placement(groups: Any) -> dict[str, Any]:
         options["device"] = gpus
     elif True in on_cpu:
         options["device"] = "cpu"
-    elif any(group.kind == _Group.KIND_GPU for group in groups):
+    elif any(group.kind == InstanceGroup.KIND_GPU for group in groups):
         options["device"] = "cuda"
     return options
 

@@ -4,8 +4,8 @@ from typing import Any, TypeVar
 
 import msgspec
 from google.protobuf.message import DecodeError
-from tritonclient.grpc import service_pb2
 
+from asynctrt.server import schema
 from asynctrt.server.calls import Answer
 from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, Claim, Limits
 from asynctrt.server.protocol import values
@@ -41,7 +41,7 @@ def parse(data: bytes, kind: Any) -> Any:
     try:
         return kind.FromString(data)
     except DecodeError as error:
-        raise Refusal(400, f"the message is not a {kind.__name__}: {error}") from None
+        raise Refusal(400, f"the message is not this method's request: {error}") from None
 
 
 def decode(message: Any, regions: Regions, limits: Limits, claim: Claim) -> Exchange:
@@ -76,7 +76,7 @@ def decode(message: Any, regions: Regions, limits: Limits, claim: Claim) -> Exch
 
 
 def encode(exchange: Exchange, answer: Answer) -> Any:
-    response = service_pb2.ModelInferResponse(
+    response = schema.InferResponse(
         model_name=exchange.call.model, model_version=answer.version, id=exchange.request.id
     )
     for tensor in answer.outputs:
@@ -96,7 +96,7 @@ def _parameters(message: Any, kind: type[T]) -> T | None:
         return None
     found = {}
     for name in given:
-        if field := (own := given[name]).WhichOneof("parameter_choice"):
+        if field := (own := given[name]).WhichOneof("value"):
             found[name] = getattr(own, field)
     try:
         return msgspec.convert(found, kind)

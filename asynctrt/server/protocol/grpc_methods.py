@@ -9,8 +9,8 @@ import anyio
 import grpc
 from google.protobuf import json_format
 from google.protobuf.wrappers_pb2 import Int32Value
-from tritonclient.grpc import service_pb2
 
+from asynctrt.server import schema
 from asynctrt.server.calls import Service
 from asynctrt.server.limits import Allowance, Claim, Limits
 from asynctrt.server.protocol import grpc_bodies
@@ -69,7 +69,7 @@ class Methods:
         own["ModelInfer"] = unary(self._infer_once)
         own["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self.streams.serve)
         services = {
-            "inference.GRPCInferenceService": own,
+            schema.SERVICE.full_name: own,
             "grpc.health.v1.Health": {"Check": unary(self._check_health)},
         }
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
@@ -79,7 +79,7 @@ class Methods:
         return Int32Value(value=_SERVING if await self._service.ask("ready") else _NOT_SERVING)
 
     def _infer_once(self, data: bytes) -> Awaitable[Any]:
-        return self._infer(grpc_bodies.parse(data, service_pb2.ModelInferRequest), len(data))
+        return self._infer(grpc_bodies.parse(data, schema.InferRequest), len(data))
 
     async def _infer(self, message: Any, size: int) -> Any:
         with Claim(self._allowance) as claim:
@@ -90,9 +90,10 @@ class Methods:
 
     def _asking(self, method: str) -> _Handler:
         operation, fields, target = _METHODS[method]
+        takes, gives = schema.messages_of(method)
 
         async def ask(data: bytes) -> Any:
-            request = grpc_bodies.parse(data, getattr(service_pb2, f"{method}Request"))
+            request = grpc_bodies.parse(data, takes)
             arguments = [
                 list(request.parameters) if field == "parameters" else getattr(request, field)
                 for field in fields.split()
@@ -100,8 +101,7 @@ class Methods:
             result = await self._service.ask(operation, *arguments)
             if target == "regions":
                 result = {region["name"]: region for region in result}
-            response = getattr(service_pb2, f"{method}Response")()
-            return json_format.ParseDict({target: result} if target else result or {}, response)
+            return json_format.ParseDict({target: result} if target else result or {}, gives())
 
         return ask
 

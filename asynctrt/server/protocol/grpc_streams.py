@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import anyio
 import grpc
 from anyio.abc import TaskGroup
-from tritonclient.grpc import service_pb2
 
+from asynctrt.server import schema
 from asynctrt.server.limits import Limits
 from asynctrt.server.protocol import grpc_bodies
 from asynctrt.server.protocol.grpc_waits import uninterrupted
@@ -71,10 +71,10 @@ class _Stream:
                 await self._has_room.wait()
 
     async def _answer(self, data: bytes, whole: anyio.CancelScope) -> None:
-        reply = service_pb2.ModelStreamInferResponse()
+        reply = schema.StreamResponse()
         line, before, sent = None, None, asyncio.Event()
         try:
-            message = grpc_bodies.parse(data, service_pb2.ModelInferRequest)
+            message = grpc_bodies.parse(data, schema.InferRequest)
             reply.infer_response.id = message.id
             line = _line_of(message)
             before, self._last[line] = self._last.get(line), sent
