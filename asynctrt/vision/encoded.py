@@ -1,97 +1,128 @@
-"""A picture's file: its bytes, what its header says, and whether a GPU may decode it."""
+"""A picture's file: its bytes, what its header says, and its pixels as the host decodes them."""
 
+import functools
 import os
-import struct
-import threading
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from asynctrt.errors import InputError
 from asynctrt.spec import Array
-from asynctrt.vision import pictures
+from asynctrt.vision import jpeg_damage, jpeg_header, pictures
 from asynctrt.vision.arguments import Size
+from asynctrt.vision.kept import Kept
+from asynctrt.vision.libraries import library
 
 MOST_BYTES = 512 << 20
+LARGE = 1 << 25
+"""A picture of more pixels than this is used only in parts."""
 
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-_SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
-_OTHER_FRAMES = {*range(0xC3, 0xD0), 0xDE, 0xF7} - {0xC4}
-_SCAN, _APP1, _ADOBE, _END = 0xDA, 0xE1, 0xEE, b"\xff\xd9"
+_MOST_JPEG_SCALE = 8
 
 
-class _Jpeg(NamedTuple):
-    size: Size
-    has_metadata: bool
+class Part(NamedTuple):
+    """A box of a picture as it is stored, with one pixel for each square of `factor` a side."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+    factor: int
+    """A power of two, which divides `left` and `top`."""
+
+    @property
+    def size(self) -> Size:
+        return _reduced((self.right - self.left, self.bottom - self.top), self.factor)
 
 
 class Encoded:
     """Any thread may use it. The bytes are its own, or cannot change."""
 
-    __slots__ = ("_decoding", "_pixels", "data", "name", "orientation", "size", "suits_a_gpu")
+    __slots__ = (
+        "_is_flawless",
+        "_jpeg",
+        "_kept",
+        "data",
+        "is_large",
+        "name",
+        "orientation",
+        "size",
+    )
 
     def __init__(self, source: object) -> None:
         is_path = isinstance(source, str | os.PathLike)
         self.name = repr(os.fspath(source)) if is_path else "the picture"  # type: ignore[call-overload]
         try:
             self.data = data = _read(source) if is_path else _as_bytes(source)
-            jpeg = _plain_jpeg(data)
+            self._jpeg = jpeg = jpeg_header.read(data)
             if jpeg is None or jpeg.has_metadata:
                 self.size, self.orientation = pictures.read_header(data)
+                if jpeg is not None and jpeg.size != self.size:
+                    raise InputError("it is damaged: its header gives two sizes")
             else:
                 pictures.check_size(jpeg.size)
                 self.size, self.orientation = jpeg.size, 1
         except InputError as error:
             raise self._named(error) from None
-        self.suits_a_gpu = jpeg is not None
-        self._pixels: Array | None = None
-        self._decoding = threading.Lock()
+        if jpeg is not None:
+            library("simplejpeg")  # If it is missing, this call fails and no launch does.
+        self.is_large = self.size[0] * self.size[1] > LARGE
+        self._is_flawless: bool | None = None
+        self._kept: dict[int, Kept] = {}  # By scale.
+
+    @property
+    def suits_a_gpu(self) -> bool:
+        """As far as its header tells. It must also be flawless."""
+        return self._jpeg is not None and self._jpeg.is_plain and not self.is_large
+
+    def is_flawless(self) -> bool:
+        """Whether it is a JPEG that all decoders read alike. Blocks, and raises for damage."""
+        if self._is_flawless is None:
+            self._is_flawless = self._jpeg is not None and jpeg_damage.check(self.data, self._jpeg)
+        return self._is_flawless
 
     def pixels(self) -> Array:
-        """Decoded by Pillow, once, and not yet turned upright. Blocks."""
-        with self._decoding:
-            if self._pixels is None:
-                try:
-                    pixels = pictures.decode(self.data)
-                    if pixels.shape[1::-1] != self.size:
-                        raise InputError("its pixels do not have the size that its header gives")
-                except InputError as error:
-                    raise self._named(error) from None
-                self._pixels = pixels
-            return self._pixels
+        """Decoded by Pillow, and not yet turned upright. Blocks."""
+        return np.asarray(self._picture(1))
+
+    def parts(self, parts: Iterable[Part]) -> dict[Part, Array]:
+        """Likewise, of a large one. It is decoded at most once for each scale."""
+        found, picture = {}, functools.lru_cache(1)(self._picture)
+        for part in sorted(set(parts), key=lambda part: -part.factor):
+            scale = 1 if self._jpeg is None else min(part.factor, _MOST_JPEG_SCALE)
+            box = (*_reduced(part[:2], scale), *_reduced(part[2:4], scale))
+            found[part] = np.asarray(picture(scale).reduce(part.factor // scale, box))
+        return found
+
+    def _picture(self, scale: int) -> Any:
+        size = _reduced(self.size, scale)
+        # libjpeg holds every coefficient of a file that has several scans.
+        held = size if self._jpeg is None or self._jpeg.has_one_scan else self.size
+        decode = functools.partial(self._decode, scale)
+        try:
+            kept = self._kept.setdefault(scale, Kept())
+            return kept.get(decode, size[0] * size[1], held[0] * held[1])
+        except InputError as error:
+            raise self._named(error) from None
+
+    def _decode(self, scale: int) -> Any:
+        """Pillow's image of a large one, as an array would need a second copy."""
+        data = self.data
+        if self._jpeg is not None and not self.is_flawless():
+            data += jpeg_header.END  # Its flaw may be that it has none.
+        image = pictures.decode(data, scale)
+        if image.size != _reduced(self.size, scale):
+            raise InputError("its pixels do not have the size that its header gives")
+        return image if self.is_large else np.asarray(image)
 
     def _named(self, error: InputError) -> InputError:
         return InputError(f"cannot use {self.name}: {error}")
 
 
-def _plain_jpeg(data: bytes) -> _Jpeg | None:
-    """None for anything else, and for a JPEG that a GPU would decode otherwise than Pillow.
-
-    nvJPEG takes RGB components for YCbCr, and makes up the rest of a file that was cut short. This
-    also takes an eighth of the time of Pillow's reading of the header.
-    """
-    at, size, has_metadata = 2, None, False
-    try:
-        while data.startswith(b"\xff\xd8"):
-            mark, kind, length = _SEGMENT.unpack_from(data, at)
-            if mark != 0xFF or kind < 0xC0 or kind == 0xFF or 0xD0 <= kind <= 0xD9:
-                break
-            if kind == _SCAN:
-                is_whole = data.endswith(_END) or data.find(_END, at) >= 0
-                return _Jpeg(size, has_metadata) if size and is_whole else None
-            if kind in _HUFFMAN_FRAMES:
-                bits, height, width, components = _FRAME.unpack_from(data, at + 4)
-                if size or bits != 8 or components not in (1, 3) or data[at + 10] == ord("R"):
-                    break
-                size = width, height
-            if kind in _OTHER_FRAMES:  # The decoder might go by its size, and write beyond ours.
-                break
-            if kind == _ADOBE and data[at + 15] != 1:  # Its colours are not transformed.
-                break
-            has_metadata |= kind == _APP1
-            at += 2 + length
-    except (struct.error, IndexError):
-        pass
-    return None
+def _reduced(size: Size, factor: int) -> Size:
+    return -(-size[0] // factor), -(-size[1] // factor)
 
 
 def _read(path: Any) -> bytes:

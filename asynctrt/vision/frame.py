@@ -114,7 +114,7 @@ class Frame:
     def image(cls, image: Any) -> "Frame":
         """A copy of one of Pillow's images, in any mode. It is turned as its EXIF says."""
         try:
-            return _upright(*pictures.from_image(image))
+            return upright(*pictures.from_image(image))
         except InputError as error:
             name = getattr(image, "filename", "")
             raise InputError(f"cannot use {repr(name) if name else 'the image'}: {error}") from None
@@ -197,18 +197,13 @@ def _make(format: str, data: Any, describe: Describe, *arguments: object) -> Fra
     return _new(format, buffer if size == buffer.size else buffer.view(0, size), first, geometry)
 
 
-def decoded(frame: Frame) -> Frame:
-    """An encoded one's pixels, by Pillow, which blocks. Any other is returned as it is."""
-    file = frame._encoded
-    return frame if file is None else _upright(file.pixels(), file.orientation)
-
-
 def with_pixels(frame: Frame, buffer: Buffer) -> Frame:
     """The same picture elsewhere. For an encoded one, the buffer has RGB as it is stored."""
     return _new(frame._format, buffer, frame._first, frame._geometry)
 
 
-def _upright(pixels: Array, orientation: int) -> Frame:
+def upright(pixels: Array, orientation: int) -> Frame:
+    """Packed RGB or grey as it is stored, to be read in the order that EXIF gives."""
     depth, buffer = 3 if pixels.ndim == 3 else 1, Region.of_array(pixels).buffer
     geometry, first, _ = _remembered(describe_upright, pixels.shape[1::-1], depth, orientation)
     return _new("rgb" if depth == 3 else "gray", buffer, first, geometry)

@@ -2,13 +2,18 @@
 
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from asynctrt.errors import InputError
 from asynctrt.memory.geometry import Strides, extent, is_packed
-from asynctrt.spec import Shape
+from asynctrt.spec import Array, Shape
 from asynctrt.vision.arguments import Size, as_size, one_of, whole
 
 # Red's and blue's shares of luma.
 _STANDARDS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
+
+# The EXIF orientations that read the stored columns backwards, and those that read the rows so.
+_BACKWARDS = (2, 3, 7, 8), (3, 4, 6, 7)
 
 PACKED, YUV_LIMITED, YUV_FULL = range(3)
 
@@ -97,14 +102,23 @@ def describe_upright(size: Size, depth: int, orientation: int) -> Described:
     """Packed pixels of this size as they are stored, read in the order that EXIF gives."""
     (width, height), first = size, 0
     down, across = width * depth, depth
-    if orientation in (2, 3, 7, 8):
+    if orientation in _BACKWARDS[0]:
         first, across = first + (width - 1) * across, -across
-    if orientation in (3, 4, 6, 7):
+    if orientation in _BACKWARDS[1]:
         first, down = first + (height - 1) * down, -down
     if orientation > 4:
         width, height, down, across = height, width, across, down
     geometry = Geometry(down, across, int(depth > 1), 0, width, height, PACKED)
     return geometry, first, width * height * depth
+
+
+def stored_matrix(size: Size, orientation: int) -> Array:
+    """The same order as a matrix, from a pixel of the upright picture to the stored one."""
+    matrix = np.eye(3)[[1, 0, 2] if orientation > 4 else [0, 1, 2]]
+    for axis, length in enumerate(size):
+        if orientation in _BACKWARDS[axis]:
+            matrix[axis] = (0, 0, length - 1) - matrix[axis]
+    return matrix
 
 
 def describe_packed(

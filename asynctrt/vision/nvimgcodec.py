@@ -196,6 +196,9 @@ def _load(extension: str) -> _Library:
 
     instance, settings, described = c_void_p(), _Instance(load_parsers=1), _Extension()
     _check(slow.nvimgcodecInstanceCreate, byref(instance), byref(settings))
+    # Only on Linux does the extension look in nvJPEG's wheel. Windows finds what is loaded already.
+    for dependency in folder.parent.glob(f"*/bin/**/{extension}64_*.dll"):
+        ctypes.CDLL(str(dependency))
     module = ctypes.CDLL(_find(folder / "extensions", f"{extension}_ext"))
     _check(module.nvimgcodecExtensionModuleEntry, byref(described))
     instance.extension = described  # type: ignore[attr-defined]  # The library may keep a pointer.

@@ -8,7 +8,7 @@ from asynctrt.memory import blocks
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
 from asynctrt.scheduling.policy import POLICY
-from asynctrt.vision import kernel, resolving, scratch
+from asynctrt.vision import kernel, parts, resolving, scratch
 from asynctrt.vision.frame import Frame
 from asynctrt.vision.history import Entry
 from asynctrt.vision.launching import launch_frames, launch_images, reads_in_place
@@ -49,7 +49,7 @@ def make(
     """Returns the errors of those whose files cannot be decoded. Their rows are zeros."""
     kernel.load(work.device)
     errors: dict[int, InputError] = {}
-    for group in resolving.in_groups(warps):
+    for group in parts.in_groups(warps):
         if group.start:
             work.synchronize()  # That frees the pictures so far.
         good, own = [], []

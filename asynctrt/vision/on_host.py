@@ -9,8 +9,8 @@ from asynctrt.errors import InputError
 from asynctrt.memory import operations
 from asynctrt.memory.region import Region
 from asynctrt.spec import Array
-from asynctrt.vision import matrices
-from asynctrt.vision.frame import Frame, decoded
+from asynctrt.vision import matrices, parts
+from asynctrt.vision.frame import Frame
 from asynctrt.vision.geometry import PACKED, YUV_FULL
 from asynctrt.vision.history import Entry
 from asynctrt.vision.style import Style
@@ -23,8 +23,18 @@ Reader = Callable[[Array, Array], Array]
 MOST_TAPS = 128
 
 
-def fill(warp: Warp, target: Array) -> None:
-    """The target is one row."""
+def fill(warps: Sequence[Warp], target: Array) -> None:
+    """They share a frame, and the target has a row for each."""
+    for group in parts.in_groups(warps):
+        own = warps[group]
+        # A frame with a place in a history is decoded only if its image is not kept yet.
+        for row, warp in enumerate(
+            own if own and own[0].place else parts.decoded(own), group.start
+        ):
+            _fill_row(warp, target[row : row + 1])
+
+
+def _fill_row(warp: Warp, target: Array) -> None:
     style = warp.style
     if warp.place is None:
         images = [_image(style, warp.frame, warp.matrix)]
@@ -46,14 +56,15 @@ def _kept_image(style: Style, entry: Entry) -> Array:
     with entry.making:
         image: Array | None = entry.image
         if image is None:
-            entry.keep(image := _image(style, entry.frame, entry.matrix))
+            (warp,) = parts.decoded([Warp(style, entry.frame, entry.matrix)])
+            entry.keep(image := _image(style, warp.frame, warp.matrix))
         return image
 
 
 def _image(style: Style, frame: Frame, packed: bytes) -> Array:
     """One frame's planes."""
     matrix, crop_width = matrices.unpack(packed)
-    pixels, border = _Pixels(decoded(frame)), style.border
+    pixels, border = _Pixels(frame), style.border
     x = np.arange(style.width, dtype=np.float32)[None]
     y = np.arange(style.height, dtype=np.float32)[:, None]
 

@@ -1,6 +1,7 @@
-"""Pillow's part: reading a picture's header, and making 8-bit RGB or grey of any kind of image."""
+"""Pillow's part: opening a picture's file, reading its header, and decoding it."""
 
 import io
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -11,13 +12,18 @@ import numpy as np
 
 from asynctrt.errors import DeviceError, InputError, pip_install
 from asynctrt.spec import Array
+from asynctrt.vision import png
 from asynctrt.vision.arguments import LONGEST_SIDE, Size
+from asynctrt.vision.levels import in_8_bits
+from asynctrt.vision.libraries import library, pillow
 
-MOST_PIXELS = 1 << 26
+MOST_PIXELS = 1 << 28
 
 # Some of Pillow's other readers start a program, such as Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-_ORIENTATION = 0x0112
+_HEIC = re.compile(rb"....ftyp(....){0,12}?he(i[cxms]|v[cx])", re.DOTALL)  # Any of its brands.
+_JPEG2000_EXIF = b"uuidJpgTiffExif->JP2"
+_WIDTH, _HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
 _hushing = threading.Lock()
 
 
@@ -30,73 +36,81 @@ def check_size(size: Size) -> None:
 
 
 def read_header(data: bytes) -> tuple[Size, int]:
-    """The size as it is stored, and the EXIF orientation."""
+    """The size that `decode` gives, and the EXIF orientation that is then left to apply."""
     with _reading(), _opened(data) as image:
         check_size(image.size)
-        return image.size, orientation_of(image)
+        orientation = _orientation(image, data)
+        if image.format == "TIFF":  # Pillow turns it as it loads.
+            width, height = _stored_size(image)
+            return (height, width) if orientation > 4 else (width, height), 1
+        return image.size, orientation
 
 
-def decode(data: bytes) -> Array:
+def decode(data: bytes, scale: int = 1) -> Any:
+    """An image in mode L or RGB. A JPEG's sides may be divided by a `scale` of 2, 4 or 8."""
     with _reading(), _opened(data) as image:
-        return as_pixels(image)
+        if image.format == "PNG":
+            png.check(data)
+        elif image.format == "TIFF":  # Pillow would apply its own limit as it made the room.
+            image.im = pillow().new(image.mode, _stored_size(image), None).im
+        elif scale > 1:
+            image.draft(None, (image.width // scale, image.height // scale))
+        return in_8_bits(image)
 
 
 def from_image(image: Any) -> tuple[Array, int]:
-    if not isinstance(image, _pillow().Image):
+    if not isinstance(image, pillow().Image):
         raise InputError(f"it is a {type(image).__name__}, and not one of Pillow's images")
     check_size(image.size)
     with _reading():
-        pixels = as_pixels(image)  # Loading may find more of the EXIF, or apply it.
-        return pixels, orientation_of(image)
+        pixels = np.asarray(in_8_bits(image))  # Loading may find more of the EXIF, or apply it.
+        return pixels, 1 if image.format == "TIFF" else _orientation(image)
 
 
-def orientation_of(image: Any) -> int:
-    """Pillow turns a TIFF upright by itself. It would decode a PNG to look for EXIF at its end."""
-    if image.format == "TIFF":
-        return 1
+def _orientation(image: Any, data: bytes = b"") -> int:
+    """Given the file's `data`, this finds EXIF that Pillow would not, or only by decoding."""
     try:
+        if data.startswith(png.SIGNATURE):
+            image = _opened(png.without_pixels(data))
+        elif image.format == "JPEG2000" and (at := data.find(_JPEG2000_EXIF)) >= 0:
+            image.info["exif"] = data[at + len(_JPEG2000_EXIF) :]
         with _hushed():
-            found = _pillow().Image.getexif(image).get(_ORIENTATION)
+            return range(1, 9).index(pillow().Image.getexif(image)[_ORIENTATION]) + 1
     except Exception:  # Damaged EXIF does not stop a viewer either.
         return 1
-    return found if isinstance(found, int) and 1 <= found <= 8 else 1
 
 
-def as_pixels(image: Any) -> Array:
-    """What is transparent shows white, as it does on a page."""
-    if image.mode == "F":
-        raise InputError("its pixels are floats of no known range; scale them to uint8")
-    if image.mode.startswith("I"):  # Pillow would cut 16 bits off at 255.
-        return np.asarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        page = _pillow().new("RGBA", image.size, "white")
-        page.alpha_composite(image.convert("RGBA"))
-        image = page
-    mode = "L" if image.mode in ("1", "L") else "RGB"
-    return np.asarray(image if image.mode == mode else image.convert(mode))
+def _stored_size(tiff: Any) -> Size:
+    return tiff.tag_v2[_WIDTH], tiff.tag_v2[_HEIGHT]
 
 
 def _opened(data: bytes) -> Any:
-    pillow = _pillow()
+    """`Image.open` would apply Pillow's limit on pixels, which is the whole process's setting."""
     with _hushed():
-        pillow.init()
-        return pillow.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in pillow.OPEN])
+        return _reader(data)(io.BytesIO(data), "")
+
+
+def _reader(data: bytes) -> Any:
+    if _HEIC.match(data):
+        try:
+            return library("pillow_heif").HeifImageFile  # To register it would change `Image.open`.
+        except DeviceError:
+            raise InputError(f"HEIC needs pillow-heif; {pip_install('heic')}") from None
+    pillow().init()
+    for reader, accepts in filter(None, map(pillow().OPEN.get, _FORMATS)):
+        if accepts(data[:16]):
+            return reader
+    raise InputError(f"it is damaged, or is not a picture in any of {', '.join(_FORMATS)}, HEIC")
 
 
 @contextmanager
 def _reading() -> Iterator[None]:
-    pillow = _pillow()
     try:
         yield
-    except InputError:
+    except (InputError, DeviceError):
         raise
-    except pillow.UnidentifiedImageError:
-        kinds = ", ".join(_FORMATS)
-        raise InputError(f"it is damaged, or is not a picture in any of {kinds}") from None
-    except pillow.DecompressionBombError:
-        raise InputError(f"it has more than {MOST_PIXELS:,} pixels, which is the most") from None
     except Exception as error:  # Each of Pillow's readers has its own errors.
-        raise InputError(f"it cannot be decoded: {error or repr(error)}") from None
+        raise InputError(f"it cannot be decoded: {str(error) or repr(error)}") from None
 
 
 @contextmanager
@@ -105,11 +119,3 @@ def _hushed() -> Iterator[None]:
     with _hushing, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
-
-
-def _pillow() -> Any:
-    try:
-        from PIL import Image
-    except ImportError as error:
-        raise DeviceError(f"reading pictures needs Pillow; {pip_install('images')}") from error
-    return Image

@@ -62,8 +62,8 @@ class Projection(Produced):
         frame = self._warp.frame
         if (file := frame._encoded) is None:
             return frame._buffer.size
-        is_left_to_the_gpu = file.suits_a_gpu and self._home is not None and self.shape[0] == 1
-        return len(file.data) + (0 if is_left_to_the_gpu else 3 * file.size[0] * file.size[1])
+        is_uploaded = self._home is not None and self.shape[0] > 1 and not file.is_large
+        return len(file.data) + (3 * file.size[0] * file.size[1] if is_uploaded else 0)
 
     def __getitem__(self, rows: Index) -> Self:
         return self._like(self._warp, self._matrices[rows[0]])
@@ -119,8 +119,7 @@ class Projection(Produced):
         return {owners[row]: error for row, error in on_gpu.make(work, warps, each).items()}
 
     def fill(self, target: Array) -> None:
-        for row, warp in enumerate(self._warps()):
-            on_host.fill(warp, target[row : row + 1])
+        on_host.fill(self._warps(), target)
 
     def undo(self) -> bool:
         place = self._warp.place

@@ -4,20 +4,23 @@ Any other frame in host memory passes through scratch memory at its launch.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.streams import operation
-from asynctrt.vision import jpeg
-from asynctrt.vision.frame import Frame, decoded, with_pixels
+from asynctrt.vision import jpeg, parts
+from asynctrt.vision.encoded import Encoded
+from asynctrt.vision.frame import Frame, with_pixels
 from asynctrt.vision.launching import copy_on_the_host
 from asynctrt.vision.warp import Warp
 
-MOST_DECODED = 256 << 20
-"""The bytes of pictures that one slot decodes before it waits for their warps."""
+T = TypeVar("T")
+
+_PIXELS_CHECKED_BY_A_THREAD = 1 << 20  # That takes about 2 ms, so its start costs little.
 
 
 def is_ready(device: Device, warp: Warp) -> bool:
@@ -27,58 +30,65 @@ def is_ready(device: Device, warp: Warp) -> bool:
     return warp.frame._encoded is None
 
 
-def in_groups(warps: Sequence[Warp]) -> Iterator[slice]:
-    """Runs of them whose pictures may be decoded at once."""
-    start = size = 0
-    latest = None
-    for index, warp in enumerate(warps):
-        if warp.frame._encoded is not None and warp.frame is not latest:
-            latest, own = warp.frame, 3 * warp.frame.size[0] * warp.frame.size[1]
-            if size and size + own > MOST_DECODED:
-                yield slice(start, index)
-                start, size = index, 0
-            size += own
-    yield slice(start, len(warps))
-
-
 def resolve(device: Device, warps: Sequence[Warp]) -> list[Warp | InputError]:
     """The same with frames that a kernel can be launched on; or why a file cannot be decoded."""
-    files = [w.frame for w in warps if w.frame._encoded is not None and not is_ready(device, w)]
-    found = _decode(device, list(dict.fromkeys(files))) if files else {}
+    readers: dict[Encoded, list[Warp]] = {}
+    for warp in warps:
+        if (file := warp.frame._encoded) is not None and not is_ready(device, warp):
+            readers.setdefault(file, []).append(warp)
+    found = _decode(device, readers) if readers else {}
     resolved: list[Warp | InputError] = []
     for warp in warps:
-        frame = found.get(warp.frame, warp.frame)
-        if isinstance(frame, InputError):
-            resolved.append(frame)
-            continue
-        if (uploads := warp.uploads) is not None:
+        own = warp if warp.frame._encoded is None else found.get(warp, warp)
+        if not isinstance(own, InputError) and (uploads := own.uploads) is not None:
             if device not in uploads.frames:
                 with uploads.making:  # Its other rows may be in another stream's batch.
                     if device not in uploads.frames:
-                        uploads.frames[device] = _on_the_gpu(device, frame, warp.pinned)
-            frame = uploads.frames[device]
-        resolved.append(warp if frame is warp.frame else warp.of(frame))
+                        uploads.frames[device] = _on_the_gpu(device, own.frame, own.pinned)
+            own = own.of(uploads.frames[device])
+        resolved.append(own)
     return resolved
 
 
-def _decode(device: Device, frames: Sequence[Frame]) -> dict[Frame, Frame | InputError]:
-    found: dict[Frame, Frame | InputError] = {}
-    files = {f: f._encoded for f in frames if f._encoded is not None and f._encoded.suits_a_gpu}
-    if files and (decoder := jpeg.decoder_for(device)):
-        for frame, pixels in zip(files, decoder.decode(list(files.values())), strict=True):
-            if pixels is not None:
-                found[frame] = with_pixels(frame, pixels)
-    if rest := [frame for frame in frames if frame not in found]:
-        with ThreadPoolExecutor(min(len(rest), os.cpu_count() or 1), "asynctrt-decode") as threads:
-            found.update(zip(rest, threads.map(_by_pillow, rest), strict=True))
+def _decode(device: Device, readers: dict[Encoded, list[Warp]]) -> dict[Warp, Warp | InputError]:
+    found: dict[Warp, Warp | InputError] = {}
+    taken = _by_the_gpu(device, [file for file in readers if file.suits_a_gpu])
+    for file, pixels in taken.items():
+        frame = with_pixels(readers[file][0].frame, pixels)
+        found.update((warp, warp._replace(frame=frame)) for warp in readers[file])
+    rest = [file for file in readers if file not in taken]
+    outcomes = _side_by_side(lambda file: parts.decoded(readers[file]), rest, len(rest))
+    for file, outcome in zip(rest, outcomes, strict=True):
+        for number, warp in enumerate(readers[file]):
+            found[warp] = outcome if isinstance(outcome, InputError) else outcome[number]
     return found
 
 
-def _by_pillow(frame: Frame) -> Frame | InputError:
-    try:
-        return decoded(frame)
-    except InputError as error:
-        return InputError(*error.args)
+def _by_the_gpu(device: Device, files: Sequence[Encoded]) -> dict[Encoded, Buffer]:
+    """Its decoder notices no damage, so the host has the say on any file with a flaw."""
+    if not files or not (decoder := jpeg.decoder_for(device)):
+        return {}
+    threads = sum([file.size[0] * file.size[1] for file in files]) // _PIXELS_CHECKED_BY_A_THREAD
+    verdicts = _side_by_side(Encoded.is_flawless, files, threads)
+    files = [file for file, verdict in zip(files, verdicts, strict=True) if verdict is True]
+    found = zip(files, decoder.decode(files) if files else [], strict=True)
+    return {file: pixels for file, pixels in found if pixels is not None}
+
+
+def _side_by_side(
+    work: Callable[[Encoded], T], files: Sequence[Encoded], threads: int
+) -> list[T | InputError]:
+    def attempt(file: Encoded) -> T | InputError:
+        try:
+            return work(file)
+        except InputError as error:
+            return InputError(*error.args)
+
+    if (threads := min(threads, len(files), os.cpu_count() or 1)) < 2:
+        return list(map(attempt, files))
+    with ThreadPoolExecutor(threads, "asynctrt-decode") as executor:
+        outcomes = executor.map(attempt, files)
+    return list(outcomes)
 
 
 def _on_the_gpu(device: Device, frame: Frame, pinned: Buffer | None) -> Frame:

@@ -1,7 +1,7 @@
 """A stand-in for nvImageCodec's decoder, with the faults that the real one showed on an H100.
 
-It decodes a file that was cut short, and takes RGB components for YCbCr. Its work is deferred to
-the stream.
+It decodes a file that is damaged or was cut short, and takes RGB components for YCbCr. Its work is
+deferred to the stream.
 """
 
 import io

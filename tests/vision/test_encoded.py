@@ -1,7 +1,6 @@
 """Files and Pillow's images as frames."""
 
 import importlib.util
-import io
 import itertools
 import struct
 import sys
@@ -11,49 +10,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
-from skimage import data
+from PIL import Image
 
 from asynctrt import InputError
-from asynctrt.vision import Frame, Projector, jpeg, resize_matrix, resolving
+from asynctrt.vision import Frame, Projector, jpeg, parts, resize_matrix
 from asynctrt.vision.encoded import Encoded
 from asynctrt.vision.nvimgcodec import NO_GPU, Codec, _load
 from tests.foreign import off_the_loop
 from tests.pool.checks import answers
 from tests.simulation import nvimgcodec
 from tests.vision.conftest import ON_A_GPU, ONE_LOOP, SIMULATED
-from tests.vision.pictures import SAME, echo, warped
+from tests.vision.files import PHOTO, assert_shows, encoded, saved, upright
+from tests.vision.pictures import SAME, echo
 
 pytestmark = [pytest.mark.anyio, ONE_LOOP]
 
-PHOTO = Image.fromarray(data.astronaut()).resize((61, 40))
 SMALL = echo("8, 8, 3")
-
-
-def saved(image=PHOTO, kind="JPEG", orientation=None, **options):
-    if orientation:
-        options["exif"] = exif = Image.Exif()
-        exif[0x0112] = orientation
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def upright(file):
-    return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB"))
-
-
-def encoded(source):
-    return off_the_loop(Frame.encoded, source)
-
-
-async def assert_shows(target, frame, expected, within=0):
-    assert frame.size == expected.shape[1::-1]
-    found = await warped(target, frame, SAME, (*expected.shape[:2], 3), layout="nhwc")
-    error = abs(found - expected.reshape(*expected.shape[:2], -1))
-    # A GPU's inverse transform and colour arithmetic round in their own way.
-    assert error.max() <= (3 if target == "gpu" and frame.format == "encoded" else 0) + within
-    assert error.mean() <= 0.1 + within
-
 
 KINDS = {
     "4:2:0": saved(),
@@ -77,33 +49,6 @@ async def test_every_kind_of_file_gives_pillows_picture(target, kind, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
-async def test_exif_turns_the_picture(target, kind):
-    for orientation in range(1, 10):
-        file = saved(kind=kind, orientation=orientation)
-        await assert_shows(target, encoded(file), upright(file))
-        opened = off_the_loop(Frame.image, Image.open(io.BytesIO(file)))
-        await assert_shows(target, opened, upright(file))
-
-
-async def test_deep_and_transparent_pictures_look_as_they_do_on_a_page(target):
-    grey = np.asarray(PHOTO.convert("L"))
-    clear = np.dstack([np.asarray(PHOTO), np.where(grey > 99, 255, 0).astype(np.uint8)])
-    on_white = np.where(clear[..., 3:], clear[..., :3], 255)
-    palette = Image.fromarray(np.uint8(grey > 99), "P")
-    palette.putpalette([1, 2, 3, 40, 50, 60])
-    for file, expected in (
-        (saved(Image.fromarray(grey.astype(np.uint16) * 257), "PNG"), grey),
-        (saved(Image.fromarray(clear), "PNG"), on_white),
-        (saved(Image.fromarray(clear).convert("LA"), "PNG"), np.where(grey > 99, grey, 255)),
-        (saved(palette, "PNG", transparency=0), np.where(clear[..., 3:], [40, 50, 60], 255)),
-    ):
-        await assert_shows(target, encoded(file), expected)
-        await assert_shows(
-            target, off_the_loop(Frame.image, Image.open(io.BytesIO(file))), expected
-        )
-
-
 def claiming(width, height):
     """A PNG and a JPEG of a few bytes whose headers give this size."""
     header = b"IHDR" + struct.pack(">2I5B", width, height, 8, 2, 0, 0, 0)
@@ -124,7 +69,7 @@ def claiming(width, height):
         (b"<html>404</html>", "not a picture"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not a picture"),
         (KINDS["4:2:0"][:100], "cannot"),
-        *((file, "67,108,864") for side in (9000, 12000, 60000) for file in claiming(side, side)),
+        *((file, "268,435,456") for side in (16385, 60000) for file in claiming(side, side)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -143,7 +88,6 @@ async def test_what_is_no_file_or_no_image_is_refused(tmp_path):
         (Frame.encoded, "a\0b"),
         (Frame.encoded, 3),
         (Frame.image, np.zeros((2, 2, 3), np.uint8)),
-        (Frame.image, Image.new("F", (2, 2))),
         (Frame.image, Image.new("L", (0, 2))),
     ):
         with pytest.raises(InputError, match="cannot use"):
@@ -221,7 +165,7 @@ async def test_jpegs_are_decoded_a_batch_at_a_time_and_never_by_pillow(
 
 @SIMULATED
 async def test_large_pictures_are_decoded_a_few_at_a_time(open_pool, monkeypatch):
-    monkeypatch.setattr(resolving, "MOST_DECODED", 2 * 61 * 40 * 3)
+    monkeypatch.setattr(parts, "MOST_DECODED", 2 * 61 * 40 * 3)
     async with open_pool(SMALL, streams=1) as pool:
         requests = [Projector(pool).project(Frame.encoded(saved()), SAME) for _ in range(4)]
         nvimgcodec.batches.clear()
