@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import onnx
-from PIL import Image
 
 import asynctrt
 import resnet50
@@ -56,7 +55,7 @@ def crop(projector: vision.Projector, path: Path) -> vision.Projection:
 async def main() -> None:
     arguments = parse_arguments()
     paths = arguments.photos or sample_photos()
-    photos = terminal.files_in(paths, Image.registered_extensions(), "photo")
+    photos = terminal.files_in(paths, terminal.photo_suffixes(), "photo")
     labels = {int(number): names.partition(",")[0] for number, names in load_labels().items()}
     model = arguments.model or resnet50.pretrained()
     top_five = (onnx.parser.parse_model(SOFTMAX), steps.top_k(5))

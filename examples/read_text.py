@@ -12,7 +12,6 @@ import anyio
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 import asynctrt
 import terminal
@@ -98,7 +97,7 @@ def spell(outputs: dict[str, Any], characters: list[str]) -> list[str]:
 async def main() -> None:
     arguments = parse_arguments()
     finding, reading = find_models(arguments.model)
-    pages = terminal.files_in(arguments.pages, Image.registered_extensions(), "picture")
+    pages = terminal.files_in(arguments.pages, terminal.photo_suffixes(), "picture")
     rows, side, widths = arguments.max_batch, arguments.side, sorted(arguments.widths)
     # On H100 and H200, TensorRT-RTX gets these models wrong in fp32.
     open_pool = partial(asynctrt.open_pool, device=arguments.device, precision="fp16", streams=2)

@@ -58,6 +58,12 @@ def find_file(folder: Path | None, repository: str, name: str) -> str:
     return str(folder / name)
 
 
+def photo_suffixes() -> set[str]:
+    from PIL import Image
+
+    return {*Image.registered_extensions(), ".heic", ".heif", ".hif"}
+
+
 def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """Those that have one of the suffixes, less any that are hidden or in a hidden folder."""
     return [
