@@ -53,6 +53,12 @@ def decoder_alone(files, batch):
     return count / (time.perf_counter() - start)
 
 
+def check_alone(files):
+    """libjpeg's search for damage, which every file has before a GPU decodes it."""
+    fresh, start = [Encoded(file.data) for file in files], time.perf_counter()
+    return sum(file.is_flawless() for file in fresh) / (time.perf_counter() - start)
+
+
 def preparing(projector):
     def prepare(path):
         frame = Frame.encoded(path)
@@ -137,12 +143,13 @@ async def set_up(model, **steps):
         ready = list(map(preparing(Projector(pool, antialias=True)), paths[:384]))
         measures |= {
             ENGINE: alone,
-            "Both, on items that are prepared already": partial(
+            "The check for damage alone, on one thread": partial(directly, check_alone, files),
+            "Both, on items that are prepared and checked already": partial(
                 rounds.throughput, pool.infer, ready
             ),
             "map, with prepare": partial(from_files, pool, paths),
         }
-        *decoders, engine, _, found = (await interleave(report, measures, "a second")).values()
+        *decoders, engine, _, _, found = (await interleave(report, measures, "a second")).values()
         slower = min(max(decoders, key=lambda own: own[0]), engine, key=lambda own: own[0])
         targets.share(report, "Against the slower of the two alone", found, slower, 0.85)
         report.target("Its cores", f"{found[1]:.2f}", "at most 3", found[1] <= 3)
