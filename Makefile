@@ -13,12 +13,13 @@ SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 # Many tests start a process, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# A compiled install beside the editable one. `$(ON_COMPILED) MODULE` finds it first, as
-# `python -P -m MODULE` would from Python 3.11 on.
+# A compiled install beside the editable one. `$(ON_COMPILED) MODULE` finds it first, and from
+# Python 3.11 on, so do the processes that the module starts.
 COMPILED := $(abspath $(VENV))/compiled
-ON_COMPILED := PYTHONPATH=$(COMPILED):$(CURDIR) $(BIN)/python -c 'import runpy, sys; \
+ON_COMPILED := PYTHONSAFEPATH=1 PYTHONPATH=$(COMPILED):$(CURDIR) $(BIN)/python -c 'import runpy, sys; \
 	sys.path = [folder for folder in sys.path if folder]; \
 	runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)'
+TEST_COMPILED := $(ON_COMPILED) pytest -q -o pythonpath= --import-mode=append
 
 .PHONY: compiled test-compiled demo demo-images examples test test-gpu memcheck lint libraries older-libraries kernels benchmarks
 
@@ -39,11 +40,10 @@ compiled: $(VENV)/ready
 		'from asynctrt.admission.state import IS_COMPILED; assert IS_COMPILED'
 
 test-compiled: $(VENV)/has-test compiled
-	$(ON_COMPILED) pytest -q $(SIDE_BY_SIDE) -o pythonpath= --import-mode=append \
-		-k "not trio and not uvloop" tests/unit/test_rows.py tests/pool $(ARGS)
+	$(TEST_COMPILED) $(SIDE_BY_SIDE) $(ARGS)
 
-test-gpu: $(VENV)/has-test $(VENV)/has-gpu
-	$(BIN)/python -m pytest -q -m gpu $(ARGS)
+test-gpu: $(VENV)/has-test $(VENV)/has-gpu compiled
+	$(TEST_COMPILED) -m gpu $(ARGS)
 
 # Some tests make CUDA calls fail on purpose, and host backtraces would keep Python objects alive.
 memcheck: $(VENV)/has-test $(VENV)/has-gpu

@@ -11,8 +11,15 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-# The .pxd files give the types. Cython would enforce the annotations, which are for mypy.
-DIRECTIVES = {"language_level": 3, "annotation_typing": False, "binding": False}
+DIRECTIVES = {
+    "language_level": 3,
+    "binding": False,
+    # The .pxd files give the types, and the annotations are for mypy. Cython 3.3.0 half reads them
+    # all the same, so a .pxd must declare each argument that is annotated with a compiled class.
+    "annotation_typing": False,
+    # With this, and the checks of bounds that are on by default, a mistake raises as in Python.
+    "nonecheck": True,
+}
 
 
 def compile_modules(root: Path, scratch: Path) -> list[Path]:

@@ -20,7 +20,11 @@ cdef class RequestTable:
     cdef unsigned long long _accepted
 
     cpdef accept(self, RequestState request)
+    cpdef hold(self, line, RequestState request)
+    cpdef fail(self, RequestState request, error)
+    cpdef change(self, RequestState request, change)
     cdef _add(self, RequestState request)
+    cdef bint _has_all_rows(self, RequestState request, Py_ssize_t more) except -1
 
     @cython.locals(arrivals=list, start=Py_ssize_t, stop=Py_ssize_t)
     cpdef report_arrivals(self)

@@ -15,3 +15,4 @@ cdef class Entrance:
     cpdef RequestState check(self, UsualRequests requests, inputs)
     cpdef submit(self, RequestState request)
     cpdef submit_and_wait(self, RequestState request)
+    cpdef hold_and_wait(self, line, RequestState request)

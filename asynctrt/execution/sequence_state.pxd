@@ -15,8 +15,11 @@ cdef class SequenceState:
 
     @cython.locals(request=RequestState)
     cpdef RequestState check(self, inputs)
+    cpdef fit(self, RequestState request)
     cpdef submit_and_wait(self, RequestState request)
     cpdef dict commit(self, RequestState request)
+    cpdef withdraw(self, RequestState request, why=*)
+    cdef _place(self, RequestState request)
 
 @cython.locals(request=RequestState, sequence=SequenceState, index=Py_ssize_t, cells="int[:, ::1]")
 cpdef tuple pages_of(list parts)

@@ -151,7 +151,7 @@ class SequenceState:
             return
         if self.gpu is None:
             self.gpu = self._checker.any_gpu().ordinal if request.place is None else request.place
-        if request.place not in (None, self.gpu):
+        if request.place is not None and request.place != self.gpu:
             raise InputError(
                 f"the step's inputs are on cuda:{request.place}, but its sequence is on "
                 f"cuda:{self.gpu}; move them there"

@@ -97,7 +97,10 @@ cdef inline size_t _blocks(np.ndarray array, int axis) noexcept:
 
 cdef inline bint _is_plain(np.ndarray array, int axis) noexcept:
     return (
-        axis < array.ndim and np.PyArray_IS_C_CONTIGUOUS(array) and not np.PyArray_ISOBJECT(array)
+        array is not None
+        and 0 <= axis < array.ndim
+        and np.PyArray_IS_C_CONTIGUOUS(array)
+        and not np.PyArray_ISOBJECT(array)
     )
 
 
@@ -183,7 +186,7 @@ cdef inline bint join_all(list targets, list axes, list sources) except -1:
         raise MemoryError
     try:
         for index in range(count):
-            target, axis = targets[index], axes[index]
+            target, axis = <np.ndarray?>targets[index], axes[index]
             if not _is_plain(target, axis or 0) and (axis is not None or target.ndim):
                 return False
             size = _bytes(target, axis or 0)
@@ -223,15 +226,15 @@ cdef inline bint begin_rows(np.ndarray target, sources) except -1:
 cdef inline list copy_rows(np.ndarray source, int axis, Py_ssize_t count, list lengths):
     cdef np.npy_intp shape[MOST_AXES]
     cdef np.ndarray own
-    cdef np.dtype dtype = source.descr
+    cdef np.dtype dtype
     cdef Py_ssize_t index, block, blocks
     cdef size_t row, size
     cdef char* start
     cdef Copy* copies
     cdef list found = []
-    if not _is_plain(source, axis) or count > source.shape[axis]:
+    if not (_is_plain(source, axis) and 0 <= count <= source.shape[axis]):
         return None
-    blocks = _blocks(source, axis)
+    blocks, dtype = _blocks(source, axis), source.descr
     if blocks > MOST_BLOCKS or (lengths is not None and axis + 1 >= source.ndim):
         return None
     memcpy(shape, source.shape, source.ndim * sizeof(np.npy_intp))

@@ -236,3 +236,22 @@ async def test_growth_that_cannot_be_served_is_refused_at_open(open_pool, model,
     with pytest.raises(ModelError, match=message):
         async with open_pool(model, state=REMEMBER, **{"axes": SHORT} | options):
             pass
+
+
+async def test_twenty_sequences_begin_at_any_length_and_step_by_one(open_pool):
+    model = models.model(
+        "(float[n, new] x, float[n, old] past, float[n, all] mask) "
+        "=> (float[n, 1] y, float[n, all] present)",
+        "present = Concat<axis = 1>(past, x) kept = Mul(present, mask) y = ReduceSum(kept, one)",
+        one=np.int64([1]),
+    )
+    state = State({"present": "past"}, mask="mask")
+
+    async def sums(first):
+        async with pool.sequence() as sequence:
+            steps = [np.ones((1, length), np.float32) for length in (first, *[1] * 20)]
+            return [(await sequence.infer(x))["y"].item() for x in steps]
+
+    axes, firsts = {"new": (1, 8), "old": (0, 56), "all": (1, 64)}, [1 + n % 8 for n in range(20)]
+    async with open_pool(model, state=state, axes=axes) as pool:
+        assert await together(sums, firsts) == [list(range(n, n + 21)) for n in firsts]

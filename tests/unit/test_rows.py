@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from asynctrt.admission.layouts import Layout
 from asynctrt.admission.state import IS_COMPILED, RequestState
+from asynctrt.admission.table import RequestTable
 from asynctrt.admission.usual import UsualRequests
 from asynctrt.execution import rows
+from asynctrt.execution.sequence_state import pages_of
 from asynctrt.model.buckets import Padding
 from asynctrt.signature import Axes
 
@@ -133,3 +135,32 @@ def test_all_of_a_batchs_inputs_are_joined_at_once(shape, dtype, axis, counts, s
     buffer = np.zeros(sum(counts))
     assert not rows.join_all([buffer[:-1]], [0], [arrays[1:2] for arrays in sources])
     assert not buffer[-1]
+
+
+ROW = np.zeros((1, 4), "f4")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: rows.survey([(None, 0, 1)]),
+        lambda: rows.times_of([None]),
+        lambda: rows.join(None, [ROW], 0),
+        lambda: rows.join_short(ROW.copy(), [None], np.zeros((), "f4")),
+        lambda: rows.hand_out([None], "y", Axes(0), ROW, True),
+        lambda: rows.hand_out([request()], "y", Axes(0), None, True),
+        lambda: pages_of([(request(), 0, 1)]),
+        lambda: RequestTable(None).accept(None),
+        lambda: RequestTable(None).release([None]),
+        lambda: RequestTable(None).fail(None, ValueError()),
+    ],
+)
+def test_none_in_place_of_an_object_raises_as_in_python(mistake):
+    with pytest.raises((AttributeError, TypeError)):
+        mistake()
+
+
+def test_a_negative_axis_is_left_to_numpy():
+    sources = [filled((2, 2), "f4", seed) for seed in range(2)]
+    rows.join(target := np.zeros((2, 4), "f4"), sources, -1)
+    assert np.array_equal(target, np.concatenate(sources, 1))
