@@ -2,6 +2,9 @@
 
 import math
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,10 +13,9 @@ import typer
 from asynctrt.cli import arguments, axis_flags, step_flags
 from asynctrt.cli.own_ranges import declared_shapes, with_own_ranges
 from asynctrt.cli.reporting import explaining_failure, show
+from asynctrt.cuda import fault
 from asynctrt.errors import InputError
 from asynctrt.pool.options import check_size, in_bytes
-
-_ONLY_ON_LOOPBACK = "By default, only on a loopback address."
 
 
 def _port(text: str) -> Any:
@@ -49,18 +51,17 @@ def command(
         float | None,
         typer.Option(metavar="SECONDS", help="Look for new and changed models this often."),
     ] = None,
-    loading: Annotated[
-        bool | None,
-        typer.Option(
-            help=f"Let clients load and unload models. {_ONLY_ON_LOOPBACK}", show_default=False
-        ),
-    ] = None,
+    loading: Annotated[bool, typer.Option(help="Let clients load and unload models.")] = False,
     shared_memory: Annotated[
-        bool | None,
-        typer.Option(
-            help=f"Let clients use system shared memory. {_ONLY_ON_LOOPBACK}", show_default=False
-        ),
+        bool, typer.Option(help="Let clients use system shared memory.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Accept this name in Host and Origin. May be repeated."),
     ] = None,
+    strict_readiness: Annotated[
+        bool, typer.Option(help="Be ready only while no model has failed to load.")
+    ] = True,
     max_body: Annotated[str, arguments.size_option("The largest request")] = "64MiB",
     max_connections: Annotated[
         int, typer.Option(min=1, help="For each front and protocol.")
@@ -137,13 +138,16 @@ def command(
             from asynctrt.server.limits import Limits
             from asynctrt.server.models.policy import Policy
             from asynctrt.server.models.sources import Sources
+            from asynctrt.server.processes.models import Settings
         except ImportError as error:
             raise InputError(str(error)) from None
 
         budget = check_size("--memory-budget", in_bytes(memory_budget))
         policy = Policy(
-            lambda path: flags if is_one else with_own_ranges(flags, path),
+            partial(_same_flags if is_one else with_own_ranges, flags),
             declared_shapes,
+            _gpu_has_faulted,
+            is_strict=strict_readiness,
             is_lazy=lazy or budget is not None,
             budget=budget,
             poll=poll,
@@ -152,10 +156,31 @@ def command(
         limits = Limits(
             check_size("--max-body", in_bytes(max_body)) or 0, max_connections, idle_timeout
         )
-        network = running.Network(
-            host, http_port, grpc_port, workers, limits, grace, loading, shared_memory
+        sources = Sources(models or (), model_repository)
+        running.run(
+            running.Network(host, http_port, grpc_port, workers, limits, grace, allow_host or []),
+            Settings(sources, policy, idle_timeout, loading, shared_memory, _say, _reporting),
         )
-        running.run(Sources(models or (), model_repository), policy, network, _say)
+
+
+# These are pickled by their names, for the models' process.
+
+
+def _same_flags(flags: Mapping[str, Any], _: Path) -> Mapping[str, Any]:
+    return flags
+
+
+def _gpu_has_faulted() -> bool:
+    return bool(fault.seen)
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        with explaining_failure(False, takes_cpu=True):
+            yield
+    except typer.Exit as ending:
+        sys.exit(ending.exit_code)
 
 
 def _say(text: str) -> None:

@@ -74,6 +74,13 @@ class Service(Protocol):
         """Any other route. The result is plain data, with the protocol's names for its fields."""
 
 
+class Operations:
+    """Answers each operation with the method of its name, after an underscore."""
+
+    async def ask(self, operation: str, *arguments: Any) -> Any:
+        return await getattr(self, f"_{operation}")(*arguments)
+
+
 def bytes_of(array: NDArray[Any]) -> bytes | memoryview:
     if array.nbytes <= _QUICKER_TO_COPY:
         return array.tobytes()

@@ -7,6 +7,7 @@ from asynctrt.server.refusals import Refusal
 MOST_AXES = 16
 DEEPEST_JSON = 32
 MOST_TENSORS = 4096
+MOST_KEYS = 32 * MOST_TENSORS
 LONGEST_HEAD = 64 << 10
 MOST_REQUESTS = 4096
 _LEAST_ROOM = 512 << 20

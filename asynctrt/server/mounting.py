@@ -34,8 +34,6 @@ def app(pools: Mapping[str, Pool], *, max_body: int = Limits().body) -> App:
 
 
 class _GivenPools(Catalog):
-    has_started = True
-
     def __init__(self, pools: Mapping[str, Pool]) -> None:
         self._pools = pools
         self._models: dict[str, ServedModel] = {}

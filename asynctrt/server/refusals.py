@@ -33,6 +33,19 @@ class Refusal(Exception):
         super().__init__(self.message)
 
 
+class Outage(Refusal):
+    def __init__(self) -> None:
+        super().__init__(503, "the models' process has ended, and is starting again; try again")
+
+
+class LostAnswer(Refusal):
+    """A step has happened, and cannot be answered. A client that sent it again would be misled."""
+
+    def __init__(self, cause: Exception) -> None:
+        refusal = refusal_for(cause)
+        super().__init__(refusal.status, f"{refusal.message}; its sequence has ended")
+
+
 def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error

@@ -51,16 +51,33 @@ class Region:
         done = 0
         while done < len(data):
             descriptor = self.check(offset, len(data))
-            done += os.pwrite(descriptor, data[done:], self.registration.offset + offset + done)
+            try:
+                done += os.pwrite(descriptor, data[done:], self.registration.offset + offset + done)
+            except OSError as error:
+                raise self._cannot_write(error) from None
+
+    def reserve(self, offset: int, size: int) -> None:
+        """A region has no pages until it is written, and by then there may be none to be had."""
+        try:
+            if size:
+                os.posix_fallocate(
+                    self.check(offset, size), self.registration.offset + offset, size
+                )
+        except OSError as error:
+            raise self._cannot_write(error) from None
 
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
+    def _cannot_write(self, error: OSError) -> Refusal:
+        name = self.registration.name
+        return Refusal(507, f"cannot write shared memory region {name!r}: {error.strerror}")
+
 
 class Regions:
-    """The pools' process registers them, and each front follows."""
+    """The supervisor registers them, and each front follows."""
 
     def __init__(self) -> None:
         self._regions: dict[str, Region] = {}
@@ -93,6 +110,8 @@ class Regions:
 
     def follow(self, registration: Registration) -> None:
         """One that has been unregistered meanwhile is passed over."""
+        if (known := self._regions.get(registration.name)) and known.registration == registration:
+            return
         self.unregister(registration.name)
         try:
             descriptor = os.open(registration.path, os.O_RDWR)

@@ -1,17 +1,17 @@
 """What each of the protocol's routes does, in the process that has the pools."""
 
+from collections.abc import Awaitable, Callable
 from importlib import metadata
 from typing import Any, Protocol
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from asynctrt.prometheus import PoolCollector
-from asynctrt.server.calls import Answer, Call
+from asynctrt.server.calls import Answer, Call, Operations
 from asynctrt.server.models import describing
 from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.sequences import Sequences
 from asynctrt.server.refusals import Refusal
-from asynctrt.server.regions import Registration
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration"),
@@ -25,23 +25,17 @@ class Loader(Protocol):
     async def unload(self, name: str) -> None: ...
 
 
-class SharedMemory(Protocol):
-    def registrations(self) -> list[Registration]: ...
-
-    async def register(self, name: str, key: str, offset: int, size: int) -> None: ...
-
-    async def unregister(self, name: str) -> None: ...
-
-
-class LocalService:
-    """A `Service`. Without a `loader` or `shared` memory, their routes are refused."""
+class LocalService(Operations):
+    """A `Service`. `shared` asks the keeper of the regions. Without it or a `loader`, their routes
+    are refused.
+    """
 
     def __init__(
         self,
         catalog: Catalog,
         idle: float,
         loader: Loader | None = None,
-        shared: SharedMemory | None = None,
+        shared: Callable[..., Awaitable[Any]] | None = None,
     ) -> None:
         self._catalog, self._loader, self._shared = catalog, loader, shared
         self._sequences = Sequences(catalog, idle)
@@ -54,20 +48,20 @@ class LocalService:
                 raise Refusal(400, f"model {call.model!r} keeps state, so it needs a sequence_id")
             return await model.infer(call)
 
-    async def ask(self, operation: str, *arguments: Any) -> Any:
-        return await getattr(self, f"_{operation}")(*arguments)
-
     async def close(self) -> None:
         await self._sequences.close()
 
     async def _end_sequence(self, model: str, version: str, sequence: int | str) -> None:
         await self._sequences.end(model, version, sequence)
 
+    async def _turn_away(self, sequences: list[tuple[str, int | str]]) -> None:
+        self._sequences.turn_away({(model, sequence) for model, sequence in sequences})
+
     async def _live(self) -> bool:
         return not self._catalog.has_faulted()
 
     async def _ready(self) -> bool:
-        return self._catalog.has_started and not self._catalog.has_faulted()
+        return await self._catalog.is_all_ready()
 
     async def _model_ready(self, name: str, version: str) -> bool:
         return await self._catalog.is_ready(name, version)
@@ -123,21 +117,22 @@ class LocalService:
         await self._allowed_loader().unload(name)
 
     async def _regions(self, name: str) -> list[dict[str, Any]]:
-        known = self._shared.registrations() if self._shared else []
-        if not (found := [own for own in known if name in ("", own.name)]) and name:
+        known = await self._shared("regions") if self._shared else []
+        if not (found := [own for own in known if name in ("", own["name"])]) and name:
             raise Refusal(404, f"no shared memory region is registered as {name!r}")
         return [
-            {"name": r.name, "key": r.key, "offset": r.offset, "byte_size": r.size} for r in found
+            {"name": r["name"], "key": r["key"], "offset": r["offset"], "byte_size": r["size"]}
+            for r in found
         ]
 
     async def _register(self, name: str, key: str, offset: int, size: int) -> None:
         if self._shared is None:
             raise Refusal(403, "shared memory is off; `asynctrt serve --shared-memory` turns it on")
-        await self._shared.register(name, key, offset, size)
+        await self._shared("register", name, key, offset, size)
 
     async def _unregister(self, name: str) -> None:
         if self._shared is not None:
-            await self._shared.unregister(name)
+            await self._shared("unregister", name)
 
     # Clients clear both kinds of region before they begin, whichever they then use.
 

@@ -138,12 +138,12 @@ def run(report, seconds=SECONDS):
         with Server(
             root.parent, "--model-repository", root, *flags, target=target, workers=2
         ) as own:
-            processes = [psutil.Process(own.process.pid), *own.fronts()]
+            processes = [supervisor := psutil.Process(own.process.pid), *supervisor.children()]
             counts, held = Counter(), []
             for number in range(10):
                 counts += load(own, seconds / 10, number)
                 held.append(holdings(processes))
-            is_intact = own.fronts() == processes[1:]
+            is_intact = supervisor.children() == processes[1:]
     report.figure(
         "Right, left, stalled", ", ".join(f"{counts[n]:,}" for n in ("right", "left", "stalled"))
     )

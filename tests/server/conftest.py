@@ -1,5 +1,7 @@
 import importlib.util
 import sys
+import uuid
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -60,8 +62,23 @@ def server(tmp_path_factory):
     put(
         root, "types", models.model(f"({signature.format('x')}) => ({signature.format('y')})", body)
     )
-    with Server(folder, "--model-repository", root, workers=2) as own:
+    with Server(
+        folder, "--model-repository", root, "--shared-memory", "--loading", workers=2
+    ) as own:
         yield own
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "models"
+
+
+@pytest.fixture
+def memory():
+    path = Path("/dev/shm", f"asynctrt-test-{uuid.uuid4()}")
+    path.write_bytes(bytes(8) + models.rows(1).tobytes() + bytes(40))
+    yield path
+    path.unlink(missing_ok=True)
 
 
 @pytest.fixture(params=["http", "grpc"])

@@ -1,27 +1,65 @@
 """The command, steered by files: `python -m tests.server.launch FOLDER TARGET serve ...`.
 
-While FOLDER has "hold", no batch is seen to end. With "fault", the simulated GPU breaks.
+| While FOLDER has | Then |
+|---|---|
+| hold | No batch is seen to end. |
+| fault | The simulated GPU breaks, once. |
+| no-gpu | No model opens, as if the GPU had gone. |
+| slow | A new models' process does not get going. |
+
+Opening a model whose file holds CRASHES aborts the process, and one with FAULTS breaks the GPU.
 """
 
 import os
+import resource
 import sys
+import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
+import asynctrt
 from asynctrt.backends.cpu import CpuSlot
 from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.cli.main import app
+from asynctrt.server.processes import models
+
+CRASHES, FAULTS = "crashes at load", "faults at load"
 
 
 def main(folder, target, *arguments):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    models.main = partial(steered_models, Path(folder), target)
+    app(list(arguments))
+
+
+def steered_models(folder, target, *arguments):
+    def break_the_gpu():
+        driver.sticky = driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+
     def steer(kind, done):
         def steered(slot):
-            if Path(folder, "fault").exists():
-                driver.sticky = driver.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
-            return not Path(folder, "hold").exists() and done(slot)
+            if (folder / "fault").exists():
+                (folder / "fault").unlink()
+                break_the_gpu()
+            return not (folder / "hold").exists() and done(slot)
 
         kind.done = steered
 
+    def open_pool(path, real=asynctrt.open_pool, **options):
+        content = path.read_bytes() if path.exists() else b""
+        if CRASHES.encode() in content:
+            os.abort()
+        if FAULTS.encode() in content:
+            break_the_gpu()
+        if has_no_gpu:
+            raise asynctrt.DeviceError("there is no GPU")
+        return real(path, **options)
+
+    while (folder / "slow").exists():
+        time.sleep(0.01)
+    has_no_gpu = (folder / "no-gpu").exists()
+    asynctrt.open_pool = open_pool
     for kind in (CpuSlot, GpuSlot):
         steer(kind, kind.done)
     simulation = nullcontext()
@@ -30,12 +68,13 @@ def main(folder, target, *arguments):
 
         simulation = simulate("tensorrt_rtx")
     with simulation as driver:
-        status = app(list(arguments), standalone_mode=False)
+        models.main(*arguments)
         if driver is not None and driver.violations:
-            print(driver.violations, flush=True)
-            status = 3
-        os._exit(status or 0)
+            print("Violations:", driver.violations, flush=True)
+        os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    from tests.server import launch  # So that its functions pickle under that name.
+
+    launch.main(*sys.argv[1:])

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -40,18 +40,28 @@ def until(condition, seconds=60):
     return found
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
-    def __init__(self, folder, *flags, target="cpu", workers=1):
+    def __init__(self, folder, *flags, target="cpu", workers=1, inside=()):
+        """`inside` is a command that runs the server."""
         self.folder, self._clients = folder, ExitStack()
         own = ["--http-port", 0, "--grpc-port", 0, "--workers", workers]
         own += ["--device", "cpu"] if target == "cpu" else []
-        command = [sys.executable, "-c", _PROGRAM, folder, target, "serve", *own, *flags]
+        command = [*inside, sys.executable, "-c", _PROGRAM, folder, target, "serve", *own, *flags]
         with (folder / "log").open("wb") as log:
-            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=log, stderr=log, start_new_session=True
+            )
 
     def __enter__(self):
         try:
-            until(lambda: "\nReady\n" in self.log or self.process.poll() is not None, 150)
+            until(lambda: self.starts() or self.process.poll() is not None, 150)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.process.kill()
@@ -67,7 +77,11 @@ class Server:
             status = self.stop()
         finally:
             self.process.kill()
-        if kind or "Traceback" in self.log or status not in (0, -signal.SIGKILL):
+        if (
+            kind
+            or re.search("Traceback|Violations", self.log)
+            or status not in (0, -signal.SIGKILL)
+        ):
             print(self.log)
             assert kind, f"the server failed, and ended with status {status}"
 
@@ -79,8 +93,25 @@ class Server:
     def log(self):
         return (self.folder / "log").read_text()
 
+    def starts(self):
+        """The times that a models' process has finished loading."""
+        return len(re.findall("^Ready$|^Serving, but", self.log, re.MULTILINE))
+
+    def children(self, role):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * (child.cmdline()[3:4] == [role])
+        return found
+
     def fronts(self):
-        return psutil.Process(self.process.pid).children()
+        return self.children("front")
+
+    @contextmanager
+    def restarting(self):
+        before = self.starts()
+        yield
+        until(lambda: self.starts() > before)
 
     def url(self, protocol):
         return f"127.0.0.1:{self.ports[protocol]}"
@@ -114,19 +145,27 @@ class Server:
         names = "inference_pending_request_count", "inference_running_request_count"
         return sum(self.metric(name, model) for name in names)
 
-    @contextmanager
     def holding(self):
-        (self.folder / "hold").touch()
+        return self.steered("hold")
+
+    @contextmanager
+    def steered(self, name):
+        """See launch.py."""
+        (self.folder / name).touch()
         try:
             yield
         finally:
-            (self.folder / "hold").unlink(missing_ok=True)
+            (self.folder / name).unlink(missing_ok=True)
+
+
+def _not_json(word):
+    raise AssertionError(f"JSON has no {word}")
 
 
 def read(response):
     body = response.read()
     is_json = body and response.getheader("content-type") == "application/json"
-    return response.status, json.loads(body) if is_json else body
+    return response.status, json.loads(body, parse_constant=_not_json) if is_json else body
 
 
 def reply_on(connection):
@@ -159,8 +198,8 @@ def as_json(x, **more):
 def written(model, body):
     """A whole request, for a bare socket."""
     text = json.dumps(body).encode()
-    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nhost: a\r\ncontent-length: {len(text)}\r\n"
-    return head.encode() + b"\r\n" + text
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\ncontent-length: {len(text)}\r\n"
+    return head.encode() + b"host: localhost\r\n\r\n" + text
 
 
 def put(repository, name, model, config=None, version=1, file_name="model.onnx"):

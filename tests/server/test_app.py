@@ -48,6 +48,7 @@ async def test_a_closed_pool_is_unavailable():
         app = asynctrt.server.app({"m": pool})
     async with client_of(app) as client:
         assert (await client.get("/v2/models/m/ready")).status_code == 400
+        assert (await client.get("/v2/health/ready")).status_code == 400
         assert (await client.post("/v2/models/m/infer", json=as_json(rows(0)))).status_code == 503
 
 

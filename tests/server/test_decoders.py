@@ -1,5 +1,6 @@
 """The decoders give exactly what was sent, or a 4xx."""
 
+import asyncio
 import json
 import math
 import tracemalloc
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.grpc import service_pb2
 
-from asynctrt.server.calls import DTYPES, RAW, Tensor
+from asynctrt.server.calls import DTYPES, RAW, Answer, Tensor
 from asynctrt.server.limits import Allowance, Claim, Limits
 from asynctrt.server.processes.arena import Arena
 from asynctrt.server.protocol import grpc_bodies, http_bodies
@@ -24,7 +25,8 @@ LIMITS = Limits()
 
 def over_http(body, json_length=None):
     claim = Claim(Allowance(LIMITS))
-    return http_bodies.decode("m", "", body, json_length, Regions(), LIMITS, claim).call
+    decoding = http_bodies.decode("m", "", body, json_length, Regions(), LIMITS, claim)
+    return asyncio.run(decoding).call
 
 
 def over_grpc(data):
@@ -136,6 +138,20 @@ def test_json_flat_or_nested_gives_the_same_values(data, datatype, is_nested):
         ("FP16", [1], "[70000]", "cannot be held in FP16"),
         ("FP32", [1], "[null]", "Expected `float`"),
         ("FP32", [1], "[true]", "Expected `float`"),
+        ("FP32", [2], '["1", "1"]', "Expected `float`, got `str`"),
+        ("FP32", [2], '[NaN, "1"]', "Expected `float`, got `str`"),
+        ("FP32", [2], '["NaN", true]', "Expected `float`, got `bool`"),
+        *(("FP32", [1], f'["{own}"]', "got `str`") for own in ("N", "nan", "inf", "", "1e3")),
+        ("FP64", [1], "[1e999]", "out of range"),
+        ("FP32", [1], "[{}]", "got `object`"),
+        ("INT32", [1], '["1"]', "Expected `int`"),
+        ("INT32", [1], "[true]", "Expected `int`"),
+        ("INT32", [1], "[null]", "Expected `int`"),
+        ("INT32", [1], "[NaN]", "Expected `int`"),
+        ("INT64", [1], f"[{2**63}]", "cannot be held"),
+        ("BOOL", [1], '["true"]', "Expected `bool`"),
+        ("FP32", '["1"]', "[1]", "Expected `int`"),
+        ("FP32", "[true]", "[1]", "Expected `int`"),
         ("BOOL", [1], "[2]", "Expected `bool`"),
         ("FP32", [2, 3], "[[1, 2], [3, 4], [5, 6]]", r"nested as \[2, 3\]"),
         ("FP32", [2, 2], "[[1], [2, 3, 4]]", "nested as"),
@@ -202,9 +218,11 @@ def test_long_data_is_decoded_in_pieces_and_words_in_strings_are_left_alone():
         (over_http, b"NaN" * 10**6),
         (over_http, spelled("INT8", [10**5] + [1] * 10, [[[[[[[[[[[0]]]]]]]]]]] * 10**5)),
         (over_http, spelled("FP16", [10**6], [0] * 10**6)),
+        (over_http, spelled("FP32", [300] * 10**6, [0])),
+        (over_http, b'{"inputs": [], "outputs": [%s{"name":"ab"}]}' % (b'{"name":"ab"},' * 10**6)),
         (over_grpc, b"\x2a\0" * 10**6),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_memory_stays_in_proportion_to_the_body(decode, body):
     tracemalloc.start()
@@ -221,3 +239,38 @@ def test_a_large_message_has_its_fields_counted_before_it_is_parsed():
     inputs = [{"name": "x", "datatype": "UINT8", "shape": [2_000_000]}]
     message = service_pb2.ModelInferRequest(inputs=inputs, raw_input_contents=[bytes(2_000_000)])
     assert over_grpc(message.SerializeToString()).inputs[0].shape == (2_000_000,)
+
+
+@pytest.mark.parametrize("word", ["NaN", "Infinity", "-Infinity"])
+def test_a_number_that_json_lacks_is_not_taken_for_text(word):
+    with pytest.raises(Refusal, match="JSON is not acceptable"):
+        over_http(f'{{"inputs": [], "parameters": {{"sequence_id": {word}}}}}'.encode())
+
+
+@pytest.mark.parametrize("has_words", [False, True])
+def test_a_long_exchange_lets_others_run_and_takes_a_few_times_its_size(has_words):
+    values = np.arange(400_000, dtype="f") % 10
+    values[:: 1000 if has_words else len(values)] = np.nan if has_words else 0
+    body = spelled("FP32", [100_000, 4], json.dumps(values.reshape(-1, 4).tolist()))
+
+    async def echo():
+        claim = Claim(Allowance(LIMITS))
+        exchange = await http_bodies.decode("m", "", body, None, Regions(), LIMITS, claim)
+        return await http_bodies.encode(exchange, Answer("1", exchange.call.inputs))
+
+    async def with_turns_counted():
+        task, turns = asyncio.create_task(echo()), 0
+        while not task.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return task.result()[0], turns
+
+    tracemalloc.start()
+    try:
+        pieces, turns = asyncio.run(with_turns_counted())
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(body)
+    finally:
+        tracemalloc.stop()
+    assert turns > 2 * len(body) / 100_000
+    [output] = json.loads(b"".join(pieces))["outputs"]
+    np.testing.assert_array_equal(np.float32(output["data"]), values)

@@ -82,6 +82,7 @@ def test_every_dtype_as_json(server):
     def tensor(prefix, name):
         array = extremes(name)
         data = (array if array.dtype.kind in "biu" else array.astype(float)).ravel().tolist()
+        data = [{-np.inf: "-Infinity", np.inf: "Infinity"}.get(own, own) for own in data]
         return {"name": prefix + name, "datatype": name, "shape": [1, 4], "data": data}
 
     request = {"id": "a NaN", "inputs": [tensor("x", name) for name in ONNX_TYPES]}
@@ -96,6 +97,8 @@ def test_nan_passes_both_ways_as_json(server):
     x.set_data_from_numpy(values, binary_data=False)
     y = module_of(client).InferRequestedOutput("y", binary_data=False)
     same(client.infer("double", [x], outputs=[y]).as_numpy("y"), 2 * values + 1)
+    [y] = server.call("/v2/models/double/infer", as_json(values))[1]["outputs"]
+    assert y["data"] == ["NaN", "Infinity", "-Infinity", 3]
 
 
 def test_typed_contents_over_grpc(server):
@@ -321,3 +324,11 @@ def test_an_offer_of_http_2_is_passed_over(server):
 def test_grpcs_own_health_check(server):
     with grpc.insecure_channel(server.url("grpc"), OWN_CONNECTION) as channel:
         assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+
+
+def test_a_long_reply_of_json_and_bytes(server):
+    outputs = [{"name": "negative"}, {"name": "doubled", "parameters": {"binary_data": True}}]
+    request = as_json(x := rows(0, 40_000), outputs=outputs)
+    status, reply = server.call("/v2/models/three/infer", request)
+    assert (status, reply[-x.nbytes :]) == (200, (2 * x).tobytes())
+    assert json.loads(reply[: -x.nbytes])["outputs"][0]["data"] == (-x).ravel().tolist()

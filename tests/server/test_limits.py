@@ -25,7 +25,7 @@ from tests.server.servers import (
 )
 
 INFER = "/v2/models/m/infer"
-HEAD = b"POST /v2/models/m/infer HTTP/1.1\r\nhost: a\r\n"
+HEAD = b"POST /v2/models/m/infer HTTP/1.1\r\nhost: localhost\r\n"
 
 
 def start(folder, *flags):

@@ -19,6 +19,7 @@ from tests.server.conftest import STATEFUL, WIDTH
 from tests.server.servers import (
     Server,
     as_json,
+    has_ended,
     infer,
     inputs_for,
     put,
@@ -37,13 +38,6 @@ def path(tmp_path):
     return own
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def is_refused(port, host="127.0.0.1"):
     with socket.socket() as own:
         return own.connect_ex((host, port)) != 0
@@ -58,7 +52,7 @@ def test_a_front_that_is_killed_is_replaced_and_the_others_lose_nothing(tmp_path
         return server.metric("inference_request_failure_total", "m", "CANCELED")
 
     (memory := Path("/dev/shm", f"asynctrt-test-{uuid.uuid4()}")).write_bytes(rows(1, 2).tobytes())
-    with Server(tmp_path, path, workers=2) as server, memory.open("rb") as file:
+    with Server(tmp_path, path, "--shared-memory", workers=2) as server, memory.open("rb") as file:
         try:
             server.client().register_system_shared_memory("r", memory.name, 32)
         finally:
@@ -85,8 +79,12 @@ def test_a_front_that_is_killed_is_replaced_and_the_others_lose_nothing(tmp_path
 
 def test_sigterm_finishes_what_was_accepted_and_leaves_nothing(tmp_path, path):
     with Server(tmp_path, path, "--grace", 600, workers=2) as server:
-        fronts, client, results = server.fronts(), server.client("grpc"), queue.Queue()
-        mapped = [own.path for own in psutil.Process(server.process.pid).memory_maps()]
+        children, client, results = (
+            psutil.Process(server.process.pid).children(),
+            server.client("grpc"),
+            queue.Queue(),
+        )
+        mapped = [own.path for child in children for own in child.memory_maps()]
         assert not any(own.startswith("/dev/shm") for own in mapped)
         with server.holding():
             (connection := server.connect()).sendall(written("m", as_json(rows(0))))
@@ -108,23 +106,21 @@ def test_sigterm_finishes_what_was_accepted_and_leaves_nothing(tmp_path, path):
         for result in found:
             same(result.as_numpy("y"), 2 * rows(1) + 1)
         assert server.process.wait(60) == 0
-        assert all(map(has_ended, fronts))
+        assert all(map(has_ended, children))
 
 
-def test_the_fronts_end_with_a_server_that_is_killed(tmp_path, path):
+def test_every_process_ends_with_a_server_that_is_killed(tmp_path, path):
     with Server(tmp_path, path) as server, server.holding():
-        [front] = server.fronts()
+        children = psutil.Process(server.process.pid).children()
         (connection := server.connect()).sendall(written("m", as_json(rows(0))))
         until(lambda: server.accepted("m"))
         server.process.kill()
         assert reply_on(connection)[0] == 503
-        until(lambda: has_ended(front))
+        until(lambda: all(map(has_ended, children)))
 
 
-def test_off_loopback_loading_and_shared_memory_are_off(tmp_path, path, protocol):
-    with Server(
-        tmp_path, path, "--host", "0.0.0.0", *(["--loading"] * (protocol == "grpc"))
-    ) as server:
+def test_loading_and_shared_memory_are_off_until_asked_for(tmp_path, path, protocol):
+    with Server(tmp_path, path, *(["--loading"] * (protocol == "grpc"))) as server:
         client, extensions = server.client(protocol), server.call("/v2")[1]["extensions"]
         assert "system_shared_memory" not in extensions
         assert ("model_repository" in extensions) == (protocol == "grpc")
@@ -154,19 +150,6 @@ def test_with_no_model_that_loads_it_ends(tmp_path):
     assert "error: no model could be loaded" in server.log
 
 
-def test_a_gpu_fault_fails_liveness_for_good(tmp_path, path):
-    with Server(tmp_path, path, target="simulated") as server:
-        http, grpc = server.client("http"), server.client("grpc")
-        assert http.is_server_live()
-        (tmp_path / "fault").touch()
-        assert server.call("/v2/models/m/infer", as_json(rows(0)))[0] == 503
-        until(lambda: not http.is_server_live())
-        assert not any((grpc.is_server_live(), grpc.is_server_ready(), grpc.is_model_ready("m")))
-        http.unload_model("m")
-        assert not http.is_server_live()
-        server.process.kill()
-
-
 @pytest.mark.parametrize("target", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_on_a_gpu_with_plans_state_and_a_new_version_under_load(tmp_path, target, request):
     if target == "simulated":
@@ -191,7 +174,9 @@ def test_on_a_gpu_with_plans_state_and_a_new_version_under_load(tmp_path, target
             found = infer(client, "counter", step(number + turn), **flags)
             same(found, 2 * state_after(range(number, number + turn + 1)))
 
-    with Server(tmp_path, "--model-repository", root, target=target, workers=2) as server:
+    with Server(
+        tmp_path, "--model-repository", root, "--loading", target=target, workers=2
+    ) as server:
         assert server.call("/v2/models/wide/config")[1]["instance_group"][0]["kind"] == "KIND_GPU"
         os.rename(
             put(tmp_path, "staged", models.engine(wide, 4), file_name="model.plan") / "1",

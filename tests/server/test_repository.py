@@ -15,11 +15,6 @@ from tests.server.conftest import scaled
 from tests.server.servers import Server, as_json, infer, put, reply_on, same, until, written
 
 
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "models"
-
-
 def index(server):
     return {
         (own["name"], own.get("version")): own for own in server.call("/v2/repository/index", "")[1]
@@ -63,7 +58,9 @@ def test_a_repository_as_triton_lays_it_out(tmp_path, root):
     (root / "empty").mkdir()
     (root / "README").write_text("")
 
-    with Server(tmp_path, "--model-repository", root, "--axes", "length:1:9") as server:
+    with Server(
+        tmp_path, "--model-repository", root, "--axes", "length:1:9", "--loading"
+    ) as server:
         client, found = server.client(), index(server)
         versions = {
             name: [v for n, v in found if n == name] for name in ("latest", "all", "two", "some")
@@ -77,7 +74,7 @@ def test_a_repository_as_triton_lays_it_out(tmp_path, root):
         with pytest.raises(InferenceServerException, match=r"the config says \[-1, 2, 2\]"):
             infer(client, "reshaped", rows(1))
 
-        assert client.is_server_ready()
+        assert not client.is_server_ready()
         assert "input.allow_ragged_batch is not supported" in found["ragged", None]["reason"]
         assert "has no version" in found["empty", None]["reason"]
         assert found["damaged", None]["state"] == "UNAVAILABLE"
@@ -92,7 +89,7 @@ def test_a_repository_as_triton_lays_it_out(tmp_path, root):
 def test_loading_and_unloading(tmp_path, root, protocol):
     put(root, "m", scaled(2))
     put(tmp_path, "outside", scaled(9))
-    with Server(tmp_path, "--model-repository", root) as server:
+    with Server(tmp_path, "--model-repository", root, "--loading") as server:
         client = server.client(protocol)
         with server.holding():
             (connection := server.connect()).sendall(written("m", as_json(rows(0))))
@@ -117,7 +114,10 @@ def test_loading_and_unloading(tmp_path, root, protocol):
                 client.load_model(name)
         with pytest.raises(InferenceServerException, match="only from the repository"):
             client.load_model("m", config="{}", files={"file:3/model.onnx": scaled(9)})
-        assert server.call("/v2/repository/models/m/unload", "", {"Origin": "null"})[0] == 403
+        assert (
+            server.call("/v2/repository/models/m/unload", "", {"Origin": "http://localhost"})[0]
+            == 403
+        )
         assert loaded(server) == ["m", "new"]
 
 
@@ -224,3 +224,32 @@ def test_a_tensor_of_rows_alone_gains_an_axis_in_a_repository_only(tmp_path, roo
         same(infer(server.client(), "inside", rows(1).T), -rows(1).T)
         assert server.call("/v2/models/file/config")[1]["input"][0]["dims"] == [-1]
         same(infer(server.client(), "file", rows(1)[0]), -rows(1)[0])
+
+
+@pytest.mark.parametrize("remedy", ["mended", "unloaded", "removed"])
+def test_it_is_not_ready_while_a_model_has_failed(tmp_path, root, remedy):
+    put(root, "good", scaled(1))
+    put(root, "bad", b"\x08damaged")
+    flags = ["--lazy"] if remedy == "mended" else ["--loading"]
+    with Server(tmp_path, "--model-repository", root, *flags) as server:
+        clients = http, _ = server.client("http"), server.client("grpc")
+        assert server.call("/v2/models/bad/infer", as_json(rows(0)))[0] == 404
+        assert [(own.is_server_live(), own.is_server_ready()) for own in clients] == [
+            (True, False)
+        ] * 2
+        same(infer(http, "good", rows(1)), rows(1))
+        if remedy == "mended":
+            put(root, "bad", scaled(2))
+        elif remedy == "unloaded":
+            http.unload_model("bad")
+        else:
+            shutil.rmtree(root / "bad")
+        assert all(own.is_server_ready() for own in clients)
+
+
+def test_readiness_may_pass_over_a_model_that_has_failed(tmp_path, root):
+    put(root, "good", scaled(1))
+    put(root, "bad", b"\x08damaged")
+    with Server(tmp_path, "--model-repository", root, "--no-strict-readiness") as server:
+        assert server.client().is_server_ready()
+        assert "these models did not load: ['bad']" in server.log

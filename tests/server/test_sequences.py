@@ -124,7 +124,7 @@ def test_control_inputs_and_a_first_state_from_a_file(tmp_path):
 
 def test_state_from_a_flag_stays_on_its_version_through_a_reload(tmp_path):
     (path := tmp_path / "counter.onnx").write_bytes(COUNTER)
-    with Server(tmp_path, path, "--state", "after=h") as server:
+    with Server(tmp_path, path, "--state", "after=h", "--loading") as server:
         take(client := server.client(), 1, 1, start=True)
         path.write_bytes(counter(factor=3))
         client.load_model("counter")
@@ -155,3 +155,39 @@ def test_the_newest_version_may_be_named_or_not(client):
     for number, versions in enumerate([("", "1"), ("1", "")], 1):
         take(client, 1, number, start=True, model_version=versions[0])
         same(take(client, 2, number, end=True, model_version=versions[1]), 2 * state_after([1, 2]))
+
+
+def test_a_stream_whose_every_request_waits_for_a_place_goes_on(server):
+    """The step that would free a place comes after more than the stream reads ahead."""
+    client, results, count = server.client("grpc"), queue.Queue(), 1100
+    client.start_stream(lambda result, error: results.put(error or result))
+    for turn in range(2):
+        for sequence in range(1, count + 1):
+            flags = {"sequence_start": turn == 0, "sequence_end": turn == 1}
+            inputs, name = inputs_for(client, x=step(turn)), str(turn)
+            client.async_stream_infer(
+                "counter", inputs, request_id=name, sequence_id=sequence, **flags
+            )
+    found = [results.get(timeout=60) for _ in range(2 * count)]
+    errors = [str(own) for own in found if isinstance(own, Exception)]
+    assert sum("(--max-sequences)" in own for own in errors) == 1024
+    assert sum("is not open" in own for own in errors) == 1024 == len(errors) / 2
+    for result in (own for own in found if not isinstance(own, Exception)):
+        same(result.as_numpy("y"), 2 * state_after(range(int(result.get_response().id) + 1)))
+    client.stop_stream()
+
+
+def test_a_step_whose_answer_does_not_fit_its_config_ends_its_sequence(tmp_path, root):
+    config = """max_batch_size: 1 output { name: "y" dims: [2, 2] reshape { shape: 4 } }
+      sequence_batching { state { input_name: "h" output_name: "after" dims: 4 } }"""
+    echo = model(
+        "(float[n, w] x, float[n, 4] h) => (float[n, w] y, float[n, 4] after)",
+        "y = Neg(x) after = Neg(h)",
+    )
+    put(root, "m", echo, config)
+    with Server(tmp_path, "--model-repository", root, "--axes", "w:1:8") as server:
+        take(client := server.client(), 1, 1, "m", start=True)
+        with pytest.raises(InferenceServerException, match="its sequence has ended"):
+            infer(client, "m", np.ones((1, 5), "f"), sequence_id=1)
+        with pytest.raises(InferenceServerException, match="is not open"):
+            take(client, 2, 1, "m")

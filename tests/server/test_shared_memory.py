@@ -1,25 +1,34 @@
 """System shared memory."""
 
 import os
-import uuid
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.models import rows
-from tests.server.conftest import WIDTH
-from tests.server.servers import as_json, infer, module_of, reply_on, same, until, written
+from tests.models import D, rows
+from tests.sequences.models import COUNTER, state_after, step
+from tests.server.conftest import STATEFUL, WIDTH
+from tests.server.servers import (
+    Server,
+    as_json,
+    infer,
+    inputs_for,
+    module_of,
+    put,
+    reply_on,
+    same,
+    until,
+    written,
+)
 
 
-@pytest.fixture
-def memory(server):
-    path = Path("/dev/shm", f"asynctrt-test-{uuid.uuid4()}")
-    path.write_bytes(bytes(8) + rows(1).tobytes() + bytes(40))
-    yield path
+@pytest.fixture(autouse=True)
+def unregistered(server):
+    yield
     server.client().unregister_system_shared_memory()
-    path.unlink(missing_ok=True)
 
 
 def through(client, model="double", source=(16, 0), target=(16, 16), width=4):
@@ -131,3 +140,27 @@ def test_a_step_whose_output_cannot_be_written_ends_its_sequence(client, memory)
 def test_over_http_such_an_output_has_no_parameters(server, memory):
     (client := server.client()).register_system_shared_memory("r", memory.name, 64)
     assert through(client).get_output("y") == {"name": "y", "datatype": "FP32", "shape": [1, 4]}
+
+
+def test_a_step_that_finds_the_memory_full_has_not_happened(tmp_path, root):
+    """The server has a /dev/shm of its own, of one page."""
+    script = f'mount -t tmpfs -o size={os.sysconf("SC_PAGE_SIZE")} none /dev/shm && exec "$@"'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if subprocess.run(["env", *inside, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make a mount namespace")
+    put(root, "counter", COUNTER, STATEFUL % (600 * 10**6, 2))
+    put(root, "double", D)
+    with Server(tmp_path, "--model-repository", root, "--shared-memory", inside=inside) as server:
+        folder, client = Path(f"/proc/{server.process.pid}/root/dev/shm"), server.client()
+        (filler := folder / "filler").write_bytes(b"1")
+        (memory := folder / "memory").touch()
+        os.truncate(memory, 16)
+        client.register_system_shared_memory("r", "memory", 16)
+        (y := module_of(client).InferRequestedOutput("y")).set_shared_memory("r", 16)
+        infer(client, "counter", step(1), sequence_id=3, sequence_start=True)
+        for model, options in (("double", {}), ("counter", {"sequence_id": 3})):
+            with pytest.raises(InferenceServerException, match=r"507.*region 'r': No space left"):
+                infer(client, model, step(2), outputs=[y], **options)
+        filler.unlink()
+        client.infer("counter", inputs_for(client, x=step(2)), outputs=[y], sequence_id=3)
+        assert memory.read_bytes() == (2 * state_after([1, 2])).tobytes()

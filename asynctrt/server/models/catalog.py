@@ -7,8 +7,6 @@ from asynctrt.server.refusals import Refusal
 
 
 class Catalog(ABC):
-    has_started: bool
-
     @abstractmethod
     async def find(self, name: str, version: str, timeout: float | None = None) -> ServedModel:
         """The newest, with no version. It stays open if its `with` block begins at once."""
@@ -23,6 +21,9 @@ class Catalog(ABC):
     async def is_ready(self, name: str, version: str) -> bool:
         found = [own for own in self.loaded() if own.name == name and version in ("", own.version)]
         return bool(found and found[-1].pool.health)
+
+    async def is_all_ready(self) -> bool:
+        return all(model.pool.health for model in self.loaded())
 
     def has_faulted(self) -> bool:
         return any(model.has_faulted for model in self.loaded())

@@ -2,18 +2,22 @@
 
 Loads run one at a time, each in a task of its own, so a client that leaves does not stop one. A new
 version opens beside the old, which closes when its last request has ended.
+
+Each open is on record before it begins, so a new process can tell which one its predecessor died
+in. A request to another model may have been the cause, so it gets one more try, before any other
+model is loaded. After that, those files are refused.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 import anyio
 
 from asynctrt import InputError, ModelError
 from asynctrt.server.models.policy import Policy
+from asynctrt.server.models.records import Entry, Found, Host
 from asynctrt.server.models.sources import Sources, Version
 from asynctrt.server.models.versions import OpenVersion, OpenVersions
 from asynctrt.server.refusals import Refusal, refusal_for
@@ -21,33 +25,7 @@ from asynctrt.server.refusals import Refusal, refusal_for
 logger = logging.getLogger(__name__)
 
 _TRIES_WHILE_FILES_CHANGE = 3
-
-Found = list[Version] | str
-"""What is on disk, or the error in reading it."""
-
-
-@dataclass(eq=False)
-class Entry:
-    name: str
-    path: Path
-    versions: dict[str, OpenVersion] = field(default_factory=dict)
-    loading: asyncio.Task[Refusal | None] | None = None
-    """The last load that was asked for, until it ends."""
-    waiters: int = 0
-    failure: str = ""
-    """Why it is not to be loaded on demand."""
-    tried: Found | None = None
-    evicted: list[Version] | None = None
-    """What to go back to, if newer files do not load."""
-    sizes: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self.waiters or any(own.model.users for own in self.versions.values()))
-
-    @property
-    def last_used(self) -> float:
-        return max(own.model.last_used for own in self.versions.values())
+_MOST_CRASHES = 2
 
 
 class Loads:
@@ -57,10 +35,10 @@ class Loads:
         sources: Sources,
         policy: Policy,
         opened: OpenVersions,
-        say: Callable[[str], None],
+        host: Host,
     ) -> None:
         self._entries, self._sources, self._policy = entries, sources, policy
-        self._open, self._say = opened, say
+        self._open, self._host = opened, host
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[Refusal | None]] = set()
         self._warned: set[tuple[str, str]] = set()
@@ -70,7 +48,15 @@ class Loads:
         self._tasks.add(load := asyncio.create_task(self._load_in_turn(entry, deadline)))
         load.add_done_callback(self._tasks.discard)
         entry.loading = load
+        self.remember(entry)
         return load
+
+    def remember(self, entry: Entry) -> asyncio.Future[Any]:
+        return self._host.remember(entry.name, entry.record())
+
+    def end_if_faulted(self) -> None:
+        if fault := self._open.fault():
+            self._host.end(fault)
 
     async def read(self, entry: Entry) -> Found:
         try:
@@ -78,10 +64,13 @@ class Loads:
         except ModelError as error:
             return str(error)
 
-    def retire(self, entry: Entry, why: str = "") -> list[asyncio.Task[None]]:
-        versions, entry.versions, entry.evicted = entry.versions, {}, None
+    def retire(
+        self, entry: Entry, why: str = "", previous: list[Version] | None = None
+    ) -> list[asyncio.Task[None]]:
+        versions, entry.versions, entry.previous = entry.versions, {}, previous
+        self.remember(entry)
         if versions and why:
-            self._say(f"Model {entry.name!r} is {why}")
+            self._host.say(f"Model {entry.name!r} is {why}")
         return list(map(self._open.retire, versions.values()))
 
     async def cancel(self) -> None:
@@ -104,8 +93,16 @@ class Loads:
         finally:
             if entry.loading is asyncio.current_task():
                 entry.loading = None
+            entry.goes_back &= not entry.versions
+            await self.remember(entry)
 
     async def _load(self, entry: Entry, deadline: float) -> None:
+        if entry.goes_back and entry.previous:
+            entry.tried = entry.previous
+            try:
+                return await self._bring_into_service(entry, entry.previous, deadline)
+            except (ModelError, InputError):  # Its files have changed or gone.
+                entry.previous = None
         for tries_left in reversed(range(_TRIES_WHILE_FILES_CHANGE)):
             entry.tried = found = await self.read(entry)
             try:
@@ -113,8 +110,8 @@ class Loads:
             except (ModelError, InputError):
                 if tries_left and await self.read(entry) != found:
                     continue
-                if not entry.versions and entry.evicted not in (None, found):
-                    await self._bring_into_service(entry, entry.evicted, deadline)
+                if not entry.versions and entry.previous not in (None, found):
+                    await self._bring_into_service(entry, entry.previous, deadline)
                 raise
         return None
 
@@ -134,7 +131,7 @@ class Loads:
                     guess = entry.sizes.get(source.number, source.size)
                     await self._make_room(entry, guess, deadline)
                     started = anyio.current_time()
-                    new.append(version := await self._open.open(entry.name, source))
+                    new.append(version := await self._open_on_record(entry, source))
                     deadline += anyio.current_time() - started
                     entry.sizes[source.number] = version.size
                     await self._make_room(entry, 0, deadline)
@@ -147,7 +144,24 @@ class Loads:
             self._open.retire(version)
         entry.versions = versions
         for own in new:
-            self._say(f"Loaded {entry.name!r}, version {own.source.number}: {own.model.pool!r}")
+            self._host.say(
+                f"Loaded {entry.name!r}, version {own.source.number}: {own.model.pool!r}"
+            )
+
+    async def _open_on_record(self, entry: Entry, source: Version) -> OpenVersion:
+        if entry.unfinished.count(source) >= _MOST_CRASHES:
+            raise ModelError(
+                f"loading {source.path} has ended the models' process {_MOST_CRASHES} times, so it "
+                "is not tried again until its files change"
+            )
+        self.end_if_faulted()
+        entry.unfinished.append(source)
+        await self.remember(entry)
+        try:
+            return await self._open.open(entry.name, source)
+        finally:
+            self.end_if_faulted()
+            entry.unfinished = [own for own in entry.unfinished if own != source]
 
     async def _make_room(self, entry: Entry, size: int, deadline: float) -> None:
         """A model's old versions are left out, or one that fills the budget could never change."""
@@ -158,10 +172,8 @@ class Loads:
             others = [own for own in self._entries.values() if own.versions and own is not entry]
             if idle := [own for own in others if own.is_idle]:
                 oldest = min(idle, key=lambda own: own.last_used)
-                sources = [own.source for own in oldest.versions.values()]
-                closing = self.retire(oldest, f"evicted, to make room for {entry.name!r}")
-                oldest.evicted = sources
-                await asyncio.wait(closing)
+                why = f"evicted, to make room for {entry.name!r}"
+                await asyncio.wait(self.retire(oldest, why, oldest.in_service))
                 continue
             with anyio.CancelScope(deadline=deadline) as waiting:
                 await self._open.changed()

@@ -2,42 +2,48 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Mapping
 
 import anyio
 
-from asynctrt import Pool
 from asynctrt.server.models.catalog import Catalog, no_such_model
-from asynctrt.server.models.loading import Entry, Found, Loads
+from asynctrt.server.models.loading import Loads
 from asynctrt.server.models.policy import Policy
+from asynctrt.server.models.records import UNLOADED, Entry, Found, Host, Record
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.models.sources import Sources
 from asynctrt.server.models.versions import OpenVersions
 from asynctrt.server.refusals import Refusal
 
-_UNLOADED = "unloaded"
-
 
 class Repository(Catalog):
     def __init__(
-        self,
-        sources: Sources,
-        policy: Policy,
-        prepare: Callable[[Pool], Awaitable[None]],
-        say: Callable[[str], None],
+        self, sources: Sources, policy: Policy, host: Host, records: Mapping[str, Record]
     ) -> None:
-        self._sources, self._policy = sources, policy
+        """`records` are what the last process left, if there was one."""
+        self._sources, self._policy, self._host, self._records = sources, policy, host, records
         self._entries = {name: Entry(name, path) for name, path in sources.paths().items()}
-        self._open = OpenVersions(policy, prepare)
-        self._loads = Loads(self._entries, sources, policy, self._open, say)
-        self.has_started = False
+        self._open = OpenVersions(policy, host.prepare)
+        self._loads = Loads(self._entries, sources, policy, self._open, host)
+        self.end_if_faulted = self._loads.end_if_faulted
+        self._has_started = False
 
-    def start(self) -> asyncio.Future[Any]:
-        entries = () if self._policy.is_lazy else self._entries.values()
-        starting = asyncio.gather(*map(self._loads.begin, entries), return_exceptions=True)
-        starting.add_done_callback(lambda _: setattr(self, "has_started", True))
-        return starting
+    def start(self) -> asyncio.Task[None]:
+        due = [] if self._policy.is_lazy or self._records else list(self._entries.values())
+        for name, record in self._records.items():
+            if entry := self._entries.get(name):
+                entry.restore(record)
+                due += [entry] * (record.due != "nothing")
+        due.sort(key=lambda own: not own.unfinished)
+        return asyncio.create_task(self._start(list(map(self._loads.begin, due))))
+
+    async def _start(self, loads: list[asyncio.Task[Refusal | None]]) -> None:
+        refusals = await asyncio.gather(*loads)
+        had_models = any(record.previous for record in self._records.values())
+        # A process that has failed to reach the GPU never does, even once the GPU is back.
+        if had_models and not self.loaded() and any(own and own.status == 503 for own in refusals):
+            self._host.end("no model could be loaded again")
+        self._has_started = True
 
     async def find(self, name: str, version: str, timeout: float | None = None) -> ServedModel:
         entry = self._entries.get(name)
@@ -69,8 +75,17 @@ class Repository(Catalog):
             return not isinstance(found, str) and version in ("", *(own.number for own in found))
         return await super().is_ready(name, version)
 
-    def has_faulted(self) -> bool:
-        return self._open.has_faulted()
+    async def is_all_ready(self) -> bool:
+        if self._policy.is_strict and self.failed():
+            await self.refresh()  # No request may come to find that it is mended, or has gone.
+            for name in self.failed():
+                await self._look_up(name)
+            if self.failed():
+                return False
+        return self._has_started and await super().is_all_ready()
+
+    def failed(self) -> list[str]:
+        return [name for name, entry in self._entries.items() if entry.has_failed]
 
     def index(self, only_ready: bool) -> list[dict[str, str]]:
         found = super().index(only_ready)
@@ -97,12 +112,14 @@ class Repository(Catalog):
         for name, entry in list(self._entries.items()):
             if not (name in paths or entry.versions or entry.loading):
                 del self._entries[name]
+                self._host.remember(name, None)
         return set(paths)
 
     async def load(self, name: str) -> None:
         if name not in await self._list():
             raise no_such_model(name, "", "the repository does not have it")
-        if refusal := await asyncio.shield(self._loads.begin(self._entries[name])):
+        (entry := self._entries[name]).goes_back = False
+        if refusal := await asyncio.shield(self._loads.begin(entry)):
             raise Refusal(refusal.status, f"failed to load {name!r}: {refusal.message}")
 
     async def unload(self, name: str) -> None:
@@ -110,8 +127,9 @@ class Repository(Catalog):
             raise no_such_model(name, "")
         while entry.loading:
             await asyncio.shield(entry.loading)
-        entry.failure = _UNLOADED
+        entry.failure = UNLOADED
         self._loads.retire(entry, "unloaded")
+        await self._loads.remember(entry)
 
     async def watch(self) -> None:
         """For ever. A change is taken up once two polls agree on it, as files arrive slowly."""
@@ -126,7 +144,7 @@ class Repository(Catalog):
             for name, entry in list(self._entries.items()):
                 if name not in names:
                     self._loads.retire(entry, "unloaded, because its folder has gone")
-                elif entry.failure != _UNLOADED and not entry.loading:
+                elif entry.failure != UNLOADED and not entry.loading:
                     seen[name] = found = await self._loads.read(entry)
                     if found == before.get(name) and found != entry.tried:
                         entry.failure = ""
@@ -148,6 +166,6 @@ class Repository(Catalog):
             await self.refresh()
         if (entry := self._entries.get(name)) and self._policy.is_lazy:
             failure = entry.failure
-            if failure not in ("", _UNLOADED) and await self._loads.read(entry) != entry.tried:
+            if entry.has_failed and await self._loads.read(entry) != entry.tried:
                 entry.failure = "" if entry.failure == failure else entry.failure
         return entry

@@ -1,7 +1,7 @@
 """Clients' sequences, by their ids. Steps run in the order in which they arrived.
 
 A step that is refused has not happened. One that is cancelled ends its sequence, since the client
-cannot know whether it happened.
+cannot know whether it happened. So does one whose answer is lost.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from asynctrt import Sequence
 from asynctrt.server.calls import Answer, Call, Step
 from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.served import ServedModel
-from asynctrt.server.refusals import Refusal
+from asynctrt.server.refusals import LostAnswer, Refusal
 
 _MOST = 1 << 17
 
@@ -48,6 +48,7 @@ class Sequences:
     def __init__(self, catalog: Catalog, idle: float) -> None:
         self._catalog, self._idle = catalog, idle
         self._sessions: dict[_Key, _Session] = {}
+        self._waiting: dict[anyio.CancelScope, tuple[str, int | str]] = {}
         self._ending: set[asyncio.Task[None]] = set()
 
     async def step(self, call: Call, step: Step) -> Answer:
@@ -84,6 +85,13 @@ class Sequences:
             if not session.calls:
                 await self._rest(key, session)
 
+    def turn_away(self, sequences: set[tuple[str, int | str]]) -> None:
+        """Refuse their first steps, but only if every one of them waits for a place."""
+        if sequences <= set(self._waiting.values()):
+            for waiting, sequence in self._waiting.items():
+                if sequence in sequences:
+                    waiting.cancel()
+
     async def close(self) -> None:
         for key in list(self._sessions):
             self._expire(key)
@@ -112,7 +120,11 @@ class Sequences:
 
     async def _in_turn(self, session: _Session, call: Call, step: Step) -> Answer:
         if not step.start and session.model:
-            answer = await session.model.infer(call, session.sequence)
+            try:
+                answer = await session.model.infer(call, session.sequence)
+            except LostAnswer:
+                await session.end()
+                raise
         else:
             await session.end()
             with await self._catalog.find(call.model, call.version, call.time_left()) as model:
@@ -128,18 +140,34 @@ class Sequences:
             raise Refusal(
                 400,
                 f"sequence {step.sequence!r} of model {call.model!r} is not open; its first "
-                "request must have the START flag, and it ends when idle or cancelled",
+                "request must have the START flag, and it ends when it is idle or cancelled, or "
+                "when the models' process restarts",
             )
         try:
             if model.pool.memory.sequences:
-                with anyio.fail_after(call.time_left()):
-                    opening = model.pool.sequence(initial=model.controls.initial)
-                    session.sequence = await session.held.enter_async_context(opening)
+                await self._take_a_place(session, model, call, step)
             session.model = session.held.enter_context(model)
             return await model.infer(call, session.sequence)
         except Exception:
             await session.end()
             raise
+
+    async def _take_a_place(
+        self, session: _Session, model: ServedModel, call: Call, step: Step
+    ) -> None:
+        with anyio.fail_after(call.time_left()), anyio.CancelScope() as waiting:
+            self._waiting[waiting] = call.model, step.sequence
+            try:
+                opening = model.pool.sequence(initial=model.controls.initial)
+                session.sequence = await session.held.enter_async_context(opening)
+            finally:
+                del self._waiting[waiting]
+        if waiting.cancelled_caught:
+            raise Refusal(
+                429,
+                f"model {call.model!r} has {model.pool.memory.sequences:,} sequences open "
+                "(--max-sequences), and too many requests on this stream wait for a place",
+            )
 
     def _expire(self, key: _Key) -> None:
         if session := self._sessions.pop(key, None):

@@ -3,6 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
 
 from asynctrt import Pool, Sequence, State
 from asynctrt.server.calls import DATATYPES, Answer, Call, Tensor, bytes_of
@@ -10,6 +13,7 @@ from asynctrt.server.models.classes import classify
 from asynctrt.server.models.config import Config
 from asynctrt.server.models.controls import Controls
 from asynctrt.server.models.interface import Interface
+from asynctrt.server.refusals import LostAnswer
 
 # With no default in the config, any request that names a priority goes before one that does not.
 _LOWEST_LEVEL = 2**64
@@ -75,25 +79,28 @@ class ServedModel:
             outputs=names,
         )
         tensors = []
-        for name in names or interface.outputs:
-            if name not in found:  # A mounted pool's state, which a sequence keeps.
-                continue
-            array = interface.as_configured(name, found[name])
-            if count := call.outputs.get(name):
-                ranking = (
-                    name,
-                    array,
-                    count,
-                    self.config.labels.get(name, ()),
-                    bool(interface.max_rows),
-                )
-                is_quick = array.size <= _MOST_RANKED_ON_THE_LOOP
-                tensors.append(
-                    classify(*ranking) if is_quick else await asyncio.to_thread(classify, *ranking)
-                )
-            else:
-                tensors.append(Tensor(name, DATATYPES[array.dtype], array.shape, bytes_of(array)))
+        try:
+            for name in names or interface.outputs:
+                if name not in found:  # A mounted pool's state, which a sequence keeps.
+                    continue
+                array = interface.as_configured(name, found[name])
+                if count := call.outputs.get(name):
+                    tensors.append(await self._classes(name, array, count))
+                else:
+                    datatype = DATATYPES[array.dtype]
+                    tensors.append(Tensor(name, datatype, array.shape, bytes_of(array)))
+        except Exception as error:
+            if sequence is None:
+                raise
+            raise LostAnswer(error) from None
         return Answer(self.version, tensors)
+
+    async def _classes(self, name: str, array: NDArray[Any], count: int) -> Tensor:
+        labels = self.config.labels.get(name, ())
+        ranking = name, array, count, labels, bool(self.interface.max_rows)
+        if array.size <= _MOST_RANKED_ON_THE_LOOP:
+            return classify(*ranking)
+        return await asyncio.to_thread(classify, *ranking)
 
     def _timeout_of(self, call: Call) -> float | None:
         if not self._rejects:

@@ -1,7 +1,6 @@
 """Opening and closing the pool of each version, and counting the memory that they hold."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -11,8 +10,6 @@ from asynctrt.server.models.options import pool_options
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.models.sources import Version
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -31,7 +28,7 @@ class OpenVersions:
         self._policy, self._prepare = policy, prepare
         self._open: set[OpenVersion] = set()
         self._closing: set[asyncio.Task[None]] = set()
-        self._has_faulted = False
+        self._fault = ""
         self._change = asyncio.Event()
 
     @property
@@ -39,9 +36,11 @@ class OpenVersions:
         """Those that still finish their last requests count too."""
         return sum(own.size for own in self._open)
 
-    def has_faulted(self) -> bool:
-        """A GPU stays broken after the pool that found it so has closed."""
-        return self._has_faulted or any(own.model.has_faulted for own in self._open)
+    def fault(self) -> str:
+        """What only a new process can mend. A GPU stays broken after its pools have closed."""
+        for own in self._open:
+            self._note_fault(own.model)
+        return self._fault or "the GPU has faulted" * self._policy.gpu_has_faulted()
 
     async def open(self, name: str, source: Version) -> OpenVersion:
         policy, message = self._policy, source.config.message
@@ -79,14 +78,17 @@ class OpenVersions:
         """Wait until a version falls idle or has closed."""
         await self._change.wait()
 
+    def _note_fault(self, model: ServedModel) -> None:
+        if model.has_faulted:
+            self._fault = f"model {model.name!r} is {model.pool.health}"
+
     async def _close_when_idle(self, version: OpenVersion) -> None:
         while version.model.users:
             await self.changed()
-        self._has_faulted |= version.model.has_faulted
+        self._note_fault(version.model)
         try:
             await version.held.aclose()
         except asynctrt.AsyncTRTError as error:
-            self._has_faulted = True
-            logger.error("model %r did not close: %s", version.model.name, error)
+            self._fault = f"model {version.model.name!r} did not close: {error}"
         self._open.discard(version)
         self.notify()

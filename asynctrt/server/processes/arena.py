@@ -1,17 +1,34 @@
-"""Memory that a front shares with the pools' process, so that tensors pass by their offset."""
+"""Memory that a front shares with the models' process, so that tensors pass by their offset."""
 
+import ctypes
+import mmap
+import os
 from collections.abc import Iterable
 from typing import TypeAlias
 
 from asynctrt.server.calls import Tensor
 
-SIZE = 64 << 20
-"""For each direction."""
+_SIZE = 64 << 20  # For each direction.
+_CLOSE_ON_EXEC = 1
 _PAGE = 16 << 10
 # Below this, a place and an upload of its own cost more than the copies through the socket.
 _SMALLEST = 32 << 10
 
 Spot: TypeAlias = tuple[int, int]
+
+
+def create() -> int:
+    """A descriptor. The memory has no name, so however the server ends, none is left behind."""
+    # conda's Python has no `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None).memfd_create(b"asynctrt", _CLOSE_ON_EXEC)
+    os.ftruncate(descriptor, 2 * _SIZE)
+    return descriptor
+
+
+def halves(descriptor: int) -> tuple[memoryview, memoryview]:
+    """For inputs, and for outputs."""
+    memory = memoryview(mmap.mmap(descriptor, 2 * _SIZE))
+    return memory[:_SIZE], memory[_SIZE:]
 
 
 class Arena:

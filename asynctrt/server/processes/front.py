@@ -4,12 +4,11 @@ import asyncio
 import ctypes
 import gc
 import logging
-import mmap
-import signal
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -17,16 +16,18 @@ import grpc
 import msgspec
 import uvicorn
 import uvloop
-from msgspec import Struct
 
+from asynctrt.server.calls import Operations
 from asynctrt.server.limits import LONGEST_HEAD, MOST_REQUESTS, Allowance, Limits
 from asynctrt.server.processes import arena
+from asynctrt.server.processes.children import inherited_socket, listen_for_signals
+from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.remote import Remote
-from asynctrt.server.processes.tickets import LISTENING
 from asynctrt.server.protocol.asgi import App
 from asynctrt.server.protocol.connections import Connection
 from asynctrt.server.protocol.grpc_methods import Methods
-from asynctrt.server.regions import Regions
+from asynctrt.server.protocol.sites import Sites
+from asynctrt.server.regions import Regions, Registration
 
 _MOST_ABANDONED = 16 << 20
 _TO_REFUSE = 1.0  # Seconds after the grace, in which to tell the clients that still wait.
@@ -34,14 +35,26 @@ _C_LIBRARY = ctypes.CDLL(None)
 _LARGEST_OPTION = 2**31 - 1
 
 
-class Settings(Struct):
-    link: int
-    memory: int
-    http: int
-    """With the two above, a descriptor that the front inherits."""
+@dataclass(frozen=True)
+class Settings:
     grpc_address: str
     limits: Limits
     grace: float
+    sites: Sites | None
+
+
+class _Follower(Operations):
+    """Keeps this front's regions as the supervisor has them."""
+
+    def __init__(self) -> None:
+        self.regions = Regions()
+
+    async def _follow(self, registrations: list[Any]) -> None:
+        for registration in msgspec.convert(registrations, list[Registration]):
+            self.regions.follow(registration)
+
+    async def _unregister(self, name: str) -> None:
+        self.regions.unregister(name)
 
 
 class _HttpServer(uvicorn.Server):
@@ -50,35 +63,43 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-def main(settings: str) -> None:
+def main(settings: Settings, memory: int, door: int, listener: int, link: int) -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
-    uvloop.run(_serve(msgspec.json.decode(settings, type=Settings)))
+    uvloop.run(_serve(settings, memory, *map(inherited_socket, (door, listener, link))))
 
 
-async def _serve(settings: Settings) -> None:
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stopping.set)
-    memory = memoryview(mmap.mmap(settings.memory, 2 * arena.SIZE))
-    limits, regions = settings.limits, Regions()
-    remote = Remote(memory[: arena.SIZE], memory[arena.SIZE :], regions)
-    await loop.create_unix_connection(lambda: remote, sock=socket.socket(fileno=settings.link))
-    await remote.ask("live")  # Its reply comes after the regions that are registered so far.
+async def _serve(
+    settings: Settings,
+    memory: int,
+    door: socket.socket,
+    listener: socket.socket,
+    link: socket.socket,
+) -> None:
+    limits, follower, stopping = settings.limits, _Follower(), asyncio.Event()
+    listen_for_signals(stopping.set)
+    supervisor = await Peer(follower.ask).connect(link)
+    await supervisor.tell("send_regions")
+    remote = Remote(supervisor, *arena.halves(memory))
+    linking = asyncio.create_task(remote.keep_linked(door))
+    ends = [linking, *(asyncio.create_task(own.wait()) for own in (stopping, supervisor.lost))]
+    # No client is refused only because this front is quicker to start than its link.
+    outage = supervisor.tell("outage")
+    linked = asyncio.create_task(remote.has_linked.wait())
+    await asyncio.wait([outage, linked, *ends], return_when=asyncio.FIRST_COMPLETED)
 
-    parts = remote, regions, limits, (allowance := Allowance(limits))
-    http, methods = _http_server(App(*parts), settings), Methods(*parts)
+    parts = remote, follower.regions, limits, (allowance := Allowance(limits))
+    http, methods = _http_server(App(*parts, settings.sites), settings), Methods(*parts)
     over_grpc = _grpc_server(methods, settings)
     await over_grpc.start()
-    serving = asyncio.create_task(http.serve([socket.socket(fileno=settings.http)]))
+    serving = asyncio.create_task(http.serve([listener]))
     sweeping = asyncio.create_task(_sweep(http, limits, allowance))
     gc.freeze()
-    await remote.ask(LISTENING)
+    supervisor.tell("front_is_listening")
 
-    ends = [asyncio.create_task(event.wait()) for event in (stopping, remote.lost)]
     await asyncio.wait([serving, sweeping, *ends], return_when=asyncio.FIRST_COMPLETED)
     http.should_exit = True
     methods.streams.stop_reading()
-    loop.call_later(settings.grace, remote.give_up)
+    asyncio.get_running_loop().call_later(settings.grace, remote.give_up)
     await asyncio.gather(serving, over_grpc.stop(settings.grace + _TO_REFUSE))
 
 

@@ -1,4 +1,4 @@
-"""The socket between a front and the pools' process. One turn of the loop's tickets go together."""
+"""The socket between two of the processes. One turn of the loop's tickets go together."""
 
 import asyncio
 from typing import Any, TypeAlias, cast
@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Struct
 
 from asynctrt.server.calls import Answer, Call
-from asynctrt.server.regions import Registration
 
 
 class _Ticket(Struct, array_like=True, tag=True, gc=False):
@@ -47,13 +46,8 @@ class Released(_Ticket):
     spots: list[tuple[int, int]]
 
 
-class Follow(_Ticket):
-    """A region to open, or the name of one to close. The front replies with `Told`."""
-
-    change: Registration | str
-
-
-Ticket: TypeAlias = Infer | Ask | Cancel | Answered | Told | Refused | Released | Follow
+Reply: TypeAlias = Answered | Told | Refused
+Ticket: TypeAlias = Infer | Ask | Cancel | Released | Reply
 
 _PREFIX, _FEW = 8, 4
 _encode, _decode = (
@@ -80,6 +74,10 @@ class Link(asyncio.Protocol):
             self._flush()
         elif len(self._outgoing) == 1:
             self._loop.call_soon(self._flush)
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

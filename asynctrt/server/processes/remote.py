@@ -1,80 +1,94 @@
-"""A front's end of its link: the `Service`, as seen from another process."""
+"""The `Service`, as a front sees it: over a link to the models' process, while there is one."""
 
 import asyncio
-import itertools
-from collections.abc import Sequence
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from asynctrt.server.calls import Answer, Call
 from asynctrt.server.processes import link
 from asynctrt.server.processes.arena import Arena, Spot, look_up
+from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.waking import LoneClient, Spinner
-from asynctrt.server.refusals import Refusal
-from asynctrt.server.regions import Regions
+from asynctrt.server.refusals import Outage
 
-_GONE = "the process that runs the models has ended"
+_DURING_AN_OUTAGE = {"ready": False, "model_ready": False, "metrics": b""}
 
 
-class Remote(link.Link):
-    def __init__(self, inputs: memoryview, outputs: memoryview, regions: Regions) -> None:
-        super().__init__()
-        self._inputs, self._outputs, self._regions = Arena(inputs), outputs, regions
-        self._numbers, self._spinner = itertools.count(), Spinner()
-        self._open: dict[int, tuple[asyncio.Future[Any], Sequence[Spot]]] = {}
+class Remote:
+    def __init__(self, supervisor: Peer, inputs: memoryview, outputs: memoryview) -> None:
+        self._supervisor, self._inputs, self._outputs = supervisor, inputs, outputs
+        self._link = _ModelsLink(self._greeted, inputs, outputs)  # With no socket, it refuses all.
+        self._next = self._link
+        self.has_linked = asyncio.Event()
 
-    async def infer(self, call: Call) -> Answer:
-        ticket = link.Infer(next(self._numbers), call)
-        return await self._reply_to(ticket, self._inputs.put(call.inputs))  # type: ignore[no-any-return]
+    async def keep_linked(self, door: socket.socket) -> None:
+        """The far end waits in the door until a models' process takes it, and greets us."""
+        while True:
+            ours, theirs = socket.socketpair()
+            self._next = _ModelsLink(self._greeted, self._inputs, self._outputs)
+            await self._next.connect(ours)
+            try:
+                socket.send_fds(door, [b"."], [theirs.fileno()])
+            except ConnectionError:  # The supervisor has gone.
+                return
+            finally:
+                theirs.close()
+            await self._next.lost.wait()
+
+    def infer(self, call: Call) -> Coroutine[Any, Any, Answer]:
+        return self._link.infer(call)
 
     async def ask(self, operation: str, *arguments: Any) -> Any:
-        return await self._reply_to(link.Ask(next(self._numbers), operation, arguments), ())
-
-    async def _reply_to(self, ticket: link.Infer | link.Ask, spots: Sequence[Spot]) -> Any:
-        if self._transport is None:
-            raise Refusal(503, _GONE)
-        reply = self._loop.create_future()
-        self.send(ticket, len(self._open))
-        self._open[ticket.number] = reply, spots
+        if operation == "live":  # The supervisor mends all but a process that never answers.
+            with suppress(Outage):
+                await self._link.ask(operation)
+            return True
         try:
-            result = await reply
-        except asyncio.CancelledError:
-            self.send(link.Cancel(ticket.number))
-            raise
-        if type(result) is link.Refused:
-            raise Refusal(result.status, result.message)
-        return result
-
-    def received(self, ticket: link.Ticket) -> None:
-        result: Any = ticket
-        if type(ticket) is link.Answered:
-            result = ticket.answer
-            if ticket.expects_more:
-                self._spinner.spin(LoneClient.FRONT_SPINS_FOR)
-            if spots := look_up(result.outputs, self._outputs):
-                for tensor in result.outputs:
-                    tensor.data = bytes(tensor.data)
-                self.send(link.Released(ticket.number, spots))
-        elif type(ticket) is link.Told:
-            result = ticket.result
-        elif type(ticket) is link.Follow:
-            if isinstance(ticket.change, str):
-                self._regions.unregister(ticket.change)
-            else:
-                self._regions.follow(ticket.change)
-            return self.send(link.Told(ticket.number, None))
-        reply, held = self._open.pop(ticket.number)
-        # The GPU may still read a cancelled request's inputs, but only for rows that it drops.
-        self._inputs.release(held)
-        if not reply.done():
-            reply.set_result(result)
-        return None
+            result = await self._link.ask(operation, *arguments)
+        except Outage:
+            if (result := _DURING_AN_OUTAGE.get(operation)) is None:
+                raise
+        return result + await self._supervisor.ask(operation) if operation == "metrics" else result
 
     def give_up(self) -> None:
-        for number, (reply, _) in self._open.items():
-            if not reply.done():
-                reply.set_result(link.Refused(number, 503, "the server stopped before it answered"))
+        self._link.give_up()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        for number in list(self._open):
-            self.received(link.Refused(number, 503, _GONE))
+    async def _greeted(self, _: str) -> None:
+        self._link = self._next
+        self.has_linked.set()
+
+
+class _ModelsLink(Peer):
+    def __init__(
+        self, answer: Callable[..., Awaitable[Any]], inputs: memoryview, outputs: memoryview
+    ) -> None:
+        super().__init__(answer)
+        self._inputs, self._outputs, self._spinner = Arena(inputs), outputs, Spinner()
+        self._held: dict[int, list[Spot]] = {}
+
+    async def infer(self, call: Call) -> Answer:
+        if self._transport is None:  # The memory may belong to a newer link by now.
+            raise Outage
+        number = next(self._numbers)
+        if spots := self._inputs.put(call.inputs):
+            self._held[number] = spots
+        return await self._reply_to(link.Infer(number, call))  # type: ignore[no-any-return]
+
+    def received(self, ticket: link.Ticket) -> None:
+        if type(ticket) is not link.Answered:
+            return super().received(ticket)
+        if ticket.expects_more:
+            self._spinner.spin(LoneClient.FRONT_SPINS_FOR)
+        if spots := look_up(ticket.answer.outputs, self._outputs):
+            for tensor in ticket.answer.outputs:
+                tensor.data = bytes(tensor.data)
+            self.send(link.Released(ticket.number, spots))
+        return self._settle(ticket.number, ticket.answer)
+
+    def _settle(self, number: int, result: Any) -> None:
+        # The GPU may still read a cancelled request's inputs, but only for rows that it drops.
+        if spots := self._held.pop(number, None):
+            self._inputs.release(spots)
+        Peer._settle(self, number, result)

@@ -33,7 +33,7 @@ class Spinner:
 
 
 class LoneClient:
-    """In the pools' process, which sees every front's requests."""
+    """In the models' process, which sees every front's requests."""
 
     FRONT_SPINS_FOR = 2 * _SOON
 

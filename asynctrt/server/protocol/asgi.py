@@ -10,6 +10,7 @@ from asynctrt.server.calls import Service
 from asynctrt.server.limits import LONGEST_HEAD, Allowance, Claim, Limits
 from asynctrt.server.protocol import http_bodies, http_routes
 from asynctrt.server.protocol.http_routes import Reply
+from asynctrt.server.protocol.sites import Sites
 from asynctrt.server.refusals import Refusal, refusal_for
 from asynctrt.server.regions import Regions
 
@@ -27,8 +28,14 @@ class _Gone(Exception):
 
 class App:
     def __init__(
-        self, service: Service, regions: Regions, limits: Limits, allowance: Allowance
+        self,
+        service: Service,
+        regions: Regions,
+        limits: Limits,
+        allowance: Allowance,
+        sites: Sites | None = None,
     ) -> None:
+        self._sites = sites
         self._service, self._regions = service, regions
         self._limits, self._allowance = limits, allowance
 
@@ -49,6 +56,8 @@ class App:
         headers = dict(scope["headers"])
         if sum(map(len, headers.values())) > LONGEST_HEAD:
             raise Refusal(431, LONG_HEAD)
+        if self._sites is not None:
+            self._sites.check(headers)
         path, root = scope["path"], scope.get("root_path")
         if root and path.startswith(f"{root}/"):
             path = path[len(root) :]
@@ -97,14 +106,15 @@ class App:
     ) -> Reply:
         model, version = names
         json_length = _length(headers, _JSON_LENGTH)
-        exchange = http_bodies.decode(
-            model, version, body, json_length, self._regions, self._limits, claim
+        regions = Regions() if b"origin" in headers else self._regions  # A web page is shown none.
+        exchange = await http_bodies.decode(
+            model, version, body, json_length, regions, self._limits, claim
         )
         answer = await exchange.run(self._service)
-        body, json_length = http_bodies.encode(exchange, answer)
+        pieces, json_length = await http_bodies.encode(exchange, answer)
         if json_length is None:
-            return Reply(200, body)
-        return Reply(200, body, b"application/octet-stream", json_length)
+            return Reply(200, pieces)
+        return Reply(200, pieces, b"application/octet-stream", json_length)
 
 
 async def _cancel_on_leaving(receive: Receive, scope: anyio.CancelScope) -> None:
@@ -114,13 +124,17 @@ async def _cancel_on_leaving(receive: Receive, scope: anyio.CancelScope) -> None
 
 
 async def _send(reply: Reply, send: Send) -> None:
-    headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % len(reply.body))]
+    length = sum(map(len, reply.body))
+    headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % length)]
     if reply.json_length is not None:
         headers.append((_JSON_LENGTH, b"%d" % reply.json_length))
     if reply.status == 408:
         headers.append((b"connection", b"close"))
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    await send({"type": "http.response.body", "body": reply.body})
+    for piece in reply.body[:-1]:
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await asyncio.sleep(0)
+    await send({"type": "http.response.body", "body": reply.body[-1]})
 
 
 def _length(headers: dict[bytes, bytes], name: bytes) -> int | None:

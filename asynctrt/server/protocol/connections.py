@@ -83,7 +83,7 @@ class Connection(HttpToolsProtocol):
                 self.transport.abort()
 
     def _end(self, status: int, message: str) -> None:
-        body = refuse(Refusal(status, message)).body
+        [body] = refuse(Refusal(status, message)).body
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
             f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"

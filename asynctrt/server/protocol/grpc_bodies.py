@@ -71,7 +71,7 @@ def decode(message: Any, regions: Regions, limits: Limits, claim: Claim) -> Exch
     outputs = [Output(own.name, _parameters(own, TensorParameters)) for own in message.outputs]
     request = Request(inputs, outputs, message.id, _parameters(message, Parameters))
     exchange = Exchange(message.model_name, message.model_version, request)
-    exchange.read(contents, regions, limits, claim)
+    exchange.read(contents, regions, exchange.admit(limits, claim))
     return exchange
 
 
@@ -91,13 +91,14 @@ def encode(exchange: Exchange, answer: Answer) -> Any:
     return response
 
 
+def value_of(parameter: Any) -> Any:
+    return getattr(parameter, field) if (field := parameter.WhichOneof("value")) else None
+
+
 def _parameters(message: Any, kind: type[T]) -> T | None:
     if not (given := message.parameters):
         return None
-    found = {}
-    for name in given:
-        if field := (own := given[name]).WhichOneof("value"):
-            found[name] = getattr(own, field)
+    found = {name: value for name in given if (value := value_of(given[name])) is not None}
     try:
         return msgspec.convert(found, kind)
     except msgspec.ValidationError as error:

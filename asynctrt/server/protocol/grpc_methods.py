@@ -32,6 +32,7 @@ _CODES = {
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
+    507: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 # Each method's operation, the request's fields that it takes, and the field that its result fills.
 _METHODS = {
@@ -60,7 +61,7 @@ class Methods:
     ) -> None:
         self._service, self._regions = service, regions
         self._limits, self._allowance = limits, allowance
-        self.streams = Streams(self._infer, limits)
+        self.streams = Streams(self._infer, service, limits)
 
     def handlers(self) -> list[Any]:
         """Messages arrive as bytes, so that one that does not parse gets our error."""

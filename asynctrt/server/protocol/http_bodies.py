@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from asynctrt.server.calls import RAW, Answer, Tensor
-from asynctrt.server.limits import Claim, Limits
+from asynctrt.server.limits import MOST_AXES, Claim, Limits
 from asynctrt.server.protocol import values
-from asynctrt.server.protocol.json_text import parse
+from asynctrt.server.protocol.json_text import PIECE, checked, parse
 from asynctrt.server.protocol.requests import (
     NO_PARAMETERS,
     NO_TENSOR_PARAMETERS,
@@ -21,6 +21,19 @@ from asynctrt.server.refusals import Refusal
 from asynctrt.server.regions import Regions
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_LONGEST_SHAPE = 4096
+_SENT_AT_ONCE = 1 << 20
+_GAP = b"\0"  # Where a tensor's text goes. JSON has this byte nowhere else.
+
+
+class _Shape(msgspec.Struct):
+    shape: msgspec.Raw
+
+
+class _Shapes(msgspec.Struct):
+    """Once it is parsed, a length takes ten times the room of its text."""
+
+    inputs: list[_Shape]
 
 
 def inflate(body: bytes, encoding: bytes, limits: Limits) -> bytes:
@@ -37,7 +50,7 @@ def inflate(body: bytes, encoding: bytes, limits: Limits) -> bytes:
     return inflated
 
 
-def decode(
+async def decode(
     model: str,
     version: str,
     body: bytes,
@@ -62,11 +75,14 @@ def decode(
         nonlocal end
         size = (given.parameters or NO_TENSOR_PARAMETERS).binary_data_size
         if size is None:
-            return values.from_json(given)
+            return spelled.pop()
         start, end = end, end + size
         return memoryview(body)[start:end]
 
-    request = parse(body[:end], Request)
+    text = await checked(body[:end])
+    if end > PIECE and any(len(own.shape) > _LONGEST_SHAPE for own in parse(text, _Shapes).inputs):
+        raise Refusal(400, f"a shape may have at most {MOST_AXES} axes")
+    request = parse(text, Request)
     for given in request.inputs:
         own = given.parameters or NO_TENSOR_PARAMETERS
         if given.data and len(given.data) == 4 and bytes(given.data) == b"null":
@@ -79,15 +95,17 @@ def decode(
                 "shared_memory_region",
             )
     exchange = Exchange(model, version, request)
-    exchange.read(contents, regions, limits, claim)
+    sizes = exchange.admit(limits, claim)
+    spelled = [await values.from_json(given) for given in request.inputs if given.data][::-1]
+    exchange.read(contents, regions, sizes)
     if end != len(body):
         raise Refusal(400, f"the body has {len(body)} bytes, but its inputs account for {end}")
     return exchange
 
 
-def encode(exchange: Exchange, answer: Answer) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if tensors follow."""
-    request, outputs, binary = exchange.request, [], []
+async def encode(exchange: Exchange, answer: Answer) -> tuple[list[bytes], int | None]:
+    """The body in pieces, and the length of its JSON if tensors follow."""
+    request, outputs, binary, spelled = exchange.request, [], [], []
     usually = (request.parameters or NO_PARAMETERS).binary_data_output
     chosen = {o.name: o.parameters.binary_data for o in request.outputs or () if o.parameters}
     for tensor in answer.outputs:
@@ -103,7 +121,8 @@ def encode(exchange: Exchange, answer: Answer) -> tuple[bytes, int | None]:
             own["parameters"] = {"binary_data_size": len(tensor.data)}
             binary.append(tensor.data)
         else:
-            own["data"] = values.to_json(tensor)
+            own["data"] = msgspec.Raw(_GAP)
+            spelled.append(await values.to_json(tensor))
         outputs.append(own)
     response = {
         "model_name": exchange.call.model,
@@ -111,4 +130,11 @@ def encode(exchange: Exchange, answer: Answer) -> tuple[bytes, int | None]:
         "outputs": outputs,
     }
     text = msgspec.json.encode({"id": request.id, **response} if request.id else response)
-    return (b"".join([text, *binary]), len(text)) if binary else (text, None)
+    pieces, length = [text], len(text)
+    if spelled:
+        parts = zip(text.split(_GAP), [*spelled, []], strict=True)
+        pieces = [piece for before, data in parts for piece in (before, *data)]
+        length = sum(map(len, pieces))
+    if length > _SENT_AT_ONCE:
+        return [*pieces, b"".join(binary)], length if binary else None
+    return [b"".join(pieces + binary)], length if binary else None

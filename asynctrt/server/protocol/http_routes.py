@@ -1,13 +1,14 @@
 """Every HTTP route but inference."""
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from asynctrt.server.calls import Service
-from asynctrt.server.protocol.json_text import parse
+from asynctrt.server.protocol.json_text import checked, parse
 from asynctrt.server.protocol.requests import Count
 from asynctrt.server.refusals import Refusal
 
@@ -44,7 +45,7 @@ JSON = b"application/json"
 
 class Reply(NamedTuple):
     status: int
-    body: bytes
+    body: list[bytes]
     content_type: bytes = JSON
     json_length: int | None = None
 
@@ -63,6 +64,7 @@ class _Register(Struct):
     offset: Count = 0
 
 
+@lru_cache(maxsize=64)
 def route(method: str, path: str) -> tuple[str, tuple[str, ...]]:
     """The operation, and the names in the path."""
     for own, pattern, operation in _ROUTES:
@@ -74,22 +76,23 @@ def route(method: str, path: str) -> tuple[str, tuple[str, ...]]:
 
 
 async def answer(service: Service, operation: str, names: tuple[Any, ...], body: bytes) -> Reply:
+    text = await checked(body or b"{}")
     match operation:
         case "index":
-            names = (parse(body or b"{}", _Index).ready,)
+            names = (parse(text, _Index).ready,)
         case "load":
-            names = (*names, list(parse(body or b"{}", _Load).parameters or ()))
+            names = (*names, list(parse(text, _Load).parameters or ()))
         case "register":
-            region = parse(body, _Register)
+            region = parse(text, _Register)
             names = (*names, region.key, region.offset, region.byte_size)
     result = await service.ask(operation, *names)
     if operation == "metrics":
-        return Reply(200, result, b"text/plain; version=0.0.4; charset=utf-8")
+        return Reply(200, [result], b"text/plain; version=0.0.4; charset=utf-8")
     if isinstance(result, bool):  # The protocol has a probe say no with a 4xx.
         key = "live" if operation == "live" else "ready"
-        return Reply(200 if result else 400, msgspec.json.encode({key: result}))
-    return Reply(200, b"" if result is None else msgspec.json.encode(result))
+        return Reply(200 if result else 400, [msgspec.json.encode({key: result})])
+    return Reply(200, [b"" if result is None else msgspec.json.encode(result)])
 
 
 def refuse(refusal: Refusal) -> Reply:
-    return Reply(refusal.status, msgspec.json.encode({"error": refusal.message}))
+    return Reply(refusal.status, [msgspec.json.encode({"error": refusal.message})])

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 
 from asynctrt.server.calls import DTYPES, Answer, Call, Service, Step, Tensor
 from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, Claim, Limits
-from asynctrt.server.refusals import Refusal
+from asynctrt.server.refusals import LostAnswer, Refusal
 from asynctrt.server.regions import Region, Regions
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -85,11 +85,15 @@ class Exchange:
                 raise Refusal(400, "sequence_id must be a string, or fit in 64 bits")
             call.step = Step(own.sequence_id, own.sequence_start, own.sequence_end)
 
-    def read(self, contents: Contents, regions: Regions, limits: Limits, claim: Claim) -> None:
-        inputs, sent = self.request.inputs, 0
-        sizes = list(map(_size_of, inputs))
+    def admit(self, limits: Limits, claim: Claim) -> list[int]:
+        """Before any input is decoded. Returns the bytes of each."""
+        sizes = list(map(_size_of, self.request.inputs))
         limits.check_size(sum(sizes), "the size of the inputs' shapes")
         claim.grow_to(sum(sizes))
+        return sizes
+
+    def read(self, contents: Contents, regions: Regions, sizes: list[int]) -> None:
+        inputs, sent = self.request.inputs, 0
         for output in self.request.outputs or ():
             if output.parameters and (place := _place(output.name, output.parameters, regions)):
                 self.places[output.name] = place
@@ -106,20 +110,22 @@ class Exchange:
 
     async def run(self, service: Service) -> Answer:
         call = self.call
+        if call.step is not None:
+            for region, offset, room in self.places.values():
+                region.reserve(offset, room)
         answer = await service.infer(call)
         try:
             if self.places:
                 self._write(answer)
-        except Refusal as refusal:
+        except Exception as error:
             if call.step is None:
                 raise
-            # The step has happened, so a client that sent it again would be misled.
             await service.ask("end_sequence", call.model, call.version, call.step.sequence)
-            raise Refusal(refusal.status, f"{refusal.message}; its sequence has ended") from None
+            raise LostAnswer(error) from None
         return answer
 
     def _write(self, answer: Answer) -> None:
-        """Either every output that is due in shared memory is written, or none is."""
+        """None is written unless each has room."""
         due = [(o, *self.places[o.name]) for o in answer.outputs if o.name in self.places]
         for output, _, _, room in due:
             if len(output.data) > room:

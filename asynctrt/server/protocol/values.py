@@ -1,51 +1,68 @@
 """Tensors that are spelled out as numbers, in JSON or in gRPC's typed contents."""
 
-import json
-from collections.abc import Sequence
+import asyncio
+import math
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from asynctrt.server.calls import DTYPES, TEXT, Tensor, bytes_of
-from asynctrt.server.protocol.json_text import NOT_FINITE
+from asynctrt.server.protocol.json_text import NOT_FINITE, PIECE, pieces
 from asynctrt.server.protocol.requests import Input, check_count
 from asynctrt.server.refusals import Refusal
 
 _NOT_STRUCTURE = bytes(set(range(256)).difference(b"[],"))
-_DECODED_AT_ONCE = 1 << 18  # Python's numbers take many times the room of their text.
+_AT_ONCE = PIECE // 4  # Python's numbers take many times the room of their text.
+# As protobuf's JSON has them. Python, numpy and JavaScript all convert these strings.
+_WORDS = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
+_A_WORD = re.compile(rb'"(?:NaN|-?Infinity)"')
+_floats = msgspec.json.Decoder(list[float]).decode
+_floats_and_words = msgspec.json.Decoder(list[float], strict=False).decode
+_DECODERS: dict[str, Callable[[bytes], list[Any]]] = {
+    "b": msgspec.json.Decoder(list[bool]).decode,
+    **dict.fromkeys("iu", msgspec.json.Decoder(list[int]).decode),
+}
 
 
-def from_json(given: Input) -> bytes:
-    """The data is flat, or nested as its shape is. It is counted before it is decoded."""
-    text, shape = bytes(given.data), given.shape
-    structure = text.translate(None, _NOT_STRUCTURE)
-    flat = text.translate(None, b"[]").strip()
-    count = flat.count(b",") + 1 if flat.strip(b", \t\r\n") else 0
-    check_count(given, count)
-    if count and not (_is_nested_as(structure, (count,)) or _is_nested_as(structure, shape)):
+async def from_json(given: Input) -> bytes | memoryview:
+    """The data is flat, or nested as its shape is."""
+    size, found, structure, done = math.prod(given.shape), bytearray(), bytearray(), 0
+    for piece in pieces(given.data):
+        if structure:
+            await asyncio.sleep(0)
+        structure += piece.translate(None, _NOT_STRUCTURE)
+        flat = piece.translate(None, b"[]")
+        if done or flat.strip(b", \t\r\n"):
+            flat = flat[1:] if done else flat
+            if (done := done + flat.count(b",") + 1) <= size:
+                found += from_numbers(given, _numbers(given, flat))
+    check_count(given, done)
+    if size and not (_is_nested_as(structure, (size,)) or _is_nested_as(structure, given.shape)):
         raise Refusal(
-            400, f"input {given.name!r}: its data must be one list, or nested as {list(shape)}"
+            400,
+            f"input {given.name!r}: its data must be one list, or nested as {list(given.shape)}",
         )
-    kind: Any = {"b": bool, "i": int, "u": int}.get(DTYPES[given.datatype].kind, float)
-    pieces, start = [], 0
-    while count and start <= len(flat):
-        end = flat.find(b",", start + _DECODED_AT_ONCE)
-        end = len(flat) if end < 0 else end
-        piece, start = b"[%s]" % flat[start:end], end + 1
-        if has_words := kind is float and b'"' in piece:
+    return memoryview(found)
+
+
+def _numbers(given: Input, text: bytes) -> list[Any]:
+    decode = _DECODERS.get(DTYPES[given.datatype].kind, _floats)
+    try:
+        if decode is _floats and b'"' in text:
             for word, string in NOT_FINITE.items():
-                piece = piece.replace(string, b'"%s"' % word)
-        try:
-            values = msgspec.json.decode(piece, type=list[kind], strict=not has_words)
-        except msgspec.DecodeError as error:
-            cause = str(error).partition(" - at ")[0]
-            raise Refusal(400, f"input {given.name!r} is {given.datatype}: {cause}") from None
-        pieces.append(from_numbers(given, values))
-    return b"".join(pieces)
+                text = text.replace(string, b'"%s"' % word)
+            _floats(b"[%s]" % _A_WORD.sub(b"0", text))  # The lax decoder would take any text.
+            decode = _floats_and_words
+        return decode(b"[%s]" % text)
+    except msgspec.DecodeError as error:
+        cause = str(error).partition(" - at ")[0]
+        raise Refusal(400, f"input {given.name!r} is {given.datatype}: {cause}") from None
 
 
-def _is_nested_as(structure: bytes, shape: Sequence[int]) -> bool:
+def _is_nested_as(structure: bytearray, shape: Sequence[int]) -> bool:
     expected = b""
     for length in reversed(shape):
         if (len(expected) + 1) * length > len(structure):
@@ -66,21 +83,27 @@ def from_numbers(given: Input, values: Sequence[Any]) -> bytes | memoryview:
         with np.errstate(over="ignore"):
             exact = np.fromiter(values, dtype if dtype.kind in "biu" else np.float64, len(values))
             array = exact.astype(dtype, copy=False)
-        if array is exact or not (wrong := np.isfinite(exact) & ~np.isfinite(array)).any():
+        if array is exact or not np.count_nonzero(wrong := np.isinf(array) != np.isinf(exact)):
             return bytes_of(array)
         lost = exact[wrong][0]
     raise Refusal(400, f"input {given.name!r}: {lost} cannot be held in {given.datatype}")
 
 
-def to_json(tensor: Tensor) -> Any:
+async def to_json(tensor: Tensor) -> list[bytes]:
+    """The text of a flat list, in pieces."""
     if tensor.datatype == TEXT:
-        return _texts(bytes(tensor.data))
-    flat = tensor.array().reshape(-1)
-    if flat.dtype.kind in "biu":
-        return flat.tolist()
-    wide = flat.astype(np.float64)
-    # msgspec is much the quicker, but would write null for an infinity.
-    return wide.tolist() if np.isfinite(wide).all() else msgspec.Raw(json.dumps(wide.tolist()))
+        return [msgspec.json.encode(_texts(bytes(tensor.data)))]
+    flat, texts = tensor.array().reshape(-1), [b"["]
+    for start in range(0, flat.size, _AT_ONCE):
+        if start:
+            await asyncio.sleep(0)
+        text = msgspec.json.encode(values := flat[start : start + _AT_ONCE].tolist())
+        if b"null" in text:
+            text = msgspec.json.encode(
+                [own if math.isfinite(own) else _WORDS[repr(own)] for own in values]
+            )
+        texts.append(b"," * bool(start) + text[1:-1])
+    return [*texts, b"]"]
 
 
 def _texts(data: bytes) -> list[str]:
