@@ -5,6 +5,7 @@
 | hold | No batch is seen to end. |
 | fault | The simulated GPU breaks, once. |
 | no-gpu | No model opens, as if the GPU had gone. |
+| impatient | A pool that opens has a short watchdog. |
 | slow | A new models' process does not get going. |
 
 Opening a model whose file holds CRASHES aborts the process, and one with FAULTS breaks the GPU.
@@ -54,7 +55,7 @@ def steered_models(folder, target, *arguments):
             break_the_gpu()
         if has_no_gpu:
             raise asynctrt.DeviceError("there is no GPU")
-        return real(path, **options)
+        return real(path, **options, watchdog=0.1 if (folder / "impatient").exists() else None)
 
     while (folder / "slow").exists():
         time.sleep(0.01)

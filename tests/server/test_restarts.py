@@ -51,23 +51,18 @@ def restarts(server):
 
 
 def test_the_least_integer_over_minus_one_costs_only_that_request(tmp_path, root):
-    put(root, "m", models.model("(int64[n] x, int64[n] by) => (int64[n] y)", "y = Div(x, by)"))
-
-    def divide(x, by):
-        inputs = inputs_for(client, x=np.int64([[x]]), by=np.int64([[by]]))
-        return client.infer("m", inputs).as_numpy("y").item()
-
+    put(root, "m", models.model("(int64[n] x) => (int64[n] y)", "y = Div(x, by)", by=np.int64(-1)))
     with Server(tmp_path, "--model-repository", root) as server:
         client = server.client()
         try:
-            divide(-(2**63), -1)
+            infer(client, "m", np.int64([[-(2**63)]]))
         except InferenceServerException as error:
             status = error.status()
         else:
             pytest.skip("this processor does not trap it")
         assert status == "503"
         until(client.is_server_ready)
-        assert divide(6, 3) == 2
+        same(infer(client, "m", np.int64([[6]])), np.int64([[-6]]))
         assert "ended by signal 8" in server.log
 
 
@@ -185,6 +180,17 @@ def test_a_gpu_fault_starts_a_new_process_until_the_gpu_is_back(tmp_path, root):
         same(infer(client, "m", rows(1)), 2 * rows(1) + 1)
 
 
+def test_a_launch_that_is_stuck_starts_a_new_process(tmp_path, root):
+    put(root, "m", D)
+    (tmp_path / "impatient").touch()
+    with Server(tmp_path, "--model-repository", root, target="simulated") as server:
+        (tmp_path / "impatient").unlink()
+        with server.restarting(), server.holding():
+            assert server.call("/v2/models/m/infer", as_json(rows(0)))[0] == 503
+        assert "model 'm' is stuck" in server.log
+        same(infer(server.client(), "m", rows(1)), 2 * rows(1) + 1)
+
+
 @pytest.mark.parametrize("target", ["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_new_process_pins_the_fronts_memory_again(tmp_path, root, target):
     put(root, "m", models.double(f"n, {WIDTH}"))
@@ -225,5 +231,5 @@ def test_ctrl_c_lets_the_models_finish_what_was_accepted(tmp_path, root):
 def test_the_pause_doubles_up_to_a_limit_and_a_long_life_resets_it():
     pauses = [0]
     for life in (*[1] * 9, 60):
-        pauses.append(next_pause(pauses[-1], life))
+        pauses.append(next_pause("models", pauses[-1], life))
     assert pauses[1:] == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10, 0.1]

@@ -20,13 +20,16 @@ from asynctrt.server.regions import Registration
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_SHORTEST_PAUSE = 0.1
+_LONGEST_PAUSES = {"models": 10.0, "front": 1.0}  # New connections wait for their front.
 _SOUND_LIFE = 60.0
 
 
-def next_pause(pause: float, life: float) -> float:
+def next_pause(role: str, pause: float, life: float) -> float:
     """The back-off, from the last pause and the seconds that the process then lived."""
-    return min(max(2 * pause * (life < _SOUND_LIFE), _SHORTEST_PAUSE), _LONGEST_PAUSE)
+    if life >= _SOUND_LIFE:
+        return _SHORTEST_PAUSE
+    return min(2 * pause or _SHORTEST_PAUSE, _LONGEST_PAUSES[role])
 
 
 class Supervisor(Operations):
@@ -97,7 +100,7 @@ class Supervisor(Operations):
                 self._stop(AsyncTRTError(f"the {role} process {ending}"))
             if self._is_stopping.is_set():
                 break
-            pause = next_pause(pause, time.monotonic() - began)
+            pause = next_pause(role, pause, time.monotonic() - began)
             logger.warning("the %s process %s; starting another in %g s", role, ending, pause)
             restarts.inc()
             with anyio.move_on_after(pause):

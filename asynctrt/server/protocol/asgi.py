@@ -68,10 +68,14 @@ class App:
             return await http_routes.answer(self._service, operation, names, b"")
 
         with Claim(self._allowance) as claim:
-            with anyio.move_on_after(self._limits.idle) as waiting:
+            with anyio.CancelScope() as waiting:
                 body: bytes | None = None
-                body = await self._read(headers, receive, claim)
-                waiting.deadline = float("inf")
+                # Setting and clearing a deadline on the scope costs more.
+                timer = asyncio.get_running_loop().call_later(self._limits.idle, waiting.cancel)
+                try:
+                    body = await self._read(headers, receive, claim)
+                finally:
+                    timer.cancel()
                 if operation != "infer":
                     return await http_routes.answer(self._service, operation, names, body)
                 watcher = asyncio.ensure_future(_cancel_on_leaving(receive, waiting))
