@@ -1,6 +1,5 @@
 """The arguments that several commands share. A mistake in one is a usage error."""
 
-import logging
 import re
 from collections.abc import Callable
 from enum import Enum
@@ -14,7 +13,7 @@ from asynctrt.errors import InputError
 from asynctrt.pool.options import check_device, check_range, check_size, in_bytes
 from asynctrt.spec import Shape
 
-logger = logging.getLogger(__name__)
+_LEAST_BARE_WORKSPACE = 1 << 20  # Fewer bytes are of no use, so such a number is likely in MiB.
 
 
 class PrecisionName(str, Enum):
@@ -119,10 +118,8 @@ def _parse(flag: str, text: str) -> dict[str, Shape]:
 
 
 def workspace_from(size: str | None) -> str | None:
-    if size and size.isdigit():
-        logger.warning(
-            "--workspace %s is in bytes, where trtexec's is in MiB; for that, write %sMiB",
-            size,
-            size,
+    if size and size.isdecimal() and int(size) < _LEAST_BARE_WORKSPACE:
+        raise typer.BadParameter(
+            f"give --workspace {size} a unit: {size}MiB, as trtexec would take it, or {size}B"
         )
     return in_bytes(size)

@@ -83,8 +83,8 @@ def test_a_mistake_is_a_usage_error(flags):
     assert "Usage" in run("inspect", "masked.onnx", *flags.split(), code=2).stderr
 
 
-def test_a_bare_workspace_is_still_bytes_and_warns(simulated):
-    assert "write 4096MiB" in run("build", "d.onnx", "-o", "e", "--workspace", 4096).stderr
+def test_a_small_workspace_needs_a_unit(simulated):
+    assert "4096MiB" in run("build", "d.onnx", "-o", "e", "--workspace", 4096, code=2).output
     assert "trtexec" not in run("build", "d.onnx", "-o", "e", "--workspace", "4GiB").stderr
 
 

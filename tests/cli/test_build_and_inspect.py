@@ -10,7 +10,9 @@ from tests.cli.conftest import run, run_json
 def test_an_engine_with_two_profiles_is_built_and_inspected(simulated):
     first = ["--min-shapes", "x:1x2", "--opt-shapes", "x:1x4", "--max-shapes", "x:1x8"]
     second = ["--minShapes=x:2x2", "--optShapes='x':4x4", "--maxShapes=x:8X8"]
-    built = run_json("build", "wide.onnx", "-o", "w.engine", *first, *second, "--workspace", "1024")
+    built = run_json(
+        "build", "wide.onnx", "-o", "w.engine", *first, *second, "--workspace", "1024B"
+    )
     assert built["bytes"] == Path("w.engine").stat().st_size
     found = run_json("inspect", "w.engine")
     assert found["tensors"] == [
