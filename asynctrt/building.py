@@ -14,6 +14,7 @@ from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.backends.tuning import DEFAULT_MAX_BATCH
+from asynctrt.backends.weight_files import check_unchanged, held
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.graph import disturbing
 from asynctrt.errors import DeviceError, InputError, ModelError
@@ -115,7 +116,9 @@ def _build(source: Source, options: Options) -> bytes:
         library.plugins.load(options.plugins)
         # Whoever opens the engine may send that many rows with batching off.
         options = replace(options, fewest_rows=DEFAULT_MAX_BATCH)
-        return as_changed_or_not(source.holding(), options, plan)
+        built = as_changed_or_not(source := held(source), options, plan)
+    check_unchanged(source)
+    return built
 
 
 def _check_output(output: object, source: Source) -> Path:

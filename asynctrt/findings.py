@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from asynctrt.spec import Shape
 
-VERSION = 1
+VERSION = 2
+_READABLE = (1, VERSION)  # Version 1 lacks the last two fields.
 SMALL_CONSTANT = 64 << 10
 """The study of a graph reads constants of up to this many bytes."""
 HIDDEN_BELOW = -1e4
@@ -76,6 +77,18 @@ class Default(NamedTuple):
     """Its bytes, in hex."""
 
 
+class Bound(NamedTuple):
+    """The least and the greatest value in an input that the graph uses as an index."""
+
+    input: str
+    low: int
+    high: int
+    axis: int | None = None
+    """With this, it holds only from `start` to `stop` along that axis, whose length is fixed."""
+    start: int = 0
+    stop: int = 0
+
+
 class Tuning(NamedTuple):
     """What the pool chose for speed alone."""
 
@@ -118,27 +131,32 @@ class Findings:
     chooses_by_row: bool = False
     """Whether the graph keeps rows apart in the smallest batch, though a larger one may be too
     large to follow. It is asked only if outputs are `chosen`."""
+    bounds: tuple[Bound, ...] = ()
+    divides: bool = False
+    """Whether a request's values can make an integer division trap on the CPU."""
 
     @property
     def is_freed(self) -> bool:
         return bool(self.declared or self.edits.freed)
 
+    @property
+    def checked_inputs(self) -> set[str]:
+        """Those whose values the host must see, wherever they come from."""
+        masks = self.padding.masks if self.padding and not self.padding.asked else ()
+        return {bound.input for bound in self.bounds} | {name for name, _ in masks}
+
     def encode(self) -> dict[str, Any]:
-        """Without steps, an engine can be read by a release that has none."""
-        unused = [
-            name for name in ("ranked", "chosen", "chooses_by_row") if not getattr(self, name)
-        ]
-        fields = {k: v for k, v in dataclasses.asdict(self).items() if k not in unused}
-        return {"version": VERSION, **fields}
+        return {"version": VERSION, **dataclasses.asdict(self)}
 
     @classmethod
     def decode(cls, encoded: Mapping[str, Any]) -> "Findings":
         """Raises LookupError, TypeError or ValueError for another version's, or for damage."""
         fields = _with_tuples(encoded)
-        if (version := fields.pop("version")) != VERSION:
+        if (version := fields.pop("version")) not in _READABLE:
             raise ValueError(f"it has version {version!r}")
         fields["defaults"] = {name: Default(*d) for name, d in fields["defaults"].items()}
         fields["tuning"] = Tuning(*fields.get("tuning", ()))
+        fields["bounds"] = tuple(Bound(*bound) for bound in fields.get("bounds", ()))
         edits = fields["edits"]
         fields["edits"] = Edits(**edits | {"repairs": tuple(Repair(*r) for r in edits["repairs"])})
         if plan := fields["padding"]:

@@ -11,6 +11,7 @@ from asynctrt.backends.remembering import studied
 from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
 from asynctrt.backends.tensorrt.library import Library, load_library
+from asynctrt.backends.weight_files import check_unchanged, held
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import OR_THE_CPU, initialise
 from asynctrt.cuda.inventory import check_bindings
@@ -21,7 +22,17 @@ logger = logging.getLogger(__name__)
 
 def load_backend(model: Model | Source, options: Options) -> Backend:
     """Load the model, allocate the slots and warm them up. Blocks."""
-    source = with_steps(identify(model).holding(), options)
+    source = with_steps(held(identify(model)), options)
+    backend = _load(source, options)
+    try:
+        check_unchanged(source)
+    except ModelError:
+        backend.close()
+        raise
+    return backend
+
+
+def _load(source: Source, options: Options) -> Backend:
     options = studied(source, options)
     check_links(source, options)
     for plugin in options.plugins:

@@ -5,19 +5,18 @@ import dataclasses
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from asynctrt.backends import onnx_file
+from asynctrt.backends import onnx_file, weight_files
 from asynctrt.backends.axes import assumed
 from asynctrt.backends.options import Options
-from asynctrt.backends.planning import input_sizes, plan_memory
+from asynctrt.backends.planning import check_early, input_sizes, plan_memory
 from asynctrt.backends.protocol import Route, Slot, run_blocking
 from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
-from asynctrt.backends.source import Source
+from asynctrt.backends.source import Source, WeightFiles
 from asynctrt.backends.state import plan_state
 from asynctrt.backends.weights import not_refittable, with_new_weights
 from asynctrt.cuda.device import Device
@@ -42,7 +41,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 # The class of ONNX Runtime's error seldom tells its cause, and its text does.
 _NO_MEMORY = re.compile("failed to allocate|bad.alloc|out of memory", re.IGNORECASE)
 _NODE_REFUSED = "Non-zero status code returned while running"
-_FILES_IN_MEMORY = "add_external_initializers_from_files_in_memory"
+_FILES_IN_MEMORY = "add_external_initializers_from_files_in_memory"  # From version 1.24 on.
 _LOG_NOTHING = 4  # Failures reach the caller as exceptions; ONNX Runtime would print them too.
 
 
@@ -59,13 +58,17 @@ class CpuBackend:
         self._model = onnx_file.with_weights(source, source.read()) if options.refittable else None
         findings = options.findings or Findings()
         # ONNX Runtime does not hold like-named axes equal, so they need no names of their own.
-        self._rewriter = onnx_file.Rewriter(dataclasses.replace(findings.edits, untied=()), None)
-        content, files = source.content, list[tuple[str, Path]]()
+        edits = dataclasses.replace(findings.edits, untied=())
+        self._rewriter = onnx_file.Rewriter(edits, None, guards=findings.divides)
+        check_early(options, weights := weight_files.total_size(source), None)
+        data = source.read()
         if self._rewriter.is_needed:
-            content = self._rewriter.rewrite(onnx_file.with_weights(source, source.read()))
-        elif source.has_steps:
-            content, files = self._with_files(source)
-        self._session = self._load(content, files)
+            data = self._rewriter.rewrite(onnx_file.parse(source, data))
+        if source.weight_files and not hasattr(self._runtime.SessionOptions, _FILES_IN_MEMORY):
+            with weight_files.private_copy(source, data) as path:
+                self._session = self._load(str(path))
+        else:
+            self._session = self._load(data, source.weight_files)
         self.metadata = {**self._session.get_modelmeta().custom_metadata_map, **findings.metadata}
         self.growing_outputs: Sequence[str] = ()  # The check for batching finds them by running.
         self.device = "cpu"
@@ -74,6 +77,7 @@ class CpuBackend:
         self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
+        self.precaution = ""
         self.spread = 1
         self.prefers_few_shapes = self.has_too_many_shapes = False
         self.saturating: Shapes | None = None
@@ -89,7 +93,7 @@ class CpuBackend:
         self.memory = plan_memory(
             options,
             DEFAULT_STREAMS,
-            weights=source.size(),
+            weights=weights,
             activations=None,
             buffers=sum(input_sizes(self.profiles)),
             pinned=0,
@@ -145,25 +149,15 @@ class CpuBackend:
         self._session = self._model = None
         self.slots = []
 
-    def _with_files(self, source: Source) -> tuple[bytes, list[tuple[str, Path]]]:
-        """A model in memory has no folder, so its external weights are handed over with it."""
-        data = source.read()
-        files = list(onnx_file.external_locations(source, onnx_file.outline(source, data)).items())
-        if files and not hasattr(self._runtime.SessionOptions, _FILES_IN_MEMORY):
-            purpose = "adding steps with this version of ONNX Runtime"
-            return onnx_file.serialize(onnx_file.with_weights(source, data), purpose), []
-        return data, files
-
-    def _load(self, content: Path | bytes, files: Sequence[tuple[str, Path]] = ()) -> Any:
+    def _load(self, model: bytes | str, files: WeightFiles | None = None) -> Any:
         settings = self._runtime.SessionOptions()
         settings.log_severity_level = _LOG_NOTHING
         # Spinning workers would burn the CPU in an idle pool, and crowd out the event loop.
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        model = content if isinstance(content, bytes) else str(content)
         try:
-            if mapped := [np.memmap(path, np.uint8, "r") for _, path in files]:
-                locations = [location for location, _ in files]
-                getattr(settings, _FILES_IN_MEMORY)(locations, mapped, list(map(len, mapped)))
+            if files:
+                held = [path.read_bytes() for path, _ in files.values()]
+                getattr(settings, _FILES_IN_MEMORY)(list(files), held, list(map(len, held)))
             # Users may have put our own session in place of `onnxruntime.InferenceSession`.
             real = self._runtime.capi.onnxruntime_inference_collection.InferenceSession
             return real(model, settings, ["CPUExecutionProvider"])

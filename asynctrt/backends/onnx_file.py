@@ -133,10 +133,11 @@ def has_unknown_axes(model: Any) -> bool:
 class Rewriter:
     """Makes the model that is built or run from the one in the file, and again after a refit."""
 
-    def __init__(self, edits: Edits, precision: str | None) -> None:
-        self._edits, self._precision = edits, precision
+    def __init__(self, edits: Edits, precision: str | None, *, guards: bool = False) -> None:
+        """With `guards`, integer divisions cannot trap."""
+        self._edits, self._precision, self._guards = edits, precision, guards
         self._halved: frozenset[int] | None = None
-        self.is_needed = edits != Edits() or precision is not None
+        self.is_needed = edits != Edits() or precision is not None or guards
 
     def settle(self, model: Any) -> None:
         """Choose the nodes by the weights that the engine was built with, if that is yet to do."""
@@ -149,12 +150,14 @@ class Rewriter:
             return serialize(model, "refitting")
         purpose = "precision='fp16'" if self._precision else "rewriting the model"
         require("onnx_ir", purpose)
-        from asynctrt.rewriting import editing, fp16
+        from asynctrt.rewriting import division, editing, fp16
 
         try:
             graph = editing.read(model)
             editing.edit(graph, self._edits)
             editing.unname_unknown_axes(graph)
+            if self._guards:
+                division.guard_divisions(graph)
             if self._precision:
                 fitting = fp16.choose_nodes(graph)
                 self._halved = fitting if self._halved is None else self._halved

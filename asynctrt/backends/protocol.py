@@ -55,7 +55,8 @@ class Slot(Protocol):
     """The last launch's outputs that lie in memory of their own, and so need no copy."""
 
     def stage(self, shapes: Shapes) -> Sequence[Array]:
-        """The data inputs' buffers in these shapes, to fill. A launch does not change them."""
+        """The data inputs' buffers in these shapes, to fill. A launch does not change them, except
+        that those of the findings' `checked_inputs` get what its route has sent."""
 
     def launch_is_quick(self, route: Route | None) -> bool:
         """Whether `launch` on the staged shapes may be called on the event loop.

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RULES = 3  # Raise this when the same graph and options would lead to other findings.
+_RULES = 4  # Raise this when the same graph and options would lead to other findings.
 _MARK = "asynctrt findings "
 _LONGEST_NAME = 4095  # TensorRT's limit. It refuses a plan with anything after its end.
 _MOST_UNPACKED = 16 << 20
@@ -107,7 +107,8 @@ def as_engine_name(findings: Findings) -> str:
     whole = replace(findings, edits=Edits())
     plain = replace(whole, metadata={})
     nameless = replace(plain, axis_names={}, ties=None)
-    for findings in (whole, plain, nameless, replace(nameless, padding=None)):
+    shorter = (whole, plain, nameless, replace(nameless, padding=None))
+    for findings in (*shorter, *(replace(each, bounds=()) for each in shorter)):
         packed = zlib.compress(json.dumps(findings.encode(), separators=(",", ":")).encode(), 9)
         if len(name := _MARK + base64.b85encode(packed).decode()) <= _LONGEST_NAME:
             return name

@@ -2,9 +2,10 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from asynctrt.errors import InputError, ModelError
 
@@ -18,6 +19,17 @@ _ONNX_TAG = b"\x08"
 _HEAD = 64
 
 
+class Stamp(NamedTuple):
+    """It changes when a file is written or replaced."""
+
+    inode: int
+    modified: int
+    size: int
+
+
+WeightFiles: TypeAlias = Mapping[str, tuple[Path, Stamp | None]]
+
+
 @dataclass(frozen=True)
 class Source:
     content: Path | bytes
@@ -29,6 +41,8 @@ class Source:
     """The file's bytes, if they are to be read only once."""
     has_steps: bool = False
     """Whether `held` is the model with its steps, and so no longer what the file has."""
+    weight_files: WeightFiles | None = field(default=None, repr=False)
+    """By the names that the model has for them, as they were when it was read."""
 
     def __str__(self) -> str:
         return repr(str(self.content)) if isinstance(self.content, Path) else "the model"
@@ -37,10 +51,6 @@ class Source:
     def folder(self) -> Path:
         """Where an ONNX model's external weights are looked for."""
         return self.content.parent if isinstance(self.content, Path) else Path()
-
-    def holding(self) -> "Source":
-        """ONNX is read once, so that the graph that is studied is the one that is built."""
-        return replace(self, held=self.read()) if self.is_onnx else self
 
     def size(self) -> int:
         content = self.content if self.held is None else self.held

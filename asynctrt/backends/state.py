@@ -66,6 +66,8 @@ class StatePlan:
         self.filled_names = {*links, *(data[number].name for number in self._own)}
         self.given = [n for n in range(len(data)) if n not in self.inputs and n not in self._own]
         self.most_in_all = self._range(self.mask)[1] if self.mask else math.inf
+        places = [b.high + 1 for b in profiles.findings.bounds if b.input == state.positions]
+        self._most_positions = min(places, default=math.inf)
         self.step_axes = self._find_step_axes()
         """The axes of the given inputs that have the step's length, which the state gains."""
         self.step_range = self._find_step_range()
@@ -89,7 +91,7 @@ class StatePlan:
 
     def longest_before(self, count: int) -> int:
         """The longest state that takes a step of this length."""
-        return int(min(self.longest, self.most_in_all - count))
+        return int(min(self.longest, min(self.most_in_all, self._most_positions) - count))
 
     def lengths(self, count: int) -> list[int]:
         """Those that state is padded to, for a step of this length."""

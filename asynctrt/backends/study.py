@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from asynctrt.analysis.bounds import find_bounds
 from asynctrt.analysis.choices import check_enough_to_rank, chosen_outputs, ranked_axes, rankings
 from asynctrt.analysis.evaluation import Evaluator
 from asynctrt.analysis.freeing import find_repairs
@@ -30,6 +31,7 @@ from asynctrt.errors import InputError, ModelError
 from asynctrt.findings import Edits, Findings, Member
 from asynctrt.rewriting import editing
 from asynctrt.rewriting.defaults import find_defaults
+from asynctrt.rewriting.division import trapping_divisions
 from asynctrt.scheduling.policy import POLICY
 from asynctrt.spec import FREE, Shape, is_axis_name
 
@@ -72,6 +74,8 @@ class _Study:
             convolves=any("Conv" in node.op_type for node in model.graph.all_nodes()),
             edits=edits,
             chosen=chosen_outputs(model),
+            divides=bool(trapping_divisions(model)),
+            bounds=find_bounds(model.graph),
         )
 
     def findings(self) -> Findings:

@@ -14,6 +14,7 @@ from asynctrt.backends.protocol import Backend
 from asynctrt.backends.remembering import as_changed_or_not
 from asynctrt.backends.source import identify
 from asynctrt.backends.steps import Steps
+from asynctrt.backends.weight_files import held
 from asynctrt.cli import arguments, axis_flags, step_flags
 from asynctrt.cli.checks import Checks, runnable
 from asynctrt.cli.comparing import Tally
@@ -107,7 +108,7 @@ def _verify(
     """The device, the checks, the samples that could not run, and the first wrong tensor."""
     begin = options.progress.begin
     with ExitStack() as stack:
-        source, own = identify(model).holding(), options
+        source, own = held(identify(model)), options
         if onnx is not None and not source.is_onnx:  # It has its steps, and the reference not yet.
             own = replace(options, steps=Steps())
         backend = as_changed_or_not(source, own, load_backend)

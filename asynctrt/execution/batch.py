@@ -40,13 +40,15 @@ class Batch:
         rows: int,
         size: int,
         sources: list[Sequence[Any]] | None = None,
+        key: Shapes | None = None,
     ) -> None:
-        """`size` is the `rows` of the parts, with any padding up to a graph."""
+        """`size` is the `rows` of the parts, with any padding up to a graph. With `key`, they run
+        in those shapes and not in their own."""
         first, start, stop = parts[0]
-        self.key = first.key
+        self.key = key or first.key
         if first.sequence is not None:
             model = (model.steps if isinstance(model, LoadedModel) else None) or model
-            slot = steps = StepSlot(cast(Stepping, model), slot, parts)
+            slot = steps = StepSlot(cast(Stepping, model), slot, parts, self.key)
             self.key = steps.key
         self.model, self.slot, self.parts = model, slot, parts
         self.rows = None if first.whole else rows
@@ -79,6 +81,9 @@ class Batch:
         ):
             spots = [request.spots for request in requests]
             self.spots = spots if all(spots) else ()
+        self.is_read_in_place = bool(self.in_place or self.spots)
+        # If a mask turns out not to allow its padding, its request runs again from its inputs.
+        self.awaits_masks = bool(self.in_place and self.padding and self.padding.masks and not key)
 
         # The Executor writes these.
         self.phase: Phase = "gathering"

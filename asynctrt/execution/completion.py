@@ -20,7 +20,7 @@ class CompletionPoller:
         # A batch takes longer the more company it has on the GPU.
         kind, now = (batch.shapes, len(self.running)), clock.now()
         self.running[batch] = self._pacer.start(kind, now)
-        if batch.reading:
+        if batch.reading and not batch.awaits_masks:
             self._reading[batch] = self._pacer.start((*kind, "reading"), now)
 
     def poll(self, *, alone: bool, may_spin: bool) -> Batch | None:

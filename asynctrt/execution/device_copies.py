@@ -172,6 +172,8 @@ class DeviceCopies:
         except (DeviceError, InputError) as error:
             self._batch.errors[request] = DeviceError(f"output {name!r} of shape {shape}: {error}")
             return None
+        if joined.shape != shape and request.padding:  # This part runs again, without its padding.
+            joined = joined[request.padding.kept.get(name, ())]
         check_joins(name, joined.shape, shape)
         return joined[axes.span(start, stop)]
 

@@ -14,13 +14,13 @@ from asynctrt.admission.state import RequestState
 from asynctrt.admission.table import RequestTable
 from asynctrt.cuda.graph import sparing_captures
 from asynctrt.errors import DeviceError, InputError
-from asynctrt.execution import scatter
+from asynctrt.execution import input_checks, scatter
 from asynctrt.execution.batch import MOVES, Batch, Phase
 from asynctrt.execution.completion import CompletionPoller
 from asynctrt.execution.copy_workers import CopyWorkers
 from asynctrt.execution.device_copies import route_for
 from asynctrt.execution.metrics import Metrics
-from asynctrt.execution.recovery import recover
+from asynctrt.execution.recovery import answer, recover
 from asynctrt.execution.tracing import Tracer
 from asynctrt.model.loading import LoadedModel
 from asynctrt.runtime import clock
@@ -75,8 +75,12 @@ class Executor:
             return False
         self._move(batch, "scattering")
         outputs = batch.slot.outputs()
-        work = partial(scatter.scatter, batch, outputs)
-        self._perform(batch, work, self._scattered, quick=scatter.is_quick(batch, outputs))
+        quick, work = scatter.is_quick(batch, outputs), partial(scatter.scatter, batch, outputs)
+        if batch.is_read_in_place:
+            unpadded = input_checks.wrongly_padded(batch)
+            quick = quick and not unpadded and input_checks.is_quick(batch)
+            work = partial(answer, batch, outputs, unpadded)
+        self._perform(batch, work, self._scattered, quick=quick)
         return True
 
     def copy_a_share(self) -> None:
@@ -137,13 +141,20 @@ class Executor:
             else:
                 return self._finish(batch)
             self._move(batch, "launching")
-            route = route_for(batch)
-            quick = batch.slot.launch_is_quick(route)
-            is_alone = quick and len(self._launches) == 1
-            work = partial(batch.slot.launch, batch.rows, route, is_alone)
-            self._perform(batch, work, self._launched, quick=quick)
+            is_checked = batch.model.index_limits and not batch.is_read_in_place
+            if is_checked and input_checks.may_have_bad_indices(batch):
+                work = partial(input_checks.refuse_bad_indices, batch)
+                return self._perform(batch, work, self._launch, quick=input_checks.is_quick(batch))
+            return self._launch(batch)
         finally:
             self._table.release(gathered)
+
+    def _launch(self, batch: Batch) -> None:
+        route = route_for(batch)
+        quick = batch.slot.launch_is_quick(route)
+        is_alone = quick and len(self._launches) == 1
+        work = partial(batch.slot.launch, batch.rows, route, is_alone)
+        self._perform(batch, work, self._launched, quick=quick)
 
     def _launched(self, batch: Batch) -> None:
         self._move(batch, "running")

@@ -1,13 +1,20 @@
-"""What becomes of a batch that failed. If one request's values did it, the rest do not pay."""
+"""Running a batch's requests again, each alone: after a failure, so that one request's values do
+not cost the rest their answers; or without padding, where that turns out to have been wrong."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
+from asynctrt.admission.state import RequestState
 from asynctrt.errors import InputError, ModelError
 from asynctrt.execution.batch import Batch
 from asynctrt.execution.device_copies import route_for
 from asynctrt.execution.gather import copy, pieces
+from asynctrt.execution.input_checks import refuse_bad_indices, wrongly_padded
 from asynctrt.execution.scatter import scatter
 from asynctrt.runtime.failures import attempt
+from asynctrt.spec import Array
 
 
 def recover(batch: Batch, error: Exception) -> None:
@@ -20,13 +27,32 @@ def recover(batch: Batch, error: Exception) -> None:
         batch.errors = dict.fromkeys(batch.requests, error) | batch.errors
         return
     for alone in _each_part_alone(batch):
-        (request,) = alone.requests
-        if request.ended or request in batch.errors:
-            continue
-        if (own_error := attempt(_run, alone)[1]) is not None:
-            batch.slot.wait()
-            alone.errors[request] = own_error
+        _run_again(batch, alone.requests[0], partial(_run, alone))
         batch.errors.update(alone.errors)
+
+
+def answer(batch: Batch, outputs: Sequence[Array], unpadded: Sequence[int]) -> None:
+    """Hand out a run's outputs. Then it blocks, to run the parts of these numbers as they came."""
+    if batch.is_read_in_place and batch.model.index_limits:
+        refuse_bad_indices(batch)
+    scatter(batch, outputs)
+    for number in unpadded:
+        _run_again(batch, batch.requests[number], partial(_run_unpadded, batch, number))
+
+
+def _run_again(batch: Batch, request: RequestState, run: Callable[[], None]) -> None:
+    if not (request.ended or request in batch.errors) and (error := attempt(run)[1]) is not None:
+        batch.slot.wait()
+        batch.errors[request] = error
+
+
+def _run_unpadded(batch: Batch, number: int) -> None:
+    part, sources = batch.parts[number], batch.sources[number]
+    request, rows = part[0], part[2] - part[1]
+    key = (*(source.shape for source in sources), *request.key[len(sources) :])
+    key = key if request.whole else batch.model.signature.key(key)
+    _run(alone := Batch(batch.model, batch.slot, [part], rows, rows, [sources], key))
+    batch.errors.update(alone.errors)
 
 
 def _may_be_one_requests_fault(error: Exception) -> bool:
@@ -59,8 +85,10 @@ def _each_part_alone(batch: Batch) -> list[Batch]:
 
 def _run(batch: Batch) -> None:
     copy(batch, pieces(batch))
+    if batch.model.index_limits and not batch.is_read_in_place:
+        refuse_bad_indices(batch)
     route = route_for(batch)
     batch.slot.launch_is_quick(route)  # If it is not, the loop must know to keep off this stream.
     batch.slot.launch(batch.rows, route)
     batch.slot.wait()
-    scatter(batch, batch.slot.outputs())
+    answer(batch, batch.slot.outputs(), wrongly_padded(batch))

@@ -16,3 +16,5 @@ cpdef tuple times_of(list requests)
 
 @cython.locals(request=RequestState, index=Py_ssize_t)
 cdef list _copy_rows(list requests, name, int axis, output)
+
+cpdef bint are_in_range(list limits, buffers, rows) except -1

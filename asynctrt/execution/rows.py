@@ -7,6 +7,7 @@ import numpy as np
 
 from asynctrt.admission.state import IS_COMPILED, RequestState
 from asynctrt.model.buckets import Padding
+from asynctrt.model.index_limits import IndexLimit
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
 from asynctrt.spec import Array
@@ -56,6 +57,17 @@ def join_short(target: Array, rows: Sequence[Array], pad: Array) -> None:
     if not (IS_COMPILED and raw.begin_rows(target, rows)):
         lengths = np.array([row.shape[1] for row in rows])
         target[np.arange(target.shape[1]) < lengths[:, None]] = np.concatenate(rows, 1)[0]
+
+
+def are_in_range(limits: list[IndexLimit], buffers: Sequence[Array], rows: int | None) -> bool:
+    """A quick look at a batch's indices, if the code is compiled. After a no, they may still be."""
+    for limit in limits:
+        number, has_rows_first, low, high = limit.narrowest
+        buffer = buffers[number]
+        count = rows if has_rows_first and rows is not None else buffer.ndim and len(buffer)
+        if not (IS_COMPILED and raw.is_within(buffer, count, low, high)):
+            return False
+    return True
 
 
 def hand_out(

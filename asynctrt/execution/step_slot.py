@@ -25,7 +25,9 @@ _MOST_MOVERS = 1024
 class StepSlot:
     """A `Slot` for one batch, and its `Carry`. No sequence in it moves on until it has finished."""
 
-    def __init__(self, steps: Stepping, slot: Any, parts: list[Part[RequestState]]) -> None:
+    def __init__(
+        self, steps: Stepping, slot: Any, parts: list[Part[RequestState]], key: Shapes
+    ) -> None:
         if isinstance(slot, StepSlot):  # A part of a batch that failed is run again.
             slot = slot._slot
         self._steps, self._plan = steps, steps.plan
@@ -33,7 +35,7 @@ class StepSlot:
         self.place: int | None = slot.place
         self.gives_away: Sequence[int] = ()
         self.done, self.wait, self.has_read_inputs = slot.done, slot.wait, slot.has_read_inputs
-        self.key = key = parts[0][0].key
+        self.key = key
         self._sequences: list[SequenceState]
         self._sequences, pages = pages_of(parts)
         self._reads, self._writes = pages[0], pages[1]

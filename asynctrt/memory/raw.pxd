@@ -256,5 +256,20 @@ cdef inline list copy_rows(np.ndarray source, int axis, Py_ssize_t count, list l
     return found
 
 
+cdef inline bint is_within(np.ndarray array, Py_ssize_t rows, long long low, long long high) except -1:
+    cdef size_t index, size
+    cdef long long value
+    cdef bint is_outside = False
+    if not (_is_plain(array, 0) and np.PyArray_ISSIGNED(array) and 0 <= rows <= array.shape[0]):
+        return False
+    size = np.PyArray_ITEMSIZE(array)
+    if size not in (4, 8) or not np.PyArray_ISBEHAVED_RO(array):
+        return False
+    for index in range(rows * _bytes(array, 1) // size):
+        value = (<np.int64_t*>array.data)[index] if size == 8 else (<np.int32_t*>array.data)[index]
+        is_outside |= (value < low) | (value > high)
+    return not is_outside
+
+
 cdef extern from "numpy/arrayobject.h":
     object _new_array "PyArray_Empty" (int, np.npy_intp*, np.dtype, int)

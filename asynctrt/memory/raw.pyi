@@ -34,3 +34,6 @@ def copy_rows(
     source: Array, axis: int, count: int, lengths: list[int] | None
 ) -> list[Array] | None:
     """A new array for each of the first rows. `lengths` cuts each short on the next axis."""
+
+def is_within(array: Array, rows: int, low: int, high: int) -> bool:
+    """Whether the first rows of an int32 or int64 array have no value outside these bounds."""

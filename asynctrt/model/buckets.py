@@ -2,7 +2,8 @@
 
 import bisect
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,21 @@ from asynctrt.model.trims import Trim
 from asynctrt.signature import Index
 from asynctrt.spec import Array, Shape, Shapes
 
+Mask: TypeAlias = tuple[int, int, float]
+"""A data input's number, its padded axis, and the value that it is padded with."""
+
+
+def are_in_sight(masks: Sequence[Mask], sources: Sequence[object]) -> bool:
+    """Whether every mask on the host shows its first place, so that no row is all hidden."""
+    for index, axis, pad in masks:
+        mask = sources[index]
+        if isinstance(mask, np.ndarray) and mask.size and mask.ndim > axis:
+            firsts = [mask.item(0)] if mask.size == mask.shape[axis] else mask.take(0, axis).flat
+            for first in firsts:
+                if first == pad or first <= HIDDEN_BELOW:
+                    return False
+    return True
+
 
 class Padding(NamedTuple):
     """What is to be done for a request that is shorter than its bucket."""
@@ -25,6 +41,8 @@ class Padding(NamedTuple):
     """For each data input, the part that the request fills."""
     kept: Mapping[str, Index]
     """For each output that is trimmed, the part that is the request's own."""
+    masks: Sequence[Mask] = ()
+    """Padding keeps the answer only if these `are_in_sight`."""
 
     def apply(self, arrays: Sequence[Array], shapes: Shapes) -> list[Array]:
         """Padded copies, for the checks. A batch is padded as it is gathered."""
@@ -48,19 +66,7 @@ class Bucketing:
         ]
         masks = () if plan.asked else plan.masks
         self.masks = [(self._places[name], axis, plan.values[name]) for name, axis in masks]
-
-    def is_in_sight(self, sources: Sequence[object]) -> bool:
-        """Whether every mask on the host shows its first place, so that no row is all hidden."""
-        for index, axis, pad in self.masks:
-            mask = sources[index]
-            if isinstance(mask, np.ndarray) and mask.size and mask.ndim > axis:
-                firsts = (
-                    [mask.item(0)] if mask.size == mask.shape[axis] else mask.take(0, axis).flat
-                )
-                for first in firsts:
-                    if first == pad or first <= HIDDEN_BELOW:
-                        return False
-        return True
+        self.is_in_sight = partial(are_in_sight, self.masks)
 
     def round_up(self, shapes: Shapes) -> tuple[Shapes, Padding | None]:
         """A request that no bucket takes is refused only where `Buckets` set them."""
@@ -81,7 +87,8 @@ class Bucketing:
     def pad(self, shapes: Shapes, lengths: Shape, buckets: Shape) -> tuple[Shapes, Padding]:
         inputs = list(zip(self._inputs, shapes, strict=True))
         kept = {name: _kept(trims, lengths) for name, trims in self.trims.items()}
-        padding = Padding(self._pads, [axes.filled(shape) for axes, shape in inputs], kept)
+        filled = [axes.filled(shape) for axes, shape in inputs]
+        padding = Padding(self._pads, filled, kept, self.masks)
         return tuple(axes.with_lengths(shape, buckets) for axes, shape in inputs), padding
 
     def _length(self, padded: PaddedAxis, shapes: Shapes) -> int:

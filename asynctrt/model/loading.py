@@ -16,6 +16,7 @@ from asynctrt.backends.remembering import as_changed_or_not
 from asynctrt.backends.replicas import Replicas, close_all
 from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.state import plan_state
+from asynctrt.backends.weight_files import held
 from asynctrt.cuda.graph import disturbing
 from asynctrt.errors import ModelError
 from asynctrt.findings import Tuning
@@ -23,6 +24,7 @@ from asynctrt.memory import reclaim
 from asynctrt.memory.pages import Pages
 from asynctrt.model.growth import decide_growth, page_layout
 from asynctrt.model.independence import UNEXPLAINED, decide_batching
+from asynctrt.model.index_limits import index_limits
 from asynctrt.model.padding import decide_buckets
 from asynctrt.model.stepping import Stepping, is_step
 from asynctrt.runtime.failures import clear_frames
@@ -44,6 +46,7 @@ class LoadedModel:
         self.outputs = [(spec.name, signature[spec.name]) for spec in backend.outputs]
         self.batch_axes = [axes.batch for axes in signature.inputs]
         self.output_specs = backend.outputs
+        self.index_limits = index_limits(profiles) if backend.gpu else []  # The CPU checks itself.
         self.batching = decide_batching(
             backend, batching, plan_state(options, profiles, backend.outputs)
         )
@@ -116,7 +119,7 @@ class Loader:
 
     def load(self, model: Model | Source, options: Options) -> LoadedModel:
         with disturbing():
-            loaded = as_changed_or_not(self.identify(model).holding(), options, self._load)
+            loaded = as_changed_or_not(held(self.identify(model)), options, self._load)
         if loaded.batching.reason.endswith(UNEXPLAINED):
             logger.warning("batching is off, because %s", loaded.batching.reason)
         backend = loaded.backend

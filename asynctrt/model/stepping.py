@@ -16,6 +16,7 @@ from asynctrt.backends.state import StatePlan
 from asynctrt.errors import InputError, ModelError
 from asynctrt.findings import PaddedAxis, PaddingPlan
 from asynctrt.memory.pages import Pages
+from asynctrt.model.index_limits import index_limits
 from asynctrt.spec import FREE, Shapes
 
 _CACHED = 1024
@@ -48,6 +49,7 @@ class Stepping:
         self.output_specs = [backend.outputs[number] for number in plan.shown]
         self.outputs = [(spec.name, self.signature[spec.name]) for spec in self.output_specs]
         self.batch_axes = [axes.batch for axes in self.signature.inputs]
+        self.index_limits = index_limits(self.profiles) if backend.gpu else []
         self.movers: dict[object, Any] = {}
         self._count = len(self.profiles.inputs)
         self.launch_for = functools.lru_cache(_CACHED)(self._view_of_launch)

@@ -3,14 +3,16 @@
 import copy
 import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from typing_extensions import Self
 
 from asynctrt.backends import onnx_file
 from asynctrt.backends.options import Options
 from asynctrt.backends.source import Model, identify
+from asynctrt.backends.weight_files import held
 from asynctrt.blocking.client import BlockingPool
 from asynctrt.errors import InputError, ModelError
 from asynctrt.pool.opening import open_pool
@@ -156,5 +158,5 @@ def _read(model: Model) -> tuple[Model, Any]:
         raise ModelError(f"{source} is a TensorRT engine, not ONNX; open it with open_blocking()")
     outline = onnx_file.outline(source, data := source.read())
     if onnx_file.external_files(source, outline) and isinstance(source.content, Path):
-        return source.content.absolute(), outline
+        return cast(Model, held(replace(source, content=source.content.absolute()))), outline
     return data, outline

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import asynctrt
-from asynctrt import Buckets, InputError
+from asynctrt import Buckets, InputError, Tensor
 from asynctrt.admission.layouts import MANY_SHAPES
 from tests import models
+from tests.foreign import off_the_loop
 from tests.models import rows
 from tests.pool.checks import answers, assert_as_alone
+from tests.pool.conftest import ON_A_GPU
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -91,6 +93,31 @@ async def test_attention_under_each_kind_of_mask(open_pool, kind, hiding, shown,
     async with open_pool(model, axes=RANGE, streams=1, graphs=False) as pool:
         found = await answers(pool, given)
         assert pool.statistics().batches == 3  # A row that is wholly hidden is not padded.
+    await assert_as_alone(model, given, found)
+
+
+@ON_A_GPU
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("options", [{}, {"batching": False}], ids=str)
+async def test_a_mask_on_the_gpu_that_hides_a_whole_row(open_pool, on_device, options):
+    model = models.model(
+        "(float[n, length] x, float[n, length] mask) => (float[n, length] y)",
+        "s = Add(x, mask) y = Softmax(s)",
+    )
+    patterns = [[[1, 1, 1]], [[0, 0, 0]], [[1, 0]], [[1, 1], [0, 0]], [[0] * 16]]
+    patterns += [] if options else [[[1, 1, 0]] * 9 + [[0, 0, 0]] * 2]  # It is cut across batches.
+    masks = [np.where(pattern, 0, -1e9).astype("f") for pattern in patterns]
+    given = [{"x": rows(0, *mask.shape) + 1, "mask": mask} for mask in masks]
+    sent = [
+        inputs | {"mask": off_the_loop(Tensor.from_numpy(inputs["mask"]).to, "cuda")}
+        for inputs in given
+    ]
+    async with open_pool(model, axes=RANGE, streams=1, **options) as pool:
+        assert pool.buckets
+        requests = [pool.submit(inputs, on_device=on_device) for inputs in sent]
+        found = [await request.result() for request in requests]
+        assert options or pool.statistics().batches < len(given)
+    found = [{"y": off_the_loop(own["y"].numpy)} for own in found] if on_device else found
     await assert_as_alone(model, given, found)
 
 

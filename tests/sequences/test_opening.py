@@ -115,11 +115,13 @@ async def test_the_arena_is_counted_and_held_to_the_limit(open_pool):
         assert (pool.memory.sequences, pool.memory.state) == (100, 201 * page)
         assert pool.memory.total - plain.memory.total == pool.memory.state
         assert "state, for 100 open" in str(pool.memory)
-    async with open_pool(wide, state=LINK, memory_limit="4 MiB") as pool:
-        assert pool.memory.sequences == 31
-        assert pool.memory.total <= 4 << 20
-    with pytest.raises(ModelError, match=r"(?s)lower max_sequences=.*state, for 128 open"):
-        async with open_pool(wide, state=LINK, memory_limit="4 MiB", max_sequences=128):
+    limit = 2 * plain.memory.total + (4 << 20)
+    async with open_pool(wide, state=LINK, memory_limit=limit) as pool:
+        assert pool.memory.sequences == min((limit // 4 // page - 1) // 2, 1024)
+        assert pool.memory.total <= limit
+    many = limit // page // 2
+    with pytest.raises(ModelError, match=rf"(?s)lower max_sequences=.*state, for {many:,} open"):
+        async with open_pool(wide, state=LINK, memory_limit=limit, max_sequences=many):
             pass
     async with open_pool(DECODER, state=CACHE, axes=AXES) as pool:
         assert pool.memory.state == (2 * 1024 + 1) * (64 + 20) * 2 * 128 * 4

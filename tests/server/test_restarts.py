@@ -54,16 +54,10 @@ def test_the_least_integer_over_minus_one_costs_only_that_request(tmp_path, root
     put(root, "m", models.model("(int64[n] x) => (int64[n] y)", "y = Div(x, by)", by=np.int64(-1)))
     with Server(tmp_path, "--model-repository", root) as server:
         client = server.client()
-        try:
+        with pytest.raises(InferenceServerException, match="the least one by -1") as caught:
             infer(client, "m", np.int64([[-(2**63)]]))
-        except InferenceServerException as error:
-            status = error.status()
-        else:
-            pytest.skip("this processor does not trap it")
-        assert status == "503"
-        until(client.is_server_ready)
         same(infer(client, "m", np.int64([[6]])), np.int64([[-6]]))
-        assert "ended by signal 8" in server.log
+        assert (caught.value.status(), server.starts()) == ("400", 1)
 
 
 def test_requests_in_flight_are_refused_and_the_same_connections_are_served_again(tmp_path, root):
@@ -72,7 +66,9 @@ def test_requests_in_flight_are_refused_and_the_same_connections_are_served_agai
     with Server(tmp_path, "--model-repository", root, workers=2) as server:
         fronts, connection, idle = server.fronts(), server.connect(), server.client("grpc")
         idle.start_stream(lambda result, error: later.put(error or result))
-        for count, number in enumerate((signal.SIGSEGV, signal.SIGABRT, signal.SIGKILL), 1):
+        for count, number in enumerate(
+            (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGKILL), 1
+        ):
             client, once, streamed, later = server.client("grpc"), *(queue.Queue() for _ in "abc")
             client.start_stream(lambda result, error, own=streamed: own.put(error))
             with server.restarting(), server.holding():

@@ -66,10 +66,10 @@ async def test_options_narrow_or_replace_what_it_remembers(simulated):
 
 
 async def test_findings_of_a_later_version_stop_batching(simulated):
-    name = "asynctrt findings " + base64.b85encode(zlib.compress(b'{"version": 2}')).decode()
+    name = "asynctrt findings " + base64.b85encode(zlib.compress(b'{"version": 3}')).decode()
     engine = serialize(models.D, {"x": ((1, 4), (8, 4), (8, 4))}, name=name)
     async with open_pool(engine) as pool:
-        assert re.search("version 2.*upgrade", pool.batching.reason)
+        assert re.search("version 3.*upgrade", pool.batching.reason)
         assert_doubled(await pool.infer(rows(1)), rows(1))
 
 

@@ -164,3 +164,16 @@ def test_a_negative_axis_is_left_to_numpy():
     sources = [filled((2, 2), "f4", seed) for seed in range(2)]
     rows.join(target := np.zeros((2, 4), "f4"), sources, -1)
     assert np.array_equal(target, np.concatenate(sources, 1))
+
+
+@given(
+    st.lists(st.integers(-4, 4), min_size=6, max_size=6),
+    st.sampled_from(["i4", "i8", "u1", ">i8"]),
+    st.sampled_from([None, 0, 1, 3]),
+)
+def test_indices_pass_the_quick_look_only_if_they_are_in_range(values, dtype, count):
+    array = np.array(values).astype(dtype).reshape(3, 2)
+    limits = [SimpleNamespace(narrowest=(0, True, -3, 2))]
+    is_right = bool(((array[:count] >= -3) & (array[:count] <= 2)).all())
+    is_seen = IS_COMPILED and dtype in ("i4", "i8")
+    assert rows.are_in_range(limits, [array], count) == (is_right and is_seen)

@@ -36,6 +36,9 @@ class SlotBuffers:
         pageable = {pair.spec.name for pair in self._pairs if not pair.host.block.pinned}
         self.are_pinned, self.are_pinned_for_steps = not pageable, pageable <= survey.resident
         self.on_device = {pair.spec.name: pair.device for pair in self._pairs}
+        checked = profiles.findings.checked_inputs - survey.resident
+        self.checked = [n for n, pair in enumerate(self.inputs) if pair.spec.name in checked]
+        """The inputs that are downloaded again after a route has sent them."""
         self.blocks = [*self._uploads.buffers, *self._downloads.buffers]
 
     def lend(self, arena: OutputArena | None, shapes: Shapes) -> list[int]:

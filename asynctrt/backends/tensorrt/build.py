@@ -1,6 +1,7 @@
 """Building an engine from ONNX."""
 
 import dataclasses
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.backends.tensorrt.refusals import explain_build, explain_parse
 from asynctrt.backends.tuning import with_lone_profile
+from asynctrt.backends.weight_files import private_copy
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.findings import Findings
@@ -31,15 +33,28 @@ def build_engine(
 
     The device must be current. Only TensorRT-RTX can do without one.
     """
-    trt, progress = library.trt, options.progress
     data = _prepared(source, data, options)
+    # The conversion to fp16 has brought the weights in.
+    with nullcontext() if options.precision else private_copy(source, data) as path:
+        return _build(library, source, data, path, options, device)
+
+
+def _build(
+    library: Library,
+    source: Source,
+    data: bytes,
+    path: Path | None,
+    options: Options,
+    device: Device | None,
+) -> tuple[Plan, Profiles]:
+    trt, progress = library.trt, options.progress
     progress.begin("Building the engine")
     builder, problem = library.create_builder(), f"{library} cannot start its builder"
     network = checked(DeviceError, problem, builder.create_network, library.network_flags())
     config = checked(DeviceError, problem, builder.create_builder_config)
     # The parser owns the weights until the build ends.
     parser = checked(DeviceError, problem, trt.OnnxParser, network, library.logger)
-    _parse(parser, source, data)
+    _parse(parser, source, data, path)
 
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
     declared = [_describe(library, tensor) for tensor in tensors]
@@ -88,17 +103,16 @@ def _prepared(source: Source, data: bytes, options: Options) -> bytes:
         outline = onnx_file.outline(source, data)
     except DeviceError:  # There is no `onnx` package, and most models need no mending.
         return data
-    onnx_file.external_files(source, outline)
     if not (rewriter.is_needed or onnx_file.has_unknown_axes(outline)):
         return data
     return rewriter.rewrite(onnx_file.parse(source, data))
 
 
-def _parse(parser: Any, source: Source, data: bytes) -> None:
-    # The path lets the parser find weights that are stored beside the model.
-    path = (str(source.content),) if isinstance(source.content, Path) else ()
+def _parse(parser: Any, source: Source, data: bytes, path: Path | None) -> None:
+    """The path lets the parser find weights that are stored beside the model."""
+    beside = () if path is None else (str(path),)
     try:
-        checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, data, *path)
+        checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, data, *beside)
     except ModelError as error:
         found = [parser.get_error(index) for index in range(parser.num_errors)]
         raise ModelError(explain_parse(source, data, found, str(error))) from None

@@ -19,6 +19,7 @@ from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Plan
+from asynctrt.backends.weight_files import stamp
 from asynctrt.backends.weights import not_refittable
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
@@ -104,7 +105,7 @@ class _Loader:
         if self._cache is None or files is None:
             plan, profiles = self._build(data)
         else:
-            stamps = _stamps(files)
+            stamps = list(map(stamp, files))
             name, untuned = self._names(data, files)
             found = self._from_cache(self._cache, name)
             if not found and untuned != name:
@@ -115,7 +116,7 @@ class _Loader:
                 if found := self._from_cache(self._cache, name):
                     return Loaded(found[0], notes, found[1], model)
                 plan, profiles = self._build(data)
-                if _stamps(files) == stamps:
+                if list(map(stamp, files)) == stamps:
                     self._cache.write(name, {"profiles": _encode(profiles), _TUNING: 1}, plan)
         kernels = self._load(plan, f"the engine built from {source}", profiles)
         return Loaded(self._in_the_engines_order(profiles), notes, kernels, model)
@@ -197,10 +198,6 @@ def _digest(path: Path) -> str:
         return digest.hexdigest()
     except OSError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error.strerror}") from error
-
-
-def _stamps(files: Sequence[Path]) -> list[tuple[int, int, int]]:
-    return [(status.st_ino, status.st_mtime_ns, status.st_size) for status in map(Path.stat, files)]
 
 
 def _ranges(options: Options) -> list[object]:

@@ -333,9 +333,11 @@ class GpuSlot:
 
     def _enqueue_routed(self, run: Run, route: Route) -> None:
         route.check(self._output_shapes)
-        route.send(self._work, list(map(Pair.port, self._inputs, self._shapes)))
+        route.send(self._work, ports := list(map(Pair.port, self._inputs, self._shapes)))
         self._sent = self._work.mark()
         self._work.lock(*self._buffers)
+        for number in self._io.checked:
+            self._work.copy(ports[number].host, ports[number].device)
         run(self._stream)
         route.fetch(self._work, list(map(Pair.port, self._outputs, self._output_shapes)))
 
