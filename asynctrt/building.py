@@ -15,8 +15,8 @@ from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.backends.tuning import DEFAULT_MAX_BATCH
 from asynctrt.backends.weight_files import check_unchanged, held
+from asynctrt.cuda.captures import disturbing
 from asynctrt.cuda.device import get_device
-from asynctrt.cuda.graph import disturbing
 from asynctrt.errors import DeviceError, InputError, ModelError
 from asynctrt.pool.options import (
     AxesOption,

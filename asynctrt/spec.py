@@ -95,7 +95,7 @@ class MemoryPlan:
     buffers: int
     """For each slot: its inputs and outputs, at their largest."""
     contexts: int
-    """For each slot: what TensorRT's contexts allocate by themselves, as measured on one."""
+    """For each slot: TensorRT's contexts, the graphs, and the unused ends of pages."""
     pinned: int
     """Host memory, which is not in the total: a slot's own, and its share of the output arena."""
     streams: int
@@ -104,6 +104,8 @@ class MemoryPlan:
     """The arena for the sequences' state."""
     sequences: int = 0
     """How many it holds."""
+    reserve: int = 0
+    """For the kernels, TensorRT's own state, and any contexts that the slots share."""
 
     @property
     def per_slot(self) -> int:
@@ -111,11 +113,12 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        return (self.weights or 0) + self.state + self.streams * self.per_slot
+        return (self.weights or 0) + self.reserve + self.state + self.streams * self.per_slot
 
     def __str__(self) -> str:
         rows = {
             "weights": self.weights,
+            **({"reserve": self.reserve} if self.reserve else {}),
             **({f"state, for {self.sequences:,} open": self.state} if self.sequences else {}),
             "activations, for each slot": self.activations,
             "buffers, for each slot": self.buffers,

@@ -12,7 +12,7 @@ from hypothesis import settings
 from asynctrt import DeviceError
 from asynctrt.backends import study
 from asynctrt.backends.tensorrt.library import load_library
-from asynctrt.cuda import graph
+from asynctrt.cuda import captures
 from asynctrt.cuda.device import get_device
 from asynctrt.runtime import clock, timer
 from asynctrt.scheduling.policy import POLICY
@@ -92,7 +92,7 @@ def tune(monkeypatch):
 @pytest.fixture
 def alone_with_cuda(monkeypatch):
     """Other tests may have imported torch and its like, which are idle during this one."""
-    for name in graph._CUDA_LIBRARIES:
+    for name in captures._CUDA_LIBRARIES:
         monkeypatch.delitem(sys.modules, name, raising=False)
 
 

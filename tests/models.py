@@ -97,6 +97,24 @@ def exact_convolutions():
     )
 
 
+def shortcuts(blocks=12, width=64):
+    """Each block adds two convolutions of its input, as ResNet's first in each stage does."""
+    random, weights, body = np.random.default_rng(0), {}, ""
+    for n in range(blocks):
+        for name, size in (("a", 3), ("b", 1), ("c", 1)):
+            kernel = random.standard_normal((width, width, size, size), "f4")
+            weights[f"k{name}{n}"] = kernel * (width * size * size) ** -0.5
+            weights[f"s{name}{n}"] = random.standard_normal(width, "f4") / 10
+        x, y = f"h{n}" if n else "x", f"h{n + 1}" if n + 1 < blocks else "y"
+        body += (
+            f"a{n} = Conv<pads = [1, 1, 1, 1]>({x}, ka{n}, sa{n}) r{n} = Relu(a{n}) "
+            f"b{n} = Conv(r{n}, kb{n}, sb{n}) c{n} = Conv({x}, kc{n}, sc{n}) "
+            f"t{n} = Add(b{n}, c{n}) {y} = Relu(t{n}) "
+        )
+    tensor = f"float[n, {width}, 16, 16]"
+    return model(f"({tensor} x) => ({tensor} y)", body, **weights)
+
+
 def alone(serialized, requests):
     session = require("onnxruntime", "comparing").InferenceSession(serialized)
     names = [output.name for output in session.get_outputs()]

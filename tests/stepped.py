@@ -56,6 +56,7 @@ class SteppedBackend:
     device = "cpu"
     device_name = "stepped"
     gpu = None
+    precaution = ""
     graphs = Decision(False, "stepped")
     gpus = graph_shapes = growing_outputs = ()
     survives_bad_values = True

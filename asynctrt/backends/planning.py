@@ -29,6 +29,7 @@ def plan_memory(
     buffers: int,
     pinned: int,
     contexts: int = 0,
+    reserve: int = 0,
     pages: PageLayout | None = None,
 ) -> MemoryPlan:
     """The plan with the most streams that fit, unless the user chose their number."""
@@ -39,6 +40,7 @@ def plan_memory(
         activations=activations,
         buffers=buffers,
         contexts=contexts,
+        reserve=reserve,
         pinned=pinned,
         streams=streams,
         limit=limit,
@@ -46,7 +48,7 @@ def plan_memory(
     plan = plan if pages is None else _with_state(plan, pages, options)
     if limit is None or plan.total <= limit:
         return plan
-    fitting = (limit - (weights or 0) - plan.state) // max(plan.per_slot, 1)
+    fitting = (limit - (weights or 0) - reserve - plan.state) // max(plan.per_slot, 1)
     if fitting > 0 and options.streams is None:
         return dataclasses.replace(plan, streams=fitting)
     plan = dataclasses.replace(plan, streams=options.streams or 1)

@@ -101,6 +101,8 @@ class Backend(Protocol):
     """Those whose size is known to depend on the inputs' values."""
     graphs: Decision
     graph_shapes: Sequence[Shapes]
+    precaution: str
+    """What it does about a fault of its stack, and why, if anything."""
     second_slots: Mapping[Slot, Slot]
     """For some slots, another on the same stream, whose batch can be queued behind theirs."""
     spread: int

@@ -22,6 +22,7 @@ class Replicas:
         self.growing_outputs = first.growing_outputs
         self.survives_bad_values = first.survives_bad_values
         self.prefers_few_shapes = first.prefers_few_shapes
+        self.precaution = max(backend.precaution for backend in backends)
         self.output_shapes = first.output_shapes
         self.spread = sum(backend.spread for backend in backends)
         self.saturating: Shapes | None = None  # Keeping a batch back might leave another GPU idle.

@@ -114,7 +114,7 @@ def _gpu(subject: str, gpu: inventory.Gpu, library: Library | None) -> Finding:
         return Finding(subject, "failed", found, fix)
     if library is not None and not library.supports(gpu.capability):
         found += ", which is outside TensorRT-RTX's support matrix"
-        fix = f"{pip_install('tensorrt')}; or run `asynctrt verify`, and prefer streams=1"
+        fix = f"{pip_install('tensorrt')}; or check each model with `asynctrt verify`"
         return Finding(subject, "warning", found, fix)
     return Finding(subject, "ok", found)
 

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 OR_THE_CPU = ", or pass device='cpu'"  # Callers cut it off where it is no remedy.
 _RESTART = "CUDA cannot be used again in this process; restart it"
 _UPDATE = "update the NVIDIA driver, or install the cuda-python and TensorRT built for it"
-_CAPTURE = "avoid device-wide synchronisation in other threads while a pool opens"
+_CAPTURE = "another thread waited for the whole device while a graph was captured"
 _REMEDIES = {
     "OUT_OF_MEMORY": "lower streams=, max_batch= or shapes=, or free memory held elsewhere",
     "NO_DEVICE": f"check nvidia-smi and CUDA_VISIBLE_DEVICES{OR_THE_CPU}",

@@ -12,7 +12,7 @@ from threading import Lock
 
 from asynctrt.admission.state import RequestState
 from asynctrt.admission.table import RequestTable
-from asynctrt.cuda.graph import sparing_captures
+from asynctrt.cuda.captures import sparing_captures
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.execution import input_checks, scatter
 from asynctrt.execution.batch import MOVES, Batch, Phase

@@ -14,8 +14,8 @@ import weakref
 
 import numpy as np
 
+from asynctrt.cuda.captures import is_alone_with_cuda
 from asynctrt.cuda.driver import call, release
-from asynctrt.cuda.graph import is_alone_with_cuda
 from asynctrt.errors import DeviceError
 from asynctrt.memory.blocks import PORTABLE, Block, OnRelease
 from asynctrt.memory.buffers import Buffer

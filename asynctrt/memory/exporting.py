@@ -5,8 +5,8 @@ stream. But the handle of a destroyed stream crashes the driver. So a handle is 
 is known to stay valid, and any other loan is held past all the work on the device.
 """
 
+from asynctrt.cuda.captures import sparing_captures
 from asynctrt.cuda.device import Device
-from asynctrt.cuda.graph import sparing_captures
 from asynctrt.cuda.stream import LEGACY_STREAM, PER_THREAD_STREAM, is_capturing
 from asynctrt.errors import DeviceError
 from asynctrt.memory import reclaim

@@ -22,9 +22,9 @@ from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 from asynctrt.cuda import fault
+from asynctrt.cuda.captures import disturbing, sparing_captures
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.driver import call
-from asynctrt.cuda.graph import disturbing, sparing_captures
 from asynctrt.errors import DeviceError
 from asynctrt.memory.fence import Fence, spare_events
 

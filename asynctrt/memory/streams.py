@@ -11,9 +11,9 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
+from asynctrt.cuda.captures import between_captures, disturbing, sparing_captures
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import call
-from asynctrt.cuda.graph import disturbing, sparing_captures
 from asynctrt.errors import InputError
 from asynctrt.memory import kernels, reclaim
 from asynctrt.memory.buffers import Buffer
@@ -107,7 +107,7 @@ def synchronize(device: str = "cuda") -> None:
     """Block until a GPU is idle, release every lock, and give unused memory back to it."""
     gpu = parse_device(device)
     if gpu is not None:
-        with gpu, disturbing():
+        with gpu, disturbing(), between_captures():
             call("cuCtxSynchronize")
         reclaim.flush()
 

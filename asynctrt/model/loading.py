@@ -17,7 +17,7 @@ from asynctrt.backends.replicas import Replicas, close_all
 from asynctrt.backends.source import Model, Source, identify
 from asynctrt.backends.state import plan_state
 from asynctrt.backends.weight_files import held
-from asynctrt.cuda.graph import disturbing
+from asynctrt.cuda.captures import disturbing
 from asynctrt.errors import ModelError
 from asynctrt.findings import Tuning
 from asynctrt.memory import reclaim

@@ -374,11 +374,14 @@ class Pool:
         serving += [*describing.axis_rows(self._checker.profiles), ("buckets", str(self.buckets))]
         if self._sequences:
             serving.append(("state", describing.state_line(self._sequences.checker.steps.plan)))
+        serving.append(("graphs", str(self.graphs)))
+        if precaution := self._backend.precaution:
+            serving.append(("precaution", precaution))
         body = describing.sections(
             ("Tensors", describing.tensor_lines(self.inputs.values(), self.outputs.values())),
             ("Profiles", describing.profile_lines(self.profiles)),
             ("Metadata", describing.metadata_lines(self.metadata)),
-            ("Serving", describing.table([*serving, ("graphs", str(self.graphs))])),
+            ("Serving", describing.table(serving)),
             ("Memory", str(self.memory).splitlines()),
         )
         return f"{self!r}\n{body}"

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
 
+from asynctrt.cuda.captures import disturbing
 from asynctrt.cuda.device import Device
-from asynctrt.cuda.graph import disturbing
 from asynctrt.memory import reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream

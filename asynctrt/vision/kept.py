@@ -1,13 +1,12 @@
 """The bound on the pixels that the host decodes and keeps, across all threads and pools."""
 
-import ctypes
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from asynctrt.runtime.heap import trim_heap
 from asynctrt.vision.pictures import MOST_PIXELS
 
 MOST_AT_WORK = MOST_PIXELS // 2
@@ -53,15 +52,9 @@ def _room(pixels: int) -> Iterator[None]:
             del _kept[oldest]
     try:
         if pixels > _WORTH_A_TRIM:
-            _trim()
+            trim_heap()
         yield
     finally:
         with _changed:
             _at_work.remove(pixels)
             _changed.notify_all()
-
-
-def _trim() -> None:
-    """glibc keeps freed memory for the thread that had it, which would be a picture for each."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

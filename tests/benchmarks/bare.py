@@ -132,7 +132,7 @@ def fastest(lanes):
 
 
 def load_engine(stack, plan):
-    engine = stack.enter_context(closing(Engine(load_library())))
+    engine = stack.enter_context(closing(Engine(load_library(), get_device(0))))
     engine.load(plan, "the engine")
     return engine
 

@@ -15,7 +15,6 @@ from anyio.from_thread import BlockingPortal
 import asynctrt
 from asynctrt.admission.state import IS_COMPILED
 from asynctrt.backends.tensorrt.graphs import Graphs
-from asynctrt.backends.tensorrt.lone import LoneRuns
 from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.cli.measuring.load import poisson
 from asynctrt.cuda.host_copies import HostCopier
@@ -55,8 +54,8 @@ def all_rows(slot, run, rows, *rest, enqueue=GpuSlot._enqueue):
     enqueue(slot, run, None, *rest)
 
 
-def usual_graph(graphs, shapes, may_pad, is_alone):
-    return graphs.usual.get(shapes), False
+def usual_graph(graphs, shapes, is_alone):
+    return graphs.usual.get(shapes)
 
 
 RULES = {
@@ -222,8 +221,6 @@ async def portals(report, _):
 async def set_up(name, workload):
     """Opens the pools, and gives `measure(report)`."""
     async with AsyncExitStack() as stack:
-        # The pools take turns, so one's lone runs overlap nothing of another's.
-        stack.enter_context(patch.object(LoneRuns, "is_allowed", lambda _: True))
         pools, rules = {}, set(itertools.chain(*TRIED[name].values()))
         for rule in ("", *sorted(rules & RULES_AT_OPEN.keys())):
             with RULES_AT_OPEN.get(rule, nullcontext)():

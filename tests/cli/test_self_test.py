@@ -8,12 +8,10 @@ import onnx
 import psutil
 import pytest
 
-from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cli.self_test import models, processes
 from asynctrt.cli.self_test.checks import CHECKS
 from asynctrt.cli.self_test.trial import Trial
 from asynctrt.cli.self_test.worker import judge
-from asynctrt.cuda.device import get_device
 from tests.cli.conftest import run, run_json
 from tests.cli.self_test_worker import add_one, shrink
 from tests.cli.test_doctor import installed  # noqa: F401 - A fixture.
@@ -200,12 +198,10 @@ def test_its_flags_need_it(flags):
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
 def test_on_a_real_gpu():
-    """Outside TensorRT-RTX's support matrix, overlapped convolutions are known to go wrong."""
     results = processes.run_checks("cuda", processes.default_jobs(), 180)
-    is_supported = load_library().supports(get_device(0).capability)
     failures = [
         f"{result.name} {result.status}: {result.found}\n{result.log}"
         for result in results
-        if result.status != "passed" and (is_supported or "when runs overlap" not in result.found)
+        if result.status != "passed"
     ]
     assert not failures, "\n".join(failures)

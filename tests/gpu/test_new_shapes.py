@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from asynctrt import open_pool
-from asynctrt.backends.tensorrt import first_runs
-from asynctrt.cuda import graph
+from asynctrt.backends.tensorrt import shape_memory
+from asynctrt.cuda import captures
 from tests import models
-from tests.pool.checks import answers
+from tests.pool.checks import answers, until
 
 pytestmark = [
     pytest.mark.gpu,
@@ -33,12 +33,34 @@ async def replays(pool, lengths):
 
 
 async def test_graphs_are_captured_dropped_and_forgotten_with_every_answer_right(monkeypatch):
-    monkeypatch.setattr(graph, "_CUDA_LIBRARIES", ())
-    monkeypatch.setattr(first_runs, "MOST_SHAPES", 24)
+    monkeypatch.setattr(captures, "_CUDA_LIBRARIES", ())
+    monkeypatch.setattr(shape_memory, "MOST_SHAPES", 24)
     async with open_pool(MODEL, **OPTIONS) as pool:
         assert await replays(pool, [3, 5, 7] * 10) >= 10
         await replays(pool, [length for length in range(8, 50) for _ in range(5)])
         assert await replays(pool, [3, 5, 7] * 10) >= 10
+
+
+async def test_a_known_shape_takes_the_detour_while_another_compiles(monkeypatch):
+    inside, proceed, counting = threading.Event(), threading.Event(), shape_memory.resident_memory
+
+    def hold_the_first():
+        if not inside.is_set():
+            inside.set()
+            proceed.wait(60)
+        return counting()
+
+    async with open_pool(MODEL, **OPTIONS | {"streams": 3, "graphs": False}) as pool:
+        await replays(pool, [3, 5] * 2)
+        monkeypatch.setattr(shape_memory, "resident_memory", hold_the_first)
+        new = pool.submit(x := np.ones((1, 9, 16), np.float32))
+        try:
+            await until(inside.is_set)
+            await replays(pool, [3, 5] * 10)
+            assert pool.statistics().in_flight == 1
+        finally:
+            proceed.set()
+        np.testing.assert_array_equal((await new.result())["y"], x @ W)
 
 
 async def test_torch_may_wait_for_the_device_all_the_while():

@@ -59,8 +59,9 @@ def test_the_simulated_driver_has_only_real_calls():
 
     calls = [name[1:] for name in vars(Driver) if name.startswith("_cu")]
     assert len(calls) > 20
-    later = {"cuMemcpyBatchAsync"} if real.CUDA_VERSION < 13000 else set()
-    assert {name for name in calls if not hasattr(real, name)} <= later
+    earlier = {name for name in calls if name.endswith("_v2")}
+    absent = {"cuMemcpyBatchAsync"} if real.CUDA_VERSION < 13000 else earlier
+    assert {name for name in calls if not hasattr(real, name)} <= absent
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])

@@ -232,7 +232,9 @@ async def test_freeing_gives_way_to_the_options_and_to_a_swap(open_pool):
     model = models.double("1, 65536")
     async with open_pool(model, batching=False, streams=1) as pool:
         assert pool.inputs["x"].max_shape == (1, 65536)
-    async with open_pool(model, memory_limit="1500 KiB", streams=1) as pool:
+    async with open_pool(model, max_batch=1, streams=1) as pool:
+        limit = pool.memory.total + (600 << 10)
+    async with open_pool(model, memory_limit=limit, streams=1) as pool:
         assert pool.max_batch == 1
     async with open_pool(fixed("y = Neg(x)", y="1, 2, 3"), streams=1) as pool:
         await pool.swap(fixed("m = ReduceMax(x) y = Sub(x, m)", y="1, 2, 3"))

@@ -3,13 +3,15 @@
 import anyio
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
+import asynctrt
 from asynctrt import DeviceError, InputError, ModelError
 from tests import models
 from tests.foreign import on_gpu, values
 from tests.models import RESHAPE, RESHAPE_RANGE, rows
-from tests.pool.checks import assert_all_doubled, assert_doubled
+from tests.pool.checks import answers, assert_all_doubled, assert_as_alone, assert_doubled
 from tests.pool.conftest import ON_A_GPU
 from tests.simulation import tensorrt as simulation
 
@@ -212,3 +214,17 @@ async def test_external_weights_are_found_beside_the_model(open_pool, tmp_path, 
     with pytest.raises(ModelError, match=r"weights\.bin"):
         async with open_pool(path, **options):
             pass
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
+async def test_a_cache_that_the_engine_updates_in_place(graphs):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 24]>
+        m (float[n, 2, 8, 4] past, float[n, 2, 1, 4] new, int64[n] at) => (float[n, 2, 8, 4] y)
+        { y = TensorScatter<axis = -2>(past, new, at) }
+    """).SerializeToString()
+    past = np.arange(64, dtype="f4").reshape(1, 2, 8, 4)
+    given = [{"past": past + n, "new": -past[:, :, :1], "at": np.int64([n])} for n in range(8)]
+    async with asynctrt.open_pool(model, device="cuda", graphs=graphs, max_batch=4) as pool:
+        await assert_as_alone(model, given, await answers(pool, given))

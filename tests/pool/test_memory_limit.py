@@ -25,7 +25,7 @@ async def test_the_default_streams_are_fitted_to_the_limit(open_pool, target):
         plan = pool.memory
     assert (plan.streams, plan.limit) == (pool.streams, None)
     assert plan.buffers == 8 * WIDTH * 4 * (1 if target == "cpu" else 2)
-    assert plan.total == plan.weights + plan.streams * plan.per_slot
+    assert plan.total == plan.weights + plan.reserve + plan.streams * plan.per_slot
 
     limit = plan.total - plan.per_slot // 2
     async with open_pool(WIDE, memory_limit=limit) as pool:
@@ -84,3 +84,10 @@ async def test_sizes_may_be_written_out():
     for size in ("1", "lots", "1 G", "-1 MB", "0 B", 0, True, 0.5, float("inf"), [1]):
         with pytest.raises(InputError, match="n must be a number of bytes"):
             check_size("n", size)
+
+
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+async def test_external_weights_count_on_the_cpu(open_pool, tmp_path):
+    path = await anyio.to_thread.run_sync(models.save_with_external_weights, tmp_path, 3)
+    async with open_pool(path) as pool:
+        assert pool.memory.weights == (await anyio.Path(path).stat()).st_size + 4 * 4 * 4

@@ -1,4 +1,4 @@
-"""What the pool chooses from the model: its batch size, and how its small batches run."""
+"""What the pool chooses from the model: its batch size, and a profile for one row."""
 
 import itertools
 import sys
@@ -11,20 +11,14 @@ import asynctrt
 from asynctrt import Buckets
 from tests import models
 from tests.models import D, rows
-from tests.pool.checks import answers, assert_all_doubled, assert_doubled, polled
+from tests.pool.checks import assert_all_doubled, assert_doubled
 from tests.pool.conftest import GPU
 from tests.simulation.tensorrt import state
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
 SIMULATED = pytest.mark.parametrize("target", ["tensorrt", "tensorrt_rtx"], indirect=True)
-RTX = pytest.mark.parametrize("target", ["tensorrt_rtx"], indirect=True)
 WIDE = models.double("n, 1024")  # A row moves 8 KiB, and computes 3,072 values.
-CONVOLUTION = models.model(
-    "(float[n, 2, 3, 3] x) => (float[n, 2, 2, 2] y)",
-    "y = Conv(x, k)",
-    k=np.arange(16, dtype="f4").reshape(2, 2, 2, 2),
-)
 
 
 @pytest.fixture
@@ -36,11 +30,6 @@ def open_pool(target):
 @pytest.fixture
 def heavy(tune):
     tune(heavy_row=1, light_batch=1)
-
-
-@pytest.fixture
-def unsupported(target, heavy, alone_with_cuda):
-    state.driver.capability = (9, 0)
 
 
 async def profiles_used(pool, count=1):
@@ -161,35 +150,9 @@ async def test_these_options_leave_that_profile_out(open_pool, heavy, options):
         assert await profiles_used(pool) == [0]
 
 
-@RTX
-async def test_on_an_unsupported_gpu_nothing_overlaps_a_run_on_that_profile(open_pool, unsupported):
-    async with open_pool(D) as pool:
-        await profiles_used(pool)
-        state.launches.clear()
-        state.driver.held = True
-        requests = [pool.submit(rows(value)) for value in range(2)]
-        await polled(pool)
-        await anyio.to_thread.run_sync(pool._backend.slots[1].wait)
-        assert state.launches == [(1, (1, 4)), (0, (1, 4))]
-        state.driver.held = False
-        for value, request in enumerate(requests):
-            assert_doubled(await request.result(), rows(value))
-
-
-@RTX
-async def test_there_another_pool_or_library_rules_it_out(open_pool, unsupported, monkeypatch):
-    async with open_pool(D) as pool:
-        async with open_pool(D) as other:
-            assert [await profiles_used(each) for each in (pool, other)] == [[0], [0]]
-        assert await profiles_used(pool) == [1]
-        await pool.swap(D)
-        assert await profiles_used(pool) == [1]
-        monkeypatch.setitem(sys.modules, "torch", np)
-        assert await profiles_used(pool) == [0]
-
-
 @SIMULATED
-async def test_on_a_supported_gpu_they_do_not(open_pool, heavy, monkeypatch):
+async def test_other_pools_and_libraries_do_not_rule_it_out(open_pool, heavy, monkeypatch):
+    state.driver.capability = (9, 0)
     async with open_pool(D) as pool, open_pool(D):
         monkeypatch.setitem(sys.modules, "cupy", np)
         assert await profiles_used(pool) == [1]
@@ -204,49 +167,6 @@ async def test_a_profile_that_answers_otherwise_is_dropped_at_open(open_pool, he
     async with open_pool(D) as pool:
         assert pool.batching
         assert await profiles_used(pool) == [0]
-
-
-@RTX
-@pytest.mark.parametrize(
-    ("model", "options", "expected"),
-    [
-        (CONVOLUTION, {}, [1, 4, 2, 4, 4]),
-        (CONVOLUTION, {"batching": False}, [1, 1, 2, 2, 1]),
-        (CONVOLUTION, {"max_batch": 3}, [1, 1, 2, 2, 1]),
-        (models.double("n, 2, 3, 3"), {}, [1, 1, 2, 2, 1]),
-    ],
-    ids=["convolution", "unbatched", "no larger graph", "no convolution"],
-)
-async def test_there_a_small_batch_of_convolutions_runs_alone_or_padded(
-    open_pool, unsupported, tune, monkeypatch, model, options, expected
-):
-    async def send(*counts):
-        given = [np.full((count, 2, 3, 3), n, "f4") for n, count in enumerate(counts, 1)]
-        requests = []
-        for x in given:
-            requests.append(pool.submit(x))
-            await polled(pool)
-        state.driver.held = False
-        found = [await request.result() for request in requests]
-        np.testing.assert_equal(found, models.alone(model, [{"x": x} for x in given]))
-
-    tune(heavy_row=1 << 30)
-    async with open_pool(model, **options) as pool:
-        state.launches.clear()
-        for count in (1, 2):
-            state.driver.held = True
-            await send(count, count)
-        monkeypatch.setitem(sys.modules, "torch", np)
-        await send(1)
-    assert [shape[0] for _, shape in state.launches] == expected
-
-
-@pytest.mark.gpu
-async def test_small_batches_of_convolutions_are_right_at_every_size(alone_with_cuda):
-    async with asynctrt.open_pool(CONVOLUTION, device="cuda", max_batch=8) as pool:
-        for counts in itertools.product([1, 2, 3], repeat=3):
-            given = [{"x": np.full((c, 2, 3, 3), n + c, "f4")} for n, c in enumerate(counts)]
-            np.testing.assert_equal(await answers(pool, given), models.alone(CONVOLUTION, given))
 
 
 def perceptron(shape):

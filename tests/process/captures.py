@@ -9,16 +9,19 @@ import gc
 import logging
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 
 import asynctrt
 from asynctrt import Tensor
+from asynctrt.backends.tensorrt import disposal
 from asynctrt.cuda.device import get_device
 from asynctrt.cuda.driver import api
 from asynctrt.memory import reclaim
@@ -27,9 +30,10 @@ from tests.pool.checks import assert_all_doubled, assert_doubled
 
 
 @contextmanager
-def capturing(name, mode="global"):
+def capturing(name, mode="global", collects=True):
     x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
-    gc.collect()  # An earlier graph, if collected during this capture, would end it.
+    if collects:  # An earlier graph, if collected during this capture, would end it.
+        gc.collect()
     with torch.cuda.graph(graph, capture_error_mode=mode):
         y = x + 1
         yield
@@ -105,16 +109,65 @@ def batching():
     asyncio.run(serve())
 
 
+PICTURES = np.ones((4, 8, 16, 16), np.float32)
+
+
+def open_convolutions():
+    shapes = {"x": (PICTURES.shape, PICTURES.shape)}
+    return asynctrt.open_blocking(exact_convolutions(), device="cuda", streams=2, shapes=shapes)
+
+
 def opening():
-    """In the global mode, TensorRT-RTX ends the capture as it makes or destroys a context."""
-    model, x = exact_convolutions(), np.ones((4, 8, 16, 16), np.float32)
-    options = {"device": "cuda", "streams": 2, "shapes": {"x": (x.shape, x.shape)}}
     beside = partial(beside_a_capture, mode="thread_local")
-    pool = beside("open", lambda: asynctrt.open_blocking(model, **options))
-    before = pool.infer(x)["y"]
-    beside("swap", lambda: pool.swap(model))
-    np.testing.assert_array_equal(pool.infer(x)["y"], before)
+    pool = beside("open", open_convolutions)
+    before = pool.infer(PICTURES)["y"]
+    beside("swap", lambda: pool.swap(exact_convolutions()))
+    np.testing.assert_array_equal(pool.infer(PICTURES)["y"], before)
     beside("close", pool.close)
+
+
+def closing():
+    """In the global mode, in which TensorRT-RTX ends a capture as it destroys a context."""
+    pool, doomed = open_convolutions(), [open_convolutions()]
+    with capturing("close"):
+        pool.close()
+    with capturing("collected"):
+        doomed.clear()
+        time.sleep(0.5)
+    pool = open_convolutions()
+    (thread := threading.Thread(target=pool.close)).start()
+    with redirect_stdout(None):
+        while thread.is_alive():
+            with capturing("one of many", collects=False):
+                time.sleep(1e-3)
+    print("many captures")
+    pool, x = open_convolutions(), torch.ones(4, device="cuda")
+    capture = torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream())
+    with pytest.raises(RuntimeError, match="capture"), capture:
+        x.add_(1), pool.close()
+    reclaim.flush()
+    assert not disposal.waiting
+    print("an error on another stream")
+
+
+def waiting():
+    def wait():
+        while not done.wait(1e-4):
+            torch.cuda.synchronize()
+
+    done, own = threading.Event(), torch._C._cuda_synchronize
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as thread:
+        waits = thread.submit(wait)
+        try:
+            with asynctrt.open_blocking(D, device="cuda") as pool:
+                assert pool.graphs
+                assert_doubled(pool.infer(rows(1)), rows(1))
+        finally:
+            done.set()
+        waits.result()
+    assert torch._C._cuda_synchronize is own
+    print("waits")
 
 
 if __name__ == "__main__":

@@ -75,7 +75,14 @@ def test_the_process_can_exit_after_abandoning_a_launch():
         ("serving", ["array", "on_device", "torch", "pinned", "stream"]),
         ("batching", ["many at once"]),
         ("opening", ["open", "swap", "close"]),
+        ("closing", ["close", "collected", "many captures", "an error on another stream"]),
     ],
 )
 def test_torchs_graph_capture_is_left_intact(program, survived):
     assert run(program, "cuda", "captures") == survived
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+def test_torch_may_wait_for_the_device_while_a_pool_opens():
+    assert run("waiting", "cuda", "captures") == ["waits"]

@@ -78,7 +78,10 @@ async def test_whatever_changes_the_engine_changes_the_key(simulated, folder, mo
     await answer()
     monkeypatch.setattr(simulation, "__version__", "10.16.1.5")
     await answer()
-    assert builds(simulated) == len(changes) + 2
+    for override in "010":
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+        await answer()
+    assert builds(simulated) == len(changes) + 4
 
 
 async def test_a_file_replaced_under_the_same_name_gives_the_new_answer(

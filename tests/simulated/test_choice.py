@@ -85,7 +85,7 @@ async def test_rtx_outside_its_support_matrix_warns_once(simulated, capability, 
     for _ in range(2):
         async with open_pool(D, max_batch=2):
             pass
-    assert ["streams=1" in warning for warning in warnings_in(caplog)] == [True] * count
+    assert ["support matrix" in warning for warning in warnings_in(caplog)] == [True] * count
 
 
 async def test_a_tensorrt_that_is_too_old_or_misnamed(simulated, monkeypatch):

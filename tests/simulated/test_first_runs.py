@@ -1,5 +1,6 @@
 """Shapes that arrive after the open: compiling them, capturing them, and forgetting them."""
 
+import itertools
 import sys
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 
 import asynctrt
 from asynctrt import DeviceError, ModelError, open_pool
-from asynctrt.backends.tensorrt import first_runs, late_graphs
+from asynctrt.backends.tensorrt import late_graphs, shape_memory
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
@@ -43,24 +44,32 @@ def before_launch(monkeypatch):
     return install
 
 
-def test_first_launches_take_turns_and_a_known_one_passes_them(anyio_backend):
-    runs = first_runs.FirstRuns(1 << 30)
-    with runs.launching("old", for_graphs=False):
-        assert runs.lock.locked()
-    with runs.launching("new", for_graphs=False), runs.launching("old", for_graphs=False):
-        assert (runs.has_run("old"), runs.has_run("new")) == (True, False)
+@pytest.fixture
+def compiling():
+    """Two events: a width from 10 to 19 is being compiled, and that may go on."""
+    begun, proceed = threading.Event(), threading.Event()
+
+    def hold(shapes):
+        if 10 <= shapes["x"][1] < 20:
+            begun.set()
+            proceed.wait(30)
+
+    state.on_compile = hold
+    yield begun, proceed
+    proceed.set()
 
 
 @RTX
-async def test_known_shapes_run_on_while_many_new_ones_compile(simulated, before_launch):
-    building, proceed = threading.Event(), threading.Event()
-    async with exact_pool(streams=2) as pool:
-        await pool.infer(rows(0, 2, 3))
-        before_launch(lambda width: width in (3, 64) or building.set() or proceed.wait(30))
+@pytest.mark.parametrize("options", [{}, {"graphs": False}, {"memory_limit": "2 GiB"}], ids=str)
+async def test_known_shapes_run_on_while_many_new_ones_compile(simulated, compiling, options):
+    """The simulation reports any launch that shares a runtime cache with one that compiles."""
+    building, proceed = compiling
+    async with exact_pool(streams=3, **options) as pool:
+        await assert_all_doubled(pool, [rows(0, 2, 3), rows(0, 4, 64)])
         given = [rows(width, 1, width) for width in range(10, 20)]
         new = list(map(pool.submit, given))
         await until(building.is_set)
-        await assert_all_doubled(pool, [rows(n, 1, (3, 64)[n % 2]) for n in range(20)])
+        await assert_all_doubled(pool, [rows(n, 1, (3, 64)[n % 2]) for n in range(40)])
         assert (pool.statistics().in_flight, pool.statistics().queued) == (1, 9)
         assert new.pop().cancel()
         state.launches.clear()
@@ -68,6 +77,38 @@ async def test_known_shapes_run_on_while_many_new_ones_compile(simulated, before
         for request, x in zip(new, given, strict=False):
             assert_doubled(await request.result(), x)
         assert [shape[1] for _, shape in state.launches] == list(range(10, 19))
+
+
+@RTX
+async def test_with_no_memory_for_the_detour_they_wait(simulated, compiling, caplog):
+    building, proceed = compiling
+    caplog.set_level("INFO")
+    async with exact_pool(streams=2) as pool:
+        await pool.infer(rows(0, 1, 3))
+        state.most_contexts = list(simulated.live.values()).count("IExecutionContext")
+        new = pool.submit(rows(1, 1, 10))
+        await until(building.is_set)
+        known = pool.submit(rows(2, 1, 3))
+        await until(lambda: "known shapes will wait" in caplog.text)
+        proceed.set()
+        assert_doubled(await new.result(), rows(1, 1, 10))
+        assert_doubled(await known.result(), rows(2, 1, 3))
+
+
+@RTX
+async def test_a_new_shape_waits_for_the_launches_that_are_under_way(simulated, before_launch):
+    inside, proceed, widths = threading.Event(), threading.Event(), []
+    async with exact_pool(streams=2) as pool:
+        await pool.infer(rows(0, 1, 3))
+        before_launch(lambda width: widths.append(width) or inside.set() or proceed.wait(30))
+        known = pool.submit(rows(1, 1, 3))
+        await until(inside.is_set)
+        new = pool.submit(rows(2, 1, 5))
+        await anyio.sleep(0.05)
+        assert widths == [3]
+        proceed.set()
+        assert_doubled(await known.result(), rows(1, 1, 3))
+        assert_doubled(await new.result(), rows(2, 1, 5))
 
 
 @RTX
@@ -144,15 +185,36 @@ async def test_compiled_shapes_are_forgotten_at_a_limit_of_memory(simulated, mon
         return sum(event[0] == "compiled" for event in state.events)
 
     monkeypatch.setenv("ASYNCTRT_SHAPE_MEMORY_LIMIT", "12 MiB")
-    monkeypatch.setattr(first_runs, "resident_memory", lambda: compiled() << 20)
+    monkeypatch.setattr(shape_memory, "resident_memory", lambda: compiled() << 20)
     async with exact_pool(streams=2) as pool:
+        at_first = compiled()
         for _ in range(2):
             await assert_all_doubled(pool, [rows(width, 1, width) for width in range(2, 40)])
             assert await replays(pool, 50) > 0
         held = len(simulated.live)
         assert await replays(pool, 64) == 5
-    assert max(state.emptied[:-1]) == 6
+        # Each later cache begins with the first one's kernels, from the open.
+        assert max(state.emptied) - at_first == 5
     assert held < 100
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[1], [30], [1] * 9 + [9], [40] + [1] * 200],
+    ids=["small", "large", "mixed", "one-off"],
+)
+def test_two_caches_of_shapes_stay_within_the_limit(anyio_backend, monkeypatch, sizes):
+    resident, memory = [0], shape_memory.ShapeMemory(limit := 200)
+    monkeypatch.setattr(shape_memory, "resident_memory", lambda: resident[0])
+    held, growths = [], itertools.cycle(sizes)
+    for is_reused in (False, False, True):
+        held.append(0)
+        while not memory.is_full:
+            with memory.counting():
+                held[-1] += (growth := next(growths))
+                resident[0] += 0 if is_reused else growth
+        memory.forget()
+    assert limit / 2 < held[0] + max(held[1:]) <= limit
 
 
 @RTX

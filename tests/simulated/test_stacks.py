@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 
 import asynctrt
-from asynctrt import Buckets, DeviceError, ModelError, open_pool
+from asynctrt import Buckets, DeviceError, InputError, ModelError, open_pool
 from asynctrt.runtime import timer
 from asynctrt.runtime.loop import current_loop
 from tests import models
 from tests.models import D, rows
 from tests.pool.checks import assert_all_doubled, assert_doubled, until
+from tests.pool.test_padding import MASKED_MEAN
 from tests.simulated.test_choice import assert_refused
 from tests.simulated.test_faults import warnings_in
 from tests.simulated.test_model_files import RANGE
@@ -27,7 +28,8 @@ from tests.simulation.tensorrt import serialize, state
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
-CONTEXT = 1 << 20
+CONTEXT, RTX_CONTEXT = 1 << 20, 74 << 20
+WIDE = models.double("n, w")
 
 
 async def assert_served(model, **options):
@@ -100,40 +102,88 @@ def heavy(shape, context=CONTEXT):
     ids=["graphs", "plain", "buckets"],
 )
 async def test_the_plan_counts_every_context(simulated, shape, options):
-    simulated.context_size = CONTEXT
+    simulated.context_size = RTX_CONTEXT if state.is_rtx else CONTEXT
     options = {"streams": 2, "max_batch": 4, "memory_limit": "1 GiB", **options}
     async with open_pool(heavy(shape), **options) as pool:
         await assert_all_doubled(pool, [rows(1), rows(2, 3)] * 5)
-        contexts = [thing for thing in simulated.live.values() if thing == "IExecutionContext"]
-        assert pool.memory.contexts * pool.streams == len(contexts) * CONTEXT
+        contexts = list(simulated.live.values()).count("IExecutionContext")
+        counted = pool.memory.contexts
+    simulated.context_size += CONTEXT // 4
+    async with open_pool(heavy(shape), **options) as pool:
+        assert (pool.memory.contexts - counted) * pool.streams == contexts * CONTEXT // 4
 
 
 @RTX
-@pytest.mark.parametrize("kept", [0, 1.25, 1.75, 2, 4.25, 7, 50])
-async def test_a_limit_holds_where_contexts_reuse_a_closed_pools_memory(simulated, kept):
-    size = simulated.context_size = 4 * CONTEXT
-    simulated.contexts_kept = kept
-    engine = serialize(heavy("n, 4", size), {"x": ((1, 4), (8, 4), (8, 4))})
-    pool = await assert_served(engine, memory_limit=len(engine) + 5 * size)
-    # Each slot has two contexts, so four slots fit only if they take nothing new.
-    assert (pool.streams, pool.memory.contexts) == ((4, 0) if kept >= 8 else (2, 2 * size))
+@pytest.mark.parametrize("kept", [0, 1.25, 2, 4.25, 50])
+@pytest.mark.parametrize("model", [D, heavy("n, 4")], ids=["tiny", "heavy"])
+async def test_a_limit_holds_whatever_a_closed_pool_has_left(simulated, kept, model):
+    """Each slot has two contexts, which are far larger than the model, and may reuse memory."""
+    simulated.context_size, simulated.contexts_kept = RTX_CONTEXT, kept
+    pool = await assert_served(model, memory_limit=6 * RTX_CONTEXT)
+    assert pool.streams == 2
+
+
+@RTX
+async def test_the_plan_has_room_for_the_detour(simulated):
+    options = {"axes": {"w": (1, 8)}, "memory_limit": "2 GiB", "buckets": False}
+    alone, several = [await assert_served(WIDE, streams=n, **options) for n in (1, 2)]
+    assert several.memory.reserve - alone.memory.reserve == RTX_CONTEXT
 
 
 async def test_a_limit_that_the_graphs_contexts_break_names_the_remedy(simulated):
     simulated.context_size = CONTEXT
     engine = serialize(heavy("n, 4"), {"x": ((1, 4), (8, 4), (8, 4))})
-    limit = len(engine) + 3 * CONTEXT
+    limit = (await assert_served(engine, graphs=False, streams=1)).memory.total + CONTEXT
     await assert_refused(ModelError, "pass graphs=False", engine, memory_limit=limit)
     await assert_served(engine, memory_limit=limit, graphs=False)
 
 
-@pytest.mark.parametrize("look", [1, 3, 5])
+@pytest.mark.parametrize("look", [3, 5, 7])
 async def test_memory_that_the_host_takes_meanwhile_is_no_contexts(simulated, look):
     """A Jetson's GPU has the host's memory."""
     simulated.context_size = CONTEXT
+    quiet = await assert_served(heavy("n, 4"), graphs=False, streams=1)
     simulated.others_use = itertools.chain([0] * look, itertools.repeat(1 << 30))
-    pool = await assert_served(heavy("n, 4"), graphs=False, streams=1)
-    assert pool.memory.contexts == CONTEXT
+    assert (await assert_served(heavy("n, 4"), graphs=False, streams=1)).memory == quiet.memory
+
+
+@pytest.fixture(params=["10.1.0", "10.12.0", "10.13.0"])
+def version(request, simulated, monkeypatch):
+    """Before 10.13, the simulation dies where the binding would, and that fails the test."""
+    monkeypatch.setattr(simulation, "__version__", request.param)
+    state.version = request.param
+    return request.param
+
+
+async def test_shapes_that_do_not_fit_are_refused_on_every_version(version):
+    model = models.with_axis_names(models.ADD, None, None)
+    ranges = dict.fromkeys("ab", ((1, 2), (4, 8), (4, 8)))
+    async with open_pool(serialize(model, ranges), streams=1) as pool:
+        with pytest.raises(InputError, match="cannot run on inputs of shapes"):
+            await pool.infer({"a": rows(1, 1, 3), "b": rows(2, 1, 4)})
+        found = await pool.infer({"a": rows(1), "b": rows(2)})
+        assert found["y"].tolist() == (rows(1) + rows(2)).tolist()
+    async with open_pool(MASKED_MEAN, axes={"length": (1, 64)}, streams=1) as pool:
+        assert (await pool.infer({"x": [[2, 4, 9]], "mask": [[1, 1, 0]]}))["y"].tolist() == [[3]]
+
+
+@pytest.mark.parametrize("room", [1, 2])
+async def test_a_profile_that_finds_no_memory_is_an_error_on_every_version(version, room):
+    state.most_contexts = room
+    engine = serialize(D, RANGE, {"x": ((3, 4), (4, 4), (4, 4))})
+    await assert_refused(DeviceError, "cannot (create|select)", engine, streams=1, graphs=False)
+
+
+async def test_only_a_version_that_can_fail_safely_selects_a_profile_unasked(version, tune):
+    tune(heavy_row=1, light_batch=1)
+    await assert_served(D)
+    assert any(profile for profile, _ in state.launches) == (version == "10.13.0")
+
+
+@FLAVOURS
+@pytest.mark.parametrize("graphs", [True, False])
+async def test_an_output_that_is_written_over_an_input_is_served(simulated, graphs):
+    await assert_served(serialize(D, RANGE, aliases={"y": "x"}), graphs=graphs)
 
 
 @pytest.mark.parametrize("profile", [0, 1])

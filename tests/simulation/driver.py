@@ -9,7 +9,9 @@ import ctypes
 import itertools
 import threading
 import time
+import weakref
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 from cuda.bindings import driver as real
@@ -26,11 +28,12 @@ SLOW = (
 )
 QUICK = ("Async", "cuStreamDestroy", "cuThread")
 # Calls that only give something back. Injected faults pass them over.
-UNDOING = ("Free", "Destroy", "cuCtxPop", "Unregister", "Unload", "cuThread")
+UNDOING = ("Free", "Destroy", "cuCtxPop", "Unregister", "Unload", "cuThread", "cuGetProc")
 # Calls that end another thread's capture, unless their own thread has left the global mode.
 UNSAFE = (*SLOW, "Query")
 SAFE = ("cuInit", "cuThread", "cuStreamDestroy", "cuEventDestroy")
 GLOBAL = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+ACTIVE, INVALIDATED = 1, 2
 BARRIER_SIZE = 2 << 20
 
 
@@ -66,6 +69,7 @@ class Driver:
     CUmemLocationType = real.CUmemLocationType
     CUmemPool_attribute = real.CUmemPool_attribute
     CUpointer_attribute = real.CUpointer_attribute
+    CUgraphEdgeData = real.CUgraphEdgeData
     CUdeviceptr = real.CUdeviceptr
     CUmemcpyAttributes = real.CUmemcpyAttributes
     CUmemcpySrcAccessOrder = real.CUmemcpySrcAccessOrder
@@ -81,6 +85,7 @@ class Driver:
         self.contexts_kept = 0  # TensorRT-RTX gives the memory of so many closed ones to new ones.
         self.others_use = itertools.repeat(0)  # Of the GPU's memory, at each look.
         self.held = False  # While true, looking at an event lets no work run.
+        self.captures = {}  # Other libraries', in the global mode: each stream's status.
         self.sticky = None
         self.calls = []
         self.faults = {}  # A call's name, or its number in `calls`, to the status that it gives.
@@ -92,6 +97,7 @@ class Driver:
         self.clock = 0
         self.bytes_moved = 0  # Between the host and a GPU, by calls. A graph's replay adds none.
         self._retired = []  # Freed memory stays mapped, so a late read finds poison.
+        self._functions, self._nodes = {}, {}
         self._handles = itertools.count(3)
         self._addresses = []
         self._default_stream = SimulatedStream()
@@ -113,7 +119,8 @@ class Driver:
                     return (failure.args[0],)
             if self.releases_fail and ("Free" in name or "Destroy" in name):
                 return (Result.CUDA_ERROR_UNKNOWN,)
-            return (Result.CUDA_SUCCESS,) if value is None else (Result.CUDA_SUCCESS, value)
+            values = () if value is None else value if type(value) is tuple else (value,)
+            return (Result.CUDA_SUCCESS, *values)
 
         return call
 
@@ -276,6 +283,38 @@ class Driver:
     def _cuThreadExchangeStreamCaptureMode(self, mode):
         earlier, self._local.mode = self.capture_mode, mode
         return earlier
+
+    def end_others_captures(self):
+        """Returns whether there are any, and so whether an unsafe call fails."""
+        self.captures.update(dict.fromkeys(self.captures, INVALIDATED))
+        return bool(self.captures)
+
+    def _cuGetProcAddress(self, name, version, flags):
+        def free(address):
+            assert not address
+            fails = self.capture_mode == GLOBAL and self.end_others_captures()
+            return int(Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) * fails
+
+        def set_mode(address):
+            mode = ctypes.c_int.from_address(address)
+            new = self.CUstreamCaptureMode(mode.value)
+            mode.value = int(self._cuThreadExchangeStreamCaptureMode(new))
+            return 0
+
+        def ask(stream, address):
+            ctypes.c_int.from_address(address).value = self.captures.get(stream, 0)
+            return 0
+
+        function = {
+            b"cuMemFree": free,
+            b"cuThreadExchangeStreamCaptureMode": set_mode,
+            b"cuStreamIsCapturing": ask,
+        }[name]
+        arguments = [ctypes.c_uint64] * function.__code__.co_argcount
+        kept = self._functions.setdefault(
+            name, ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(function)
+        )
+        return ctypes.cast(kept, ctypes.c_void_p).value
 
     def _cuMemGetInfo(self):
         contexts = [thing for thing in self.live.values() if thing == "IExecutionContext"]
@@ -466,7 +505,42 @@ class Driver:
         recording, self.live[stream].recording = self.live[stream].recording, None
         return self.create(recording)
 
+    def _cuGraphGetEdges(self, graph, count):
+        """The work is a chain, whose nodes are numbered by `id`. The first follows itself."""
+        chain = self.live[graph]
+        self._nodes.update({id(work): weakref.ref(work) for work in chain})
+        heads = list(map(id, chain))
+        kinds = [SimpleNamespace(type=int(getattr(work, "starts_early", 0))) for work in chain]
+        return [heads[0], *heads[:-1]][:count], heads[:count], kinds[:count], len(chain)
+
+    def _cuGraphKernelNodeGetParams(self, node):
+        """Its function's handle is how many addresses it takes."""
+        addresses = getattr(self._nodes[node](), "operands", ())
+        self._values = (ctypes.c_uint64 * len(addresses))(*addresses)
+        places = range(ctypes.addressof(self._values), 1 << 63, 8)[: len(addresses)]
+        self._places = (ctypes.c_void_p * len(addresses))(*places)
+        return SimpleNamespace(func=len(addresses), kernelParams=ctypes.addressof(self._places))
+
+    def _cuFuncGetParamInfo(self, function, index):
+        if index >= function:
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
+        return 8 * index, 8
+
+    def _cuGraphRemoveDependencies(self, graph, tails, heads, kinds, count):
+        for node in heads[:count]:
+            self._nodes[node]().starts_early = None
+
+    def _cuGraphAddDependencies(self, graph, tails, heads, kinds, count):
+        for node, kind in zip(heads[:count], kinds, strict=True):
+            self._nodes[node]().starts_early = bool(kind.type)
+
+    _cuGraphGetEdges_v2 = _cuGraphGetEdges
+    _cuGraphRemoveDependencies_v2 = _cuGraphRemoveDependencies
+    _cuGraphAddDependencies_v2 = _cuGraphAddDependencies
+
     def _cuGraphInstantiate(self, graph, flags):
+        if any(getattr(work, "starts_early", False) is None for work in self.live[graph]):
+            self.violations.append("a graph lacks an edge")
         return self.create(list(self.live[graph]))
 
     def _cuGraphLaunch(self, graph, stream):

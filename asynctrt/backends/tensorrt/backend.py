@@ -14,24 +14,25 @@ from asynctrt.backends.planning import check_early, input_sizes, plan_memory
 from asynctrt.backends.progress import Progress, Stopped
 from asynctrt.backends.protocol import Slot
 from asynctrt.backends.source import Source
-from asynctrt.backends.state import StatePlan, plan_state
+from asynctrt.backends.state import plan_state
 from asynctrt.backends.tensorrt.build import rewriter_for
+from asynctrt.backends.tensorrt.detour import Detour
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.loading import load
-from asynctrt.backends.tensorrt.lone import LoneRuns
+from asynctrt.backends.tensorrt.overheads import overheads
 from asynctrt.backends.tensorrt.overlap import find_saturating, find_spread
 from asynctrt.backends.tensorrt.refit import Refitting
 from asynctrt.backends.tensorrt.refusals import explaining_first_run
 from asynctrt.backends.tensorrt.sizing import DEFAULT_STREAMS, Survey, survey
 from asynctrt.backends.tensorrt.slot import GpuSlot
 from asynctrt.backends.tuning import without_lone_profile
+from asynctrt.cuda.captures import guarding_torchs_waits, is_alone_with_cuda
 from asynctrt.cuda.device import Device
-from asynctrt.cuda.graph import is_alone_with_cuda
 from asynctrt.errors import AsyncTRTError, DeviceError
 from asynctrt.memory import arena, reclaim
 from asynctrt.scheduling.policy import POLICY
-from asynctrt.spec import Array, Decision, MemoryPlan, Shapes
+from asynctrt.spec import Array, Decision, Shapes
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ logger = logging.getLogger(__name__)
 DOUBLED_BUFFERS = range(1 << 20, 256 << 20)
 _MOST_SHAPES_LISTED = 8
 _MOST_THREADS = 8
+_KEPT_APART = (
+    "kernels that could race are kept apart, because on this GPU TensorRT-RTX's convolutions can "
+    "read a tensor before it is written"
+)
 
 
 class TensorRTBackend:
@@ -53,14 +58,14 @@ class TensorRTBackend:
         self.graph_shapes: Sequence[Shapes] = ()
 
         with device, ExitStack() as stack:
-            is_supported = library.supports(device.capability)
-            lone_runs = LoneRuns(device, may_overlap=is_supported)
-            stack.callback(lone_runs.close)
-            engine = self._engine = Engine(library, options.shape_memory_limit)
+            engine = self._engine = Engine(library, device, options.shape_memory_limit)
             stack.callback(engine.close)
             profiles, self.metadata, self._kernels, model = load(engine, device, source, options)
             self.profiles, lone = without_lone_profile(profiles)
             self.outputs = engine.outputs
+            is_exposed = library.starts_kernels_too_early(device.capability)
+            engine.has_races = is_exposed and self.profiles.findings.convolves
+            self.precaution = _KEPT_APART if engine.has_races else ""
             self._refitting = Refitting(
                 engine, device, model, rewriter_for(options), self.profiles.findings.halved
             )
@@ -68,21 +73,31 @@ class TensorRTBackend:
             check_early(options, engine.size, self.profiles)
             options.progress.begin("Warming up")
             state = plan_state(options, self.profiles, self.outputs)
-            found = survey(engine, device, self.profiles, options, state)
+            found = survey(engine, self.profiles, options, state)
             self.growing_outputs: Sequence[str] = found.growing
+            may_select = library.raises_safely and options.memory_limit is None
+            lone = lone if lone in found.graph_shapes and may_select else None
             buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
             doubled = options.graphs and not found.growing and buffers in DOUBLED_BUFFERS
-            self.memory = self._plan(engine, found, options, buffers, state, doubled=doubled)
+            self.memory = plan_memory(
+                options,
+                DEFAULT_STREAMS,
+                weights=engine.size,
+                activations=found.activations,
+                buffers=buffers,
+                pinned=(buffers - sum(found.unpinned.values())) * (2 if doubled else 1),
+                pages=state.likely_layout() if state else None,
+                **overheads(engine, self.profiles, found, options, has_lone=lone is not None),
+            )
             landing = self._make_arena(stack, found)
+            detour = self._detour = stack.enter_context(closing(Detour(engine)))
             self.slots = [
-                GpuSlot(stack, device, engine, self.profiles, found, landing, lone_runs)
+                GpuSlot(stack, device, engine, self.profiles, found, landing, detour)
                 for _ in range(self.memory.streams)
             ]
             with explaining_first_run(self.profiles):
                 self._in_every_slot(lambda slot: slot.warm_up(found.valid))
             self.graphs = self._decide_graphs(found, lone, options)
-            for slot in self.slots if self.profiles.findings.convolves and not is_supported else ():
-                slot.graphs.pad_small_ones(self.profiles.signature)
             firsts = self.slots if doubled else []
             self.second_slots: Mapping[Slot, Slot] = {s: s.make_second(stack) for s in firsts}
             signature, most = self.profiles.signature, self.profiles.max_rows
@@ -100,11 +115,12 @@ class TensorRTBackend:
             self.prefers_few_shapes = library.is_rtx or captures_more
             if not self._kernels.were_restored:
                 self._kernels.save()
+            detour.is_open = found.has_detour
             self._stack = stack.pop_all()
 
     @property
     def has_too_many_shapes(self) -> bool:
-        return self._engine.first_runs.are_too_many
+        return self._engine.shape_memory.is_full
 
     def output_shapes(self, shapes: Shapes) -> Shapes:
         with self._device:
@@ -112,14 +128,13 @@ class TensorRTBackend:
 
     def is_new(self, shapes: Shapes) -> bool:
         engine = self._engine
-        return engine.library.is_rtx and not (
-            shapes in self._captured or engine.first_runs.has_run(shapes)
-        )
+        return engine.library.is_rtx and not (shapes in self._captured or engine.has_run(shapes))
 
     def forget_shapes(self) -> None:
         with self._device, reclaim.stalling():
             for slot in self.slots:
                 slot.forget_shapes()
+            self._detour.close()
             self._engine.forget_shapes()
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
@@ -147,31 +162,6 @@ class TensorRTBackend:
                     self._stack.close()
         self.slots, self.second_slots = [], {}
 
-    def _plan(
-        self,
-        engine: Engine,
-        found: Survey,
-        options: Options,
-        buffers: int,
-        state: StatePlan | None,
-        *,
-        doubled: bool,
-    ) -> MemoryPlan:
-        contexts = len(self.profiles)
-        if options.graphs and not found.growing:
-            shared = engine.library.graphs_share_a_context
-            contexts += len(self.profiles) if shared else len(found.graph_shapes)
-        return plan_memory(
-            options,
-            DEFAULT_STREAMS,
-            weights=engine.size,
-            activations=found.activations,
-            buffers=buffers,
-            pinned=(buffers - sum(found.unpinned.values())) * (2 if doubled else 1),
-            contexts=contexts * found.context_size,
-            pages=state.likely_layout() if state else None,
-        )
-
     def _make_arena(self, stack: ExitStack, found: Survey) -> arena.OutputArena | None:
         """It has room for a batch in each slot, and for a few more that callers still hold."""
         plan, sizes = self.memory, zip(self.outputs, found.output_sizes, strict=True)
@@ -192,9 +182,10 @@ class TensorRTBackend:
         if not wanted:
             return Decision(False, "the engine refuses the opt shapes at every batch size")
         try:
-            self._capture(wanted, options.progress)
-            if lone in wanted and options.memory_limit is None:  # No plan counts its context.
-                self.slots[0].capture_lone(lone)
+            with guarding_torchs_waits():
+                self._capture(wanted, options.progress)
+                if lone is not None:
+                    self.slots[0].capture_lone(lone)
         except Stopped:
             raise
         except AsyncTRTError as error:

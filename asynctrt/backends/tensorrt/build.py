@@ -177,7 +177,7 @@ class _Timings:
         if options.cache is None or device is None or library.is_rtx:
             return
         self._cache = Cache(options.cache, options.cache_limit)
-        self._name = entry_name("timing", str(library), device.name, device.capability)
+        self._name = entry_name("timing", *library.stack(device))
         _, saved = self._cache.read(self._name) or ({}, b"")
         for content in dict.fromkeys([saved, b""]):  # What TensorRT refuses is started afresh.
             timings = config.create_timing_cache(content)

@@ -1,51 +1,88 @@
 """An execution context: its memory, its shapes, and its launches."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from asynctrt.backends.ranges import DeclaredInput
-from asynctrt.backends.tensorrt.library import Library
-from asynctrt.backends.tensorrt.log import checked
+from asynctrt.backends.tensorrt.disposal import dispose
+from asynctrt.backends.tensorrt.early_starts import forbid_races
+from asynctrt.backends.tensorrt.log import checked, has_logged
+from asynctrt.backends.tensorrt.runtime_cache import RuntimeCache
+from asynctrt.cuda.driver import call
 from asynctrt.cuda.fault import keep_if_faulted
+from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.memory.buffers import Buffer
-from asynctrt.spec import FREE, Array, Shape, Shapes, TensorSpec
+from asynctrt.spec import FREE, Array, Shape, Shapes
+
+if TYPE_CHECKING:
+    from asynctrt.backends.tensorrt.engine import Engine
 
 
 class Context:
     def __init__(
-        self,
-        library: Library,
-        context: Any,
-        inputs: Sequence[DeclaredInput],
-        outputs: Sequence[TensorSpec],
-        most_activations: int,
-        launching: Callable[[Shapes | None], AbstractContextManager[None]],
+        self, engine: "Engine", cache: RuntimeCache, owners: list[Any], *, for_graphs: bool
     ) -> None:
-        self._launching = launching
-        self._library = library
-        self._context = context
-        self._inputs = sorted(inputs, key=lambda spec: bool(spec.is_shape_tensor))
-        self._outputs = outputs
-        self._most_activations = most_activations
+        """`owners` ends with TensorRT's context, after all that must outlive it."""
+        self._engine, self._library = engine, engine.library
+        self._cache, self._for_graphs = cache, for_graphs
+        self._owners, self._context = owners, owners[-1]
+        self._inputs = sorted(engine.inputs, key=lambda spec: bool(spec.is_shape_tensor))
+        self._outputs = engine.outputs
         self._shapes: Shapes | None = None
         self._output_shapes: Shapes = ()
         self._scarce_activations: Buffer | None = None
+        self._overwritten: list[tuple[int, int, int]] = []  # An output, its address, its input's.
+        self._memory: list[Buffer] = []
         self._allocator: Any = None
+        self._keeps_order = False
         self.values: list[Array] = []
         """The shape tensors that are set. A graph that captured them must keep them."""
 
+    def select(self, profile: int) -> None:
+        if profile:
+            with closing(Stream()) as stream:
+                stream.synchronize()  # After a fault, this fails first.
+                checked(
+                    DeviceError,
+                    "cannot select a profile",
+                    lambda: self._context.set_optimization_profile_async(profile, int(stream)),
+                )
+                stream.synchronize()
+
+    def keep_order(self, keeps: bool) -> None:
+        """Whether each kernel of a plain launch waits until the one before it has ended.
+
+        With a profiler, TensorRT records an event between any two, and that has this effect.
+        """
+        if keeps != self._keeps_order:
+            self._context.enqueue_emits_profile = False  # It would wait for the run.
+            self._context.profiler = self._library.profiler if keeps else None
+            self._keeps_order = keeps
+
     def bind(self, activations: Buffer, tensors: Mapping[str, Buffer]) -> None:
+        """An output that the engine writes over an input is copied to its own buffer afterwards."""
+        aliases, self._memory = self._engine.aliases, [activations, *tensors.values()]
+        addresses = {name: tensors[aliases.get(name, name)].address for name in tensors}
+        self._overwritten = [
+            (number, tensors[spec.name].address, addresses[spec.name])
+            for number, spec in enumerate(self._outputs)
+            if spec.name in aliases and spec.name in tensors
+        ]
+
         def bind_all() -> bool:
-            return all(self._context.set_tensor_address(n, b.address) for n, b in tensors.items())
+            return all(map(self._context.set_tensor_address, addresses, addresses.values()))
 
         checked(DeviceError, "cannot give a context its memory", bind_all)
-        if activations.size < self._most_activations:
-            self._scarce_activations = activations  # TensorRT takes it only for given shapes.
+        if activations.size < self._engine.activation_size:
+            # TensorRT takes it only for given shapes.
+            self._scarce_activations, self._shapes = activations, None
         else:
             self._set_activations(activations)
 
@@ -71,13 +108,18 @@ class Context:
         self._shapes, self.values = None, []
         named = {spec.name: shape for spec, shape in zip(self._inputs, shapes, strict=True)}
 
-        # After a refused shape, TensorRT would run with the old one and report success.
-        def set_all() -> bool:
-            return all(map(self._set, self._inputs, shapes)) and not self._context.infer_shapes()
+        def set_all() -> Shapes | None:
+            # After a refused shape, TensorRT would run with the old one and report success.
+            if not all(map(self._set, self._inputs, shapes)):
+                return None
+            if self._library.raises_safely and self._context.infer_shapes():
+                return None
+            found = tuple(tuple(self._context.get_tensor_shape(s.name)) for s in self._outputs)
+            return None if has_logged("getTensorShape") else found
 
         what = "shapes and values" if self._inputs[-1].is_shape_tensor else "shapes"
-        checked(InputError, f"the model cannot run on inputs of {what} {named}", set_all)
-        found = tuple(tuple(self._context.get_tensor_shape(spec.name)) for spec in self._outputs)
+        problem = f"the model cannot run on inputs of {what} {named}"
+        found: Shapes = checked(InputError, problem, set_all)
         if (activations := self._scarce_activations) is not None:
             if self.activations_needed() > activations.size:
                 raise InputError(
@@ -88,8 +130,8 @@ class Context:
         self._shapes, self._output_shapes = shapes, found
         return found
 
-    def enqueue(self, stream: Stream) -> Shapes:
-        """Launch, and return the outputs' shapes.
+    def enqueue(self, stream: Stream, patience: float | None = None) -> Shapes:
+        """Launch, and return the outputs' shapes. With `patience`, it may raise `Compiling`.
 
         Slow: it costs up to a millisecond, TensorRT-RTX may compile kernels in it, and it waits
         for the run if a shape depends on the data.
@@ -98,12 +140,15 @@ class Context:
         if allocator is not None:
             allocator.shapes, allocator.errors = {}, []
         try:
-            with self._launching(self._shapes):
+            with self._cache.launching(self._shapes, patience, for_graphs=self._for_graphs):
                 problem = "execute_async_v3 failed"
                 checked(DeviceError, problem, self._context.execute_async_v3, int(stream))
         finally:
             if allocator is not None and allocator.errors:
                 raise allocator.errors.pop()
+        for number, target, source in self._overwritten:
+            size = math.prod(self._output_shapes[number]) * self._outputs[number].dtype.itemsize
+            call("cuMemcpyDtoDAsync", target, source, size, stream.handle)
         if allocator is None:
             return self._output_shapes
         pairs = zip(self._outputs, self._output_shapes, strict=True)
@@ -112,13 +157,30 @@ class Context:
             raise DeviceError(f"TensorRT did not report every output's shape: {found}")
         return found
 
-    def can_capture(self, stream: Stream) -> bool:
-        return self._library.can_capture(self._context, int(stream))
+    def capture(self, stream: Stream, enqueue: Callable[[], object]) -> Graph:
+        """`enqueue` launches this context, on the shapes of its last launch."""
+        if not self._engine.has_races:
+            return Graph(stream, enqueue)
+        kept_order = self._keeps_order
+        try:
+            self.keep_order(False)  # The graph needs no events for that.
+            return Graph(stream, enqueue, partial(forbid_races, self._memory))
+        finally:
+            self.keep_order(kept_order)
+
+    def can_capture(self, stream: Stream, patience: float | None = None) -> bool:
+        """For the shapes of its last launch."""
+        with self._cache.launching(self._shapes, patience, for_graphs=self._for_graphs):
+            return self._library.can_capture(self._context, int(stream))
 
     def close(self) -> None:
-        keep_if_faulted(self._context)
-        self._context = None
-        self._allocator = None
+        owners, self._owners = self._owners, []
+        self._context = self._allocator = None
+        if self._library.is_rtx and owners:
+            dispose(self._engine.device, owners)
+        else:
+            keep_if_faulted(*owners)
+            owners.clear()
 
     def _set(self, spec: DeclaredInput, shape: Shape) -> bool:
         if not spec.is_shape_tensor:

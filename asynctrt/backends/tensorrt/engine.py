@@ -4,43 +4,46 @@ TensorRT frees an object when its last reference goes, so each is held by one at
 here, which `close` clears while the device is current.
 """
 
-import logging
 import math
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
-from asynctrt.backends.tensorrt.first_runs import FirstRuns
 from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
+from asynctrt.backends.tensorrt.runtime_cache import RuntimeCache
+from asynctrt.backends.tensorrt.shape_memory import ShapeMemory
 from asynctrt.cuda import fault
-from asynctrt.cuda.stream import Stream
+from asynctrt.cuda.captures import wait_for_torchs_capture
+from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.spec import FREE, Shapes, TensorSpec, format_size
-
-logger = logging.getLogger(__name__)
 
 
 class Engine:
     def __init__(
-        self, library: Library, shape_memory_limit: int = Options.shape_memory_limit
+        self, library: Library, device: Device, shape_memory_limit: int = Options.shape_memory_limit
     ) -> None:
-        self.library = library
+        self.library, self.device = library, device
         self.name = ""
         self.inputs: list[DeclaredInput] = []
         self.outputs: list[TensorSpec] = []
+        self.aliases: dict[str, str] = {}
+        """For each output that the engine writes over an input, that input."""
         self.size = 0  # Of the plan, which is nearly all weights.
         self.activation_size = 0
         self.is_refittable = False
+        self.has_races = False
+        """Whether its kernels can start too early. See early_starts.py."""
+        self.shape_memory = ShapeMemory(shape_memory_limit)
         self._runtime: Any = None
         self._engine: Any = None
-        self._settings: tuple[Any, ...] = ()
-        self._fresh: tuple[Any, ...] = ()  # For plain launches, once shapes have been forgotten.
-        self.first_runs = FirstRuns(shape_memory_limit)
+        # The first serves the graphs, and the last the plain launches.
+        self._caches: list[RuntimeCache] = []
+        self._kernels = b""
 
     def load(self, plan: Plan, label: str, *, allow_code: bool = False) -> None:
         library = self.library
@@ -55,7 +58,7 @@ class Engine:
                 raise DeviceError(f"the GPU has too little free memory for {label}{log}") from None
             cause = diagnose(library, plan, log)
             raise ModelError(f"{library} cannot load {label}: {cause}{log}") from None
-        self.inputs, self.outputs = [], []
+        self.inputs, self.outputs, self.aliases = [], [], {}
         try:
             for index in range(self._engine.num_io_tensors):
                 self._describe(self._engine.get_tensor_name(index))
@@ -67,44 +70,48 @@ class Engine:
             self.name = self._engine.name
         self.activation_size = self._engine.device_memory_size_v2
         self.is_refittable = bool(self._engine.refittable)
-        self._settings = library.context_settings(self._engine)
+        self._caches = [self.new_cache()]
 
     def is_stripped(self) -> bool:
         return self.library.is_stripped(self._engine)
 
-    def create_context(self, *, for_graphs: bool, profile: int = 0) -> Context:
-        problem = "cannot create an execution context; if memory is short, lower streams="
-        create = self._engine.create_execution_context
-        try:
-            with nullcontext() if for_graphs else self.first_runs.lock:  # It may be in service.
-                settings: Any = self._settings[1:] if for_graphs else self._fresh or self._settings
-                context = checked(DeviceError, problem, create, settings[0])
-            if profile:
-                with closing(Stream()) as stream:
-                    select = context.set_optimization_profile_async
-                    checked(DeviceError, "cannot select a profile", select, profile, int(stream))
-                    stream.synchronize()
-            launching = partial(self._launching, for_graphs)
-            return Context(
-                self.library, context, self.inputs, self.outputs, self.activation_size, launching
-            )
-        except DeviceError as error:
-            if size := self._streamable_weights():
-                raise DeviceError(
-                    "the engine was built for weight streaming, which is not supported: all "
-                    f"{format_size(size)} of its weights must fit on the GPU; {error}"
-                ) from None
-            raise
-        finally:
-            create = select = context = settings = (
-                None  # A traceback must not keep them past `close`.
-            )
+    def create_context(
+        self, *, for_graphs: bool, profile: int = 0, cache: RuntimeCache | None = None
+    ) -> Context:
+        cache = cache or self._caches[0 if for_graphs else -1]
+        if self.library.is_rtx:  # A new context's threads would end the capture.
+            wait_for_torchs_capture()
+        with cache.creating(profile, for_graphs=for_graphs):
+            context = self._create_context(cache, for_graphs)
+            try:
+                if profile and not self.library.raises_safely:
+                    # Selecting fails for want of memory. So would this, but without a crash.
+                    self._create_context(cache, for_graphs).close()
+                context.select(profile)
+                context.keep_order(self.has_races and not for_graphs)
+            except BaseException:
+                context.close()
+                raise
+        return context
+
+    def has_run(self, shapes: Shapes) -> bool:
+        return any(cache.has_run(shapes) for cache in self._caches[-1:])
+
+    def new_cache(self) -> RuntimeCache:
+        """It begins with the kernels that were last restored or saved."""
+        cache = RuntimeCache(self.library, self._engine, self.shape_memory)
+        if self._kernels and not cache.restore(self._kernels):
+            self._kernels = b""
+            cache.close()
+            return self.new_cache()
+        return cache
 
     def forget_shapes(self) -> None:
         """After every context for plain launches has been closed."""
-        _empty_cache(self._fresh)
-        self._fresh = self.library.fresh_settings(self._engine)
-        self.first_runs.forget()
+        for cache in self._caches[1:]:
+            cache.close()
+        self._caches[1:] = [self.new_cache()]
+        self.shape_memory.forget()
 
     def create_refitter(self) -> Any:
         library = self.library
@@ -113,26 +120,40 @@ class Engine:
 
     def restore_kernels(self, saved: bytes) -> bool:
         """Give TensorRT-RTX its runtime cache, before any context is made."""
-        try:
-            checked(
-                ModelError, "the saved kernels were refused", self._settings[2].deserialize, saved
-            )
-        except ModelError as error:
-            logger.info("%s", str(error))
-            self._settings = self.library.context_settings(self._engine)
-            return False
-        return True
+        if is_restored := self._caches[0].restore(saved):
+            self._kernels = saved
+        else:
+            self._caches = [self.new_cache()]
+        return is_restored
 
-    def compiled_kernels(self) -> bytes:
-        return bytes(self._settings[2].serialize() or b"")
+    def save_kernels(self) -> bytes:
+        self._kernels = self._caches[0].kernels()
+        return self._kernels
 
     def close(self) -> None:
-        fault.keep_if_faulted(self._fresh, self._settings, self._engine, self._runtime)
-        _empty_cache(self._fresh)
-        _empty_cache(self._settings)
-        self._settings = self._fresh = ()
+        fault.keep_if_faulted(self._engine, self._runtime)
+        while self._caches:
+            self._caches.pop().close()
+        self._kernels = b""
         self._engine = None
         self._runtime = None
+
+    def _create_context(self, cache: RuntimeCache, for_graphs: bool) -> Context:
+        problem = "cannot create an execution context; if memory is short, lower streams="
+        owners = [self._runtime, self._engine, cache.settings]
+        try:
+            create = self._engine.create_execution_context
+            owners.append(checked(DeviceError, problem, create, cache.settings[for_graphs]))
+            return Context(self, cache, owners, for_graphs=for_graphs)
+        except DeviceError as error:
+            if size := self._streamable_weights():
+                raise DeviceError(
+                    "the engine was built for weight streaming, which is not supported: all "
+                    f"{format_size(size)} of its weights must fit on the GPU; {error}"
+                ) from None
+            raise
+        finally:
+            del create, owners  # A traceback must not keep them past `close`.
 
     def _streamable_weights(self) -> int:
         """Their size. Of an engine that has none, TensorRT logs an error, which is dropped."""
@@ -142,11 +163,6 @@ class Engine:
             )
         except DeviceError:
             return 0
-
-    def _launching(self, for_graphs: bool, shapes: Shapes | None) -> AbstractContextManager[None]:
-        if not self.library.is_rtx:
-            return nullcontext()
-        return self.first_runs.launching(shapes, for_graphs=for_graphs)
 
     def _describe(self, name: str) -> None:
         trt = self.library.trt
@@ -166,6 +182,8 @@ class Engine:
         shape = tuple(self._engine.get_tensor_shape(name))
         if not is_input:
             self.outputs.append(TensorSpec(name, dtype, shape))
+            if aliased := self.library.aliased_input(self._engine, name):
+                self.aliases[name] = aliased
             return
         profiles = []
         for number in numbers:
@@ -178,9 +196,3 @@ class Engine:
                 ends = self._engine.get_tensor_profile_shape(name, number)
             profiles.append(ShapeRange(*map(tuple, ends)))
         self.inputs.append(DeclaredInput(name, dtype, shape, (), tuple(profiles), on_host))
-
-
-def _empty_cache(settings: tuple[Any, ...]) -> None:
-    """Unloading kernels takes tenths of a second. A destructor would hold the GIL meanwhile."""
-    if settings and settings[-1] is not None and not fault.seen:
-        settings[-1].reset()  # If it fails, the destructor does the same.

@@ -5,8 +5,10 @@ from collections import OrderedDict
 from contextlib import ExitStack, closing
 from typing import Any
 
+from asynctrt.backends.tensorrt.cache_lock import Compiling
 from asynctrt.backends.tensorrt.context import Context
-from asynctrt.cuda.graph import Graph, is_alone_with_cuda, unless_disturbed
+from asynctrt.cuda.captures import is_alone_with_cuda, unless_disturbed
+from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
 from asynctrt.spec import Shapes
@@ -48,9 +50,11 @@ class LateGraphs:
         """
         try:
             with unless_disturbed() as may, closing(Stream()) as stream:
-                if may and context.can_capture(stream):
-                    graph = Graph(stream, lambda: context.enqueue(stream))
+                if may and context.can_capture(stream, patience=0):
+                    graph = context.capture(stream, lambda: context.enqueue(stream, patience=0))
                     return self.held[shapes].enter_context(closing(graph))
+        except Compiling:
+            pass
         except DeviceError as error:
             self.is_on = False
             logger.warning("no more CUDA graphs are captured: %s", str(error))

@@ -24,8 +24,9 @@ Plan: TypeAlias = bytes | memoryview
 PACKAGES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
 PACKAGE_VARIABLE = "ASYNCTRT_TENSORRT"
 
+_TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 _OLDEST = {"tensorrt": (10, 1), "tensorrt_lean": (10, 1), "tensorrt_rtx": (1, 4)}
-_TURING = (7, 5)
+_TURING, _HOPPER = (7, 5), (9, 0)
 # Each compute capability in TensorRT-RTX's support matrix, and the release that added it.
 _RTX_SUPPORTS = {_TURING: (1, 0), (8, 6): (1, 0), (8, 9): (1, 0), (12, 0): (1, 0), (12, 1): (1, 5)}
 # `trt.nptype` raises for bfloat16.
@@ -64,6 +65,17 @@ class Library:
     def graphs_share_a_context(self) -> bool:
         """Standard TensorRT leaves a graph undefined once its context has changed shape."""
         return self.is_rtx
+
+    @property
+    def raises_safely(self) -> bool:
+        """Before 10.13, a failure in `infer_shapes` or in selecting a profile crashes the process,
+        because the binding raises its error without the GIL."""
+        return self.is_rtx or self.version >= (10, 13)
+
+    def stack(self, device: Device) -> tuple[object, ...]:
+        """All that decides which kernels are chosen, apart from the model and the options."""
+        override = [os.environ[_TF32_VARIABLE]] if _TF32_VARIABLE in os.environ else []
+        return (str(self), device.name, device.capability, *override)
 
     def dtype(self, name: str, data_type: Any) -> np.dtype[Any]:
         if data_type.name not in _DTYPES:
@@ -115,12 +127,31 @@ class Library:
         if not self.supports(device.capability) and device.capability not in self._warned_of:
             self._warned_of.add(device.capability)
             logger.warning(
-                "%s (compute capability %d.%d) is outside TensorRT-RTX's support matrix. On such "
-                "a GPU, convolutions that overlap on several streams have given wrong "
-                "numbers. streams=1 is the cautious setting; asynctrt[tensorrt] is the remedy",
+                "%s (compute capability %d.%d) is outside TensorRT-RTX's support matrix, and some "
+                "models have been compiled wrongly for such a GPU; check yours with `asynctrt "
+                "verify`, or install asynctrt[tensorrt]",
                 device.name,
                 *device.capability,
             )
+
+    def starts_kernels_too_early(self, capability: tuple[int, int]) -> bool:
+        """See early_starts.py. Earlier GPUs start no kernel early."""
+        return capability >= _HOPPER and not self.supports(capability)
+
+    @functools.cached_property
+    def profiler(self) -> Any:
+        """One that is never asked to report."""
+
+        class Profiler(self.trt.IProfiler):  # type: ignore[name-defined, misc]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                return
+
+        return Profiler()
+
+    def aliased_input(self, engine: Any, output: str) -> str | None:
+        """Earlier versions have no layer that writes over an input."""
+        ask = getattr(engine, "get_aliased_input_tensor", None)
+        return ask(output) if ask else None
 
     def warn_of_refitting(self) -> None:
         if not self.is_rtx and self.version == (11, 3):
@@ -164,10 +195,6 @@ class Library:
         # shapes, so they use generic kernels. LAZY would swap kernels under either.
         plain, cache = self._runtime_config(engine, "NONE", None)
         return plain, self._runtime_config(engine, "EAGER", cache)[0], cache
-
-    def fresh_settings(self, engine: Any) -> tuple[Any, Any]:
-        """TensorRT-RTX's settings for plain launches, and a runtime cache of their own."""
-        return self._runtime_config(engine, "NONE", None)
 
     def _runtime_config(self, engine: Any, strategy: str, cache: Any) -> tuple[Any, Any]:
         problem = "cannot configure TensorRT-RTX's runtime"

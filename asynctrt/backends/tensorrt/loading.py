@@ -51,7 +51,9 @@ class Kernels:
         self.were_restored = self._size > 0
 
     def save(self) -> None:
-        if self._cache is not None and len(kernels := self._engine.compiled_kernels()) > self._size:
+        """The engine keeps them too, to begin any further runtime cache with."""
+        kernels = self._engine.save_kernels() if self._engine.library.is_rtx else b""
+        if self._cache is not None and len(kernels) > self._size:
             self._size = len(kernels)
             self._cache.write(self._name, {}, kernels)
 
@@ -74,7 +76,7 @@ class _Loader:
     def __init__(self, engine: Engine, device: Device, source: Source, options: Options) -> None:
         self._engine, self._device, self._source, self._options = engine, device, source, options
         self._cache = Cache(options.cache, options.cache_limit) if options.cache else None
-        self._stack = (str(engine.library), device.name, device.capability)
+        self._stack = engine.library.stack(device)
         self._refused: bytes | None = None
 
     def from_plan(self) -> Loaded:

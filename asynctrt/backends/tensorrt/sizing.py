@@ -2,9 +2,8 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from asynctrt.backends.lengths import MOST_SIZES, batch_sizes
@@ -14,7 +13,6 @@ from asynctrt.backends.profiles import Profile, Profiles
 from asynctrt.backends.state import StatePlan
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.engine import Engine
-from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError, ModelError
 from asynctrt.scheduling.policy import POLICY
 from asynctrt.spec import FREE, Shape, Shapes
@@ -24,29 +22,27 @@ DEFAULT_STREAMS = 4
 _MOST_GRAPHS_IN_ALL = 40
 _MOST_GRAPHS_OF_IMAGES = 12  # TensorRT-RTX takes seconds and half a gigabyte for each.
 _MOST_CORNERS = 256
-_CONTEXTS_MEASURED = 3
-_PAGE = 2 << 20  # The driver reports free memory in these, so less cannot be measured.
 
 
 @dataclass
 class Survey:
     output_sizes: list[int]
     activations: int = 0
-    context_size: int = 0
     growing: list[str] = field(default_factory=list)
     """The outputs whose size depends on the inputs' values."""
     valid: dict[int, Shapes] = field(default_factory=dict)
     """For each profile, shapes that it accepts."""
     graph_shapes: list[Shapes] = field(default_factory=list)
+    has_other_shapes: bool = False
+    """Whether batches may have shapes besides these, even if they are padded to more rows."""
+    has_detour: bool = False
     resident: set[str] = field(default_factory=set)
     """The tensors that are sequences' state."""
     unpinned: dict[str, int] = field(default_factory=dict)
     """Their sizes, if they are too large to be worth pinning."""
 
 
-def survey(
-    engine: Engine, device: Device, profiles: Profiles, options: Options, state: StatePlan | None
-) -> Survey:
+def survey(engine: Engine, profiles: Profiles, options: Options, state: StatePlan | None) -> Survey:
     found = Survey([0] * len(engine.outputs))
     # The corners may miss the largest need, so TensorRT's own bound is given up only for a limit.
     narrowing = options.memory_limit is not None and _is_narrowed(engine, profiles)
@@ -74,8 +70,11 @@ def survey(
                     f"no shape in the range was accepted; check shapes=: {refusals[0]}"
                 )
             found.graph_shapes += [s for s in captured if s not in found.graph_shapes]
-            if len(found.valid) == 1 and engine.size > _PAGE:
-                found.context_size = _measure_context(engine, device, profiles, options)
+    key = profiles.signature.key
+    lengths_vary = any(key(profile.low) != key(profile.high) for profile in profiles)
+    found.has_other_shapes = lengths_vary or not found.graph_shapes
+    is_counted = found.has_other_shapes or options.memory_limit is None
+    found.has_detour = engine.library.is_rtx and is_counted and options.streams != 1
     if not narrowing:
         found.activations = engine.activation_size
     if state is not None:
@@ -109,37 +108,6 @@ def _is_narrowed(engine: Engine, profiles: Profiles) -> bool:
         for number, profile in profiles.numbered.items()
         for spec in profile.data
     )
-
-
-def _measure_context(engine: Engine, device: Device, profiles: Profiles, options: Options) -> int:
-    """What a context allocates by itself. Another must exist, to have paid the one-off costs.
-
-    On TensorRT-RTX that can be a copy of the weights. Other processes disturb the measure, so
-    it is capped there. On a Jetson, whose GPU has the host's memory, any allocation does. So where
-    contexts are many, and quick to make, several are measured.
-
-    TensorRT-RTX gives closed contexts' memory to new ones, which then seem to take none. To keep
-    to a limit, that memory is used up first, as far as the pool's own contexts would use it.
-    """
-    library = engine.library
-    with ExitStack() as stack:
-
-        def add_context() -> int:
-            before = device.free_memory()
-            stack.enter_context(closing(engine.create_context(for_graphs=False)))
-            return before - device.free_memory()
-
-        if library.is_rtx and options.memory_limit is not None:
-            # For each profile, a slot has a context for plain launches and at most one for graphs.
-            in_the_pool = 2 * len(profiles) * (options.streams or DEFAULT_STREAMS)
-            for _ in range(in_the_pool - 1):  # One exists already.
-                if (size := add_context()) >= engine.size:
-                    return engine.size
-                if size > _PAGE:  # It may still have reused a part.
-                    break
-        count = 1 if library.graphs_share_a_context else _CONTEXTS_MEASURED
-        sizes = [add_context() for _ in range(count)]
-    return min(max(statistics.median_low(sizes), 0), engine.size)
 
 
 def _corners(profile: Profile) -> Iterator[Shapes]:

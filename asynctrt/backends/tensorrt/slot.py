@@ -13,11 +13,12 @@ from functools import partial
 from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.protocol import Carry, Route
 from asynctrt.backends.tensorrt.buffers import SlotBuffers
+from asynctrt.backends.tensorrt.cache_lock import Compiling
 from asynctrt.backends.tensorrt.context import Context
+from asynctrt.backends.tensorrt.detour import PATIENCE, Detour
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.graphs import Captured, Graphs
 from asynctrt.backends.tensorrt.late_graphs import LateGraphs
-from asynctrt.backends.tensorrt.lone import LoneRuns
 from asynctrt.backends.tensorrt.pair import Pair
 from asynctrt.backends.tensorrt.sizing import Survey
 from asynctrt.backends.tuning import LONE_PROFILE
@@ -48,7 +49,7 @@ class GpuSlot:
         profiles: Profiles,
         survey: Survey,
         arena: OutputArena | None,
-        lone_runs: LoneRuns,
+        detour: Detour,
     ) -> None:
         self.place: int | None = device.ordinal
         self.gives_away: Sequence[int] = ()
@@ -59,8 +60,8 @@ class GpuSlot:
         self._shapes: Shapes = ()
         self._output_shapes: Shapes = ()
         self._staged: tuple[Shapes, list[Array]] = (), []
-        self.graphs = Graphs(lone_runs)
-        self._lone_runs = lone_runs
+        self.graphs = Graphs()
+        self._detour, self._took_detour = detour, False
         self._sent: Fence | None = None
         self._is_second = False
         self._launching = threading.Lock()  # Two slots' launches on one stream must not interleave.
@@ -203,13 +204,13 @@ class GpuSlot:
         context = self._graph_contexts[number]
         if not context.can_capture(self._stream):
             raise DeviceError("TensorRT reports that this engine cannot be captured")
-        run = self._record(partial(context.enqueue, self._stream))
+        run = self._record(context, partial(context.enqueue, self._stream))
         with_copies = None
         if self._io.are_pinned:
             for buffer in self.stage(self._shapes):
                 buffer[...] = 0
             self.gives_away = self._io.lend(None, self._output_shapes)
-            with_copies = self._record(partial(self._enqueue, context.enqueue, None, ()))
+            with_copies = self._record(context, partial(self._enqueue, context.enqueue, None, ()))
         return self._describe(context, run, with_copies)
 
     def _allocate(self, stack: ExitStack, first: SlotBuffers | None) -> None:
@@ -222,9 +223,7 @@ class GpuSlot:
     def _launch(
         self, rows: int | None, route: Route | None, is_alone: bool, carry: Carry | None
     ) -> None:
-        captured, is_lone = self.graphs.choose(self._shapes, rows is not None, is_alone)
-        if (earlier := self._lone_runs.latest) is not None:
-            earlier.hold_back(int(self._stream))
+        captured = self.graphs.choose(self._shapes, is_alone)
         whole = recurring = None
         if captured is None:
             if not all(fence.passed for fence in self._last_launch):
@@ -252,10 +251,12 @@ class GpuSlot:
         self._last_launch[:] = [self._work.mark()]
         if HOLDS_WORK_BACK:  # Or the run would start at the first poll, when it should be ending.
             is_idle(int(self._stream))
-        if is_lone:
-            self._lone_runs.launched(self._last_launch[0])
-        if recurring and (graph := self._late.capture(self._shapes, recurring)):
-            self.graphs.usual[self._shapes] = self._describe(recurring, graph, None)
+        if recurring and not self._took_detour:
+            self._capture_late(recurring)
+
+    def _capture_late(self, context: Context) -> None:
+        if graph := self._late.capture(self._shapes, context):
+            self.graphs.usual[self._shapes] = self._describe(context, graph, None)
 
     def _run_carrying(self, run: Run, carry: Carry, stream: Stream) -> None:
         carry.bring(self._work, self._io.on_device)
@@ -305,11 +306,19 @@ class GpuSlot:
                     f"output {pair.spec.name!r} would have shape {shape}, larger than at any "
                     "corner of the inputs' range; make these inputs the opt shapes in shapes="
                 )
+        return partial(self._run_plainly, context)
 
-        def run(stream: Stream) -> None:
-            self._output_shapes = context.enqueue(stream)
-
-        return run
+    def _run_plainly(self, context: Context, stream: Stream) -> None:
+        self._took_detour = False
+        while not self._took_detour:
+            try:
+                patience = PATIENCE if self._detour.is_open else None
+                self._output_shapes = context.enqueue(stream, patience)
+                return
+            except Compiling:
+                memory = self._activations, self._io.on_device
+                profile = self._choose(self._shapes)
+                self._took_detour = self._detour.run(profile, self._shapes, *memory, stream)
 
     def _provide(self, name: str, size: int) -> int:
         pair = next(pair for pair in self._outputs if pair.spec.name == name)
@@ -317,8 +326,8 @@ class GpuSlot:
         self._work.lock(pair.device)
         return pair.device.address
 
-    def _record(self, enqueue: Callable[[], object]) -> Graph:
-        graph = self._graph_stack.enter_context(closing(Graph(self._stream, enqueue)))
+    def _record(self, context: Context, enqueue: Callable[[], object]) -> Graph:
+        graph = self._graph_stack.enter_context(closing(context.capture(self._stream, enqueue)))
         self._run_once(graph.launch)  # The first launch uploads the graph, and is slow.
         return graph
 

@@ -134,7 +134,7 @@ async def sequences(trial: Trial) -> str:
 
 
 async def overlapped_convolutions(trial: Trial) -> str:
-    """With batching off, the pool neither pads single rows nor keeps them apart.
+    """With batching off, single rows run side by side, which has shown a race between kernels.
 
     Winograd's method works in fractions, and so rounds even whole numbers. Where a run made alone
     is that near to numpy's answer, the overlapped runs must equal it instead.

@@ -1,6 +1,7 @@
 """The enumerations, the logger, plans, and the settings that tests may change."""
 
 import json
+import math
 import struct
 import weakref
 from enum import IntEnum
@@ -40,6 +41,8 @@ def reset(driver, package, version):
         exported={},  # The plugins that each library's getCreators gives.
         plugins=set(),
         on_build_step=lambda: None,
+        on_compile=lambda shapes: None,  # Called while a launch writes to the runtime cache.
+        most_contexts=math.inf,  # The memory has room for so many.
         tamper=lambda context, captured, outputs: None,  # To make the engine answer wrongly.
         launches=[],  # The profile and the shapes of each.
         events=[],
@@ -65,17 +68,32 @@ def starts(logger, kind):
     return state.starts or fail(logger, f"createInfer{kind}: Error Code 6: {problem}")
 
 
+def raise_without_the_gil(message):
+    """As the binding does where it has let go of it. Before 10.13, that kills the process."""
+    if not state.is_rtx and tuple(map(int, state.version.split("."))) < (10, 13):
+        state.driver.violations.append(f"a segmentation fault, in raising {message!r}")
+        raise SystemError("the process has died")
+    raise RuntimeError(message)
+
+
+def has_room_for_a_context():
+    return list(state.driver.live.values()).count("IExecutionContext") < state.most_contexts
+
+
 def no_object():
     return TypeError("pybind11::init(): factory function returned nullptr")
 
 
 def count(thing):
     """TensorRT frees an object with its last reference, which needs the device to be current."""
-    driver = state.driver
+    driver, is_rtx = state.driver, state.is_rtx
     handle = driver.create(type(thing).__name__)
 
     def free():
-        driver.enter(f"Destroy {driver.live.pop(handle)}", slow=True)
+        kind = driver.live.pop(handle)
+        if is_rtx and kind == "IExecutionContext" and driver.end_others_captures():
+            driver.violations.append("a context was destroyed in a capture, which is fatal")
+        driver.enter(f"Destroy {kind}", slow=True)
 
     weakref.finalize(thing, free)
 

@@ -4,6 +4,7 @@ import ctypes
 import json
 import math
 import weakref
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import onnx
@@ -19,11 +20,13 @@ from tests.simulation.tensorrt.common import (
     TensorLocation,
     count,
     fail,
+    has_room_for_a_context,
+    raise_without_the_gil,
     starts,
     state,
     succeeds,
 )
-from tests.simulation.tensorrt.lstm import LSTM
+from tests.simulation.tensorrt.operators import LSTM, Gather
 
 
 class Runtime:
@@ -62,10 +65,25 @@ class Runtime:
 
 class IRuntimeCache:
     """As in 1.4, if the first kernels that it specialises are for one row, it uses them for any
-    number, and they compute only the first."""
+    number, and they compute only the first. Nor may any launch overlap a shape's first."""
 
     def __init__(self):
         self._shapes, self._first_rows = set(), None
+        self._users = []  # For each launch under way, whether it compiles.
+
+    @contextmanager
+    def _in_use(self, shapes):
+        self._users.append(compiles := str(shapes) not in self._shapes)
+        if len(self._users) > 1 and any(self._users):
+            state.driver.violations.append("a launch overlapped a compile, which is fatal")
+        try:
+            if compiles:
+                state.on_compile(shapes)
+                self._shapes.add(str(shapes))
+                state.events.append(("compiled", shapes))
+            yield
+        finally:
+            self._users.remove(compiles)
 
     def serialize(self):
         return json.dumps([sorted(self._shapes), self._first_rows]).encode()
@@ -99,6 +117,10 @@ class IOutputAllocator:
     pass
 
 
+class IProfiler:
+    pass
+
+
 class ISerializationConfig:
     def __init__(self, is_stripped):
         self._is_stripped = is_stripped
@@ -118,6 +140,8 @@ class ICudaEngine:
         self.refittable = content.get("refittable", False)
         self.name = content.get("name", "Unnamed Network 0")
         self._stripped, self._streamable = content.get("stripped", -1), content.get("streamable", 0)
+        self._aliases = content.get("aliases", {})
+        self._convolves = any(node.op_type == "Conv" for node in model.graph.node)
         self._use(model)
         self._data_dependent = {n.output[0] for n in model.graph.node if n.op_type == "NonZero"}
         self._inputs = {value.name: ITensor(value, model) for value in model.graph.input}
@@ -128,7 +152,7 @@ class ICudaEngine:
 
     def _use(self, model):
         self._model = model
-        self._evaluator = ReferenceEvaluator(model, new_ops=[LSTM])
+        self._evaluator = ReferenceEvaluator(model, new_ops=[LSTM, Gather])
 
     @property
     def device_memory_size_v2(self):
@@ -177,6 +201,9 @@ class ICudaEngine:
     def get_tensor_mode(self, name):
         return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
 
+    def get_aliased_input_tensor(self, name):
+        return self._aliases.get(name)
+
     def get_tensor_location(self, name):
         return TensorLocation.HOST if self._tensors[name].is_shape_tensor else TensorLocation.DEVICE
 
@@ -202,7 +229,11 @@ class ICudaEngine:
 
     def create_execution_context(self, settings):
         assert isinstance(settings, IRuntimeConfig) == state.is_rtx
+        if not has_room_for_a_context():
+            return fail(self._logger, "OutOfMemory") or None
         if succeeds(self._logger, "create_execution_context"):
+            if state.is_rtx:
+                state.driver.end_others_captures()
             return IExecutionContext(self, settings if state.is_rtx else None)
         return None
 
@@ -211,7 +242,15 @@ class ICudaEngine:
             return dict(zip(self._outputs, self._evaluator.run(None, feed), strict=True))
 
 
+class _InvalidDims:
+    def __iter__(self):
+        raise ValueError("__len__() should return >= 0")
+
+
 class IExecutionContext:
+    profiler = None
+    enqueue_emits_profile = True
+
     def __init__(self, engine, config):
         self._engine = engine
         self._kernels = config and config._cache
@@ -223,10 +262,12 @@ class IExecutionContext:
         self._shapes = {}
         self._addresses = {}
         self._allocators = {}
-        self._has_run = None
+        self._has_run = self._inferred = None
         count(self)
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
+        if not has_room_for_a_context():  # It loads the profile's layers.
+            raise_without_the_gil("Error in set optimization profile async.")
         self._profile = profile_index
         return True
 
@@ -251,27 +292,40 @@ class IExecutionContext:
         return True
 
     def infer_shapes(self):
-        engine = self._engine
+        if not self._infer("inferShapes"):
+            raise_without_the_gil("infer_shapes error code: -1")
+        return []
+
+    def get_tensor_shape(self, name):
+        if not self._infer("getTensorShape"):
+            return _InvalidDims()
+        return (1, -1) if name in self._engine._data_dependent else self._shapes[name]
+
+    def _infer(self, caller):
+        engine, values = self._engine, self._values(self._addresses)
+        given = [self._shapes.get(name) for name in engine._data], str(values)
+        if given == self._inferred:
+            return True
         try:
             feed = {n: np.zeros(self._shapes[n], engine._inputs[n]._numpy) for n in engine._data}
-            values = self._values(self._addresses)
             assert all(self._allows(name, given.flat) for name, given in values.items())
             self._shapes = self._shapes | {
                 n: o.shape for n, o in engine._run(feed | values).items()
             }
         except Exception as error:
-            fail(engine._logger, f"inferShapes: {error}")
-            raise RuntimeError("infer_shapes error code: -1") from None
-        return []
-
-    def get_tensor_shape(self, name):
-        return (1, -1) if name in self._engine._data_dependent else self._shapes[name]
+            return fail(engine._logger, f"IExecutionContext::{caller}: {error}")
+        self._inferred = given
+        return True
 
     def is_stream_capturable(self, stream):
         assert state.is_rtx
         return state.capturable
 
     def execute_async_v3(self, stream_handle):
+        with self._kernels._in_use(self._shapes) if self._kernels else nullcontext():
+            return self._execute(stream_handle)
+
+    def _execute(self, stream_handle):
         logger, driver, shapes = self._engine._logger, state.driver, self._shapes
         if not succeeds(logger, "execute_async_v3"):
             return False
@@ -280,9 +334,9 @@ class IExecutionContext:
         if capturing and (self._has_run != shapes or blocks or not state.capturable):
             return fail(logger, "not permitted when capturing")
         self._has_run = shapes
-        if self._kernels is not None and str(shapes) not in self._kernels._shapes:
-            self._kernels._shapes.add(str(shapes))
-            state.events.append(("compiled", shapes))
+        for output, aliased in self._engine._aliases.items():
+            if self._addresses[output] != self._addresses[aliased]:
+                return fail(logger, f"{aliased} and {output} should alias")
         rows = self._specialises and self._engine._rows(shapes)
         if rows and self._kernels._first_rows is None:
             self._kernels._first_rows = rows
@@ -296,9 +350,17 @@ class IExecutionContext:
             elif capturing and not state.is_rtx and context._shapes != shapes:
                 driver.violations.append("a graph ran after its context changed shape")
             else:
-                return context._compute(shapes, addresses, capturing, is_wrong)
+                is_early = itself().starts_early
+                return context._compute(shapes, addresses, capturing, is_wrong, is_early)
             return None
 
+        # On Hopper, its convolutions can read too early, unless events lie between the kernels.
+        is_exposed = state.is_rtx and driver.capability == (9, 0) and self._engine._convolves
+        work.starts_early, itself = is_exposed and self.profiler is None, weakref.ref(work)
+        first, last = (addresses[name] for name in (*self._engine._tensors,)[:: len(addresses) - 1])
+        work.operands = first, 12345, self._activations[0], last  # A size, and a side operand.
+        if self.profiler is not None and (capturing or self.enqueue_emits_profile):
+            driver.violations.append("a profiler slows a graph, or waits for the run")
         if blocks:
             driver.cuStreamSynchronize(stream_handle)
             return work()
@@ -320,7 +382,7 @@ class IExecutionContext:
                 values[name] = np.frombuffer(raw, tensor._numpy).reshape(tensor.shape)
         return values
 
-    def _compute(self, shapes, addresses, captured, is_wrong):
+    def _compute(self, shapes, addresses, captured, is_wrong, is_early):
         engine, driver = self._engine, state.driver
 
         def tensor(name, address, shape):
@@ -337,6 +399,8 @@ class IExecutionContext:
         outputs = {n: np.array(o) for n, o in engine._run(feed | self._values(addresses)).items()}
         for output in outputs.values() if is_wrong else ():
             output[1:] = 0
+        for output in outputs.values() if is_early else ():
+            output += 1
         state.tamper(self, captured, outputs)
         for name, output in outputs.items():
             address = addresses[name]
