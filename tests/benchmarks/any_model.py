@@ -166,9 +166,7 @@ async def shape_memory(report, _):
                 await pool.infer(np.ones((1, 8, 12, width), np.float32))
                 growth.append((resident() - before) // MIB)
     report.figure("Resident growth after each 100, MiB", growth[99::100])
-    report.target(
-        "Its peak", f"{max(growth)} MiB", "within a quarter of the limit", max(growth) <= 320
-    )
+    report.target("Its peak", f"{max(growth)} MiB", "within the limit", max(growth) <= 256)
 
 
 async def checks_at_open(report, folder):

@@ -108,7 +108,13 @@ def from_torch(folder):
 
 
 def _export(folder, name, model, call, inputs, more_outputs=()):
-    """With each of torch's exporters. `inputs` has an example and the axes' names for each."""
+    for exporter in ("script", "dynamo"):
+        if not (path := folder / f"{name}-{exporter}.onnx").exists():
+            export_with(exporter, path, model, call, inputs, more_outputs)
+
+
+def export_with(exporter, path, model, call, inputs, more_outputs=()):
+    """With one of torch's exporters. `inputs` has an example and the axes' names for each."""
     import torch
 
     class Wrapped(torch.nn.Module):
@@ -120,19 +126,18 @@ def _export(folder, name, model, call, inputs, more_outputs=()):
             return call(self.model, dict(zip(inputs, tensors, strict=True)))
 
     axes = {key: {n: a for n, a in enumerate(names) if a} for key, (_, names) in inputs.items()}
-    for exporter, options in {
+    options = {
         "script": {"dynamo": False, "dynamic_axes": axes, "opset_version": 17},
         "dynamo": {"dynamo": True, "dynamic_shapes": (tuple(axes.values()),)},
-    }.items():
-        if not (path := folder / f"{name}-{exporter}.onnx").exists():
-            torch.onnx.export(
-                Wrapped().eval(),
-                tuple(example for example, _ in inputs.values()),
-                path,
-                input_names=list(inputs),
-                output_names=["output", *more_outputs],
-                **options,
-            )
+    }[exporter]
+    torch.onnx.export(
+        Wrapped().eval(),
+        tuple(example for example, _ in inputs.values()),
+        path,
+        input_names=list(inputs),
+        output_names=["output", *more_outputs],
+        **options,
+    )
 
 
 if __name__ == "__main__":

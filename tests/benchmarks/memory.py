@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -21,6 +23,7 @@ from tests.benchmarks.assets import resnet_images, resnet_plan
 from tests.benchmarks.bare import Lane, ceiling, load_engine
 from tests.benchmarks.integrity import memory_in_use, resident
 from tests.benchmarks.rounds import CALLERS, LANES, SECONDS, interleave, throughput
+from tests.benchmarks.workloads import MODELS
 from tests.foreign import copied_bytes
 
 CEILING = "Full batches with no upload: the ceiling"
@@ -74,21 +77,28 @@ async def on_the_gpu(report, folder):
 
 
 async def plans(report, folder):
-    """Run this part alone, because the first pool would reuse what other parts left."""
-    report.heading("ResNet-50's memory plan, and what opening takes")
-    engine = resnet_plan(folder, np.float32)
-    for name, options in {
-        "The first pool": {},
-        "The same again": {},
-        "Then eight streams and a limit": {"streams": 8, "memory_limit": "4 GiB"},
-    }.items():
-        asynctrt.synchronize()
+    """Each pool has a new process, because it would reuse what others left."""
+    report.heading("The memory plan, and what opening and serving take")
+    cases = [("resnet50", None), ("resnet50", "1 GiB"), ("minilm", "1 GiB"), ("floats", "512 MiB")]
+    for name, limit in cases:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            plan, taken, kept = process.submit(plan_and_use, name, folder, limit).result()
+        value = f"{plan.streams} streams; planned {plan.total // MIB}, took {taken // MIB}"
+        goal = f"within the plan; {kept // MIB} MiB is kept after the close"
+        report.target(f"{name}, limit {limit}", value, goal, taken <= plan.total)
+
+
+def plan_and_use(name, folder, limit):
+    async def use(workload):
         before = memory_in_use()[0]
-        async with asynctrt.open_pool(engine, **options) as pool:
-            planned, taken = pool.memory.total / MIB, (memory_in_use()[0] - before) / MIB
-        asynctrt.synchronize()
-        kept = (memory_in_use()[0] - before) / MIB
-        report.figure(name, f"planned {planned:,.0f} MiB, took {taken:,.0f}, kept {kept:,.0f}")
+        async with asynctrt.open_pool(
+            workload.onnx, memory_limit=limit, **workload.options
+        ) as pool:
+            await asyncio.gather(*map(pool.infer, workload.requests))
+            taken = memory_in_use()[0] - before
+        return pool.memory, taken, memory_in_use()[0] - before
+
+    return asyncio.run(use(MODELS[name](folder)))
 
 
 async def chain(report, pool, images):

@@ -8,16 +8,18 @@ from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
 import numpy as np
+import onnx
 
 import asynctrt
 from asynctrt.cuda.device import get_device
+from tests.benchmarks.assets import resnet_images
 from tests.benchmarks.bare import Lane, joined, load_engine
 from tests.benchmarks.limits import one_profile
 from tests.benchmarks.rounds import scaled
 from tests.benchmarks.workloads import MODELS
 
 SIZES, STREAMS, SECONDS = (4, 1), 4, 4.0
-CALLERS, ROUNDING = (2, 4, 16), 5e-3
+CALLERS, ROUNDING, ANSWERS = (2, 4, 16), 5e-3, 500_000
 
 
 @asynccontextmanager
@@ -43,6 +45,32 @@ async def set_up(workload):
 async def run(report, folder):
     async with set_up(MODELS["resnet50"](folder)) as measure:
         await measure(report)
+
+
+async def one_row(report, folder):
+    """As trtexec and Ultralytics build by default. Each pool's own first answers are expected."""
+    report.heading("ResNet-50 built for one row: 32 callers over two pools")
+    model, requests, found = onnx.load(folder / "resnet50.onnx"), resnet_images(folder, 16), []
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 1
+    plan = asynctrt.build(model.SerializeToString(), max_batch=1, progress=False)
+
+    async def caller(pool, request, expected):
+        while len(found) < scaled(ANSWERS):
+            (answer,) = (await pool.infer(request)).values()
+            found.append(difference(answer, expected))
+
+    async with asynctrt.open_pool(plan) as first, asynctrt.open_pool(plan) as second:
+        cases = [
+            (pool, request, *(await pool.infer(request)).values())
+            for pool, request in itertools.product((first, second), requests)
+        ]
+        reference, start = np.load(folder / "resnet50.npz")["logits"], time.perf_counter()
+        await asyncio.gather(*itertools.starmap(caller, cases))
+        report.figure("Answers a second", f"{len(found) / (time.perf_counter() - start):,.0f}")
+    error = max(difference(cases[n][2], logits) for n, logits in enumerate(reference))
+    report.target("Alone, against ONNX Runtime", f"{error:.1e}", str(ROUNDING), error <= ROUNDING)
+    report.target("Answers that differ at all", describe(found), "none", max(found) == 0)
 
 
 async def measure(cases, plans, requests, report):
