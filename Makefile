@@ -14,9 +14,11 @@ SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 # A compiled install beside the editable one. `$(ON_COMPILED) MODULE` finds it first, and from
-# Python 3.11 on, so do the processes that the module starts.
+# Python 3.11 on, so do the processes that the module starts. A script's own folder is then not on
+# its path, so the examples' is added.
 COMPILED := $(abspath $(VENV))/compiled
-ON_COMPILED := PYTHONSAFEPATH=1 PYTHONPATH=$(COMPILED):$(CURDIR) $(BIN)/python -c 'import runpy, sys; \
+ON_COMPILED := PYTHONSAFEPATH=1 PYTHONPATH=$(COMPILED):$(CURDIR):$(CURDIR)/examples \
+	$(BIN)/python -c 'import runpy, sys; \
 	sys.path = [folder for folder in sys.path if folder]; \
 	runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)'
 TEST_COMPILED := $(ON_COMPILED) pytest -q -o pythonpath= --import-mode=append

@@ -5,15 +5,23 @@ import numpy as np
 import pytest
 
 from asynctrt import Timing
+from asynctrt.admission.layouts import Layout
+from asynctrt.admission.state import RequestState
 from asynctrt.execution.metrics import Metrics
 from tests.stepped import counted_batch
+
+
+def request_that_waited(seconds):
+    request = RequestState([], Layout((), 1, 8, False, None))
+    request.arrived, request.started = -seconds, 0.0
+    return request
 
 
 def test_percentiles_and_buckets_match_the_samples():
     metrics, waits = Metrics(), np.random.default_rng(0).lognormal(-6, 2, 30_000)
     for now, group in enumerate(waits.reshape(-1, 30)):
         metrics.started(counted_batch(30, now))
-        metrics.answered([SimpleNamespace(arrived=-wait, started=0.0) for wait in group], 1.0)
+        metrics.answered(list(map(request_that_waited, group)), 1.0)
     assert len(metrics._totals.answers) < 100  # The rest have been sorted away.
     timing = Timing(**metrics.timings()["queue_time"])
     assert timing == Timing(**metrics.timings()["queue_time"])
