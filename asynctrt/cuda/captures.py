@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ _CUDA_LIBRARIES = (
     *("nvidia.nvimgcodec", "PyNvVideoCodec", "faiss", "ctranslate2", "taichi", "polygraphy.cuda"),
 )
 _TORCHS_WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
+_TORCHS_GRAPHS, _TORCHS_BEGINNINGS = "torch.cuda.graphs", ("__enter__", "capture_begin")
 _SETTLING_TIME = 1e-3  # For a thread that has let go of the GIL to reach the driver.
 _LONGEST_CAPTURE = 3.0
 _ACTIVE = 1
@@ -148,7 +150,7 @@ def is_any_capture_under_way() -> bool:
     driver = api()
     free = _holding_the_gil(b"cuMemFree", ctypes.c_uint64)
     set_mode = _holding_the_gil(b"cuThreadExchangeStreamCaptureMode", ctypes.c_void_p)
-    if _status_of_torchs_capture(settling=not is_alone_with_cuda()):
+    if _status_of_torchs_capture(settling=not is_alone_with_cuda()) or _is_torch_beginning_one():
         return True
     mode = ctypes.c_int(int(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
     if set_mode(ctypes.addressof(mode)):
@@ -156,6 +158,16 @@ def is_any_capture_under_way() -> bool:
     status: int = free(0)
     set_mode(ctypes.addressof(mode))
     return status == _CAPTURE_UNSUPPORTED
+
+
+def _is_torch_beginning_one() -> bool:
+    """torch does that without the GIL, and on a busy machine it may take any time."""
+    return "torch" in sys.modules and any(
+        frame.f_code.co_name in _TORCHS_BEGINNINGS
+        and frame.f_globals.get("__name__") == _TORCHS_GRAPHS
+        for innermost in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(innermost)
+    )
 
 
 def _status_of_torchs_capture(*, settling: bool = False) -> int:
@@ -167,7 +179,7 @@ def _status_of_torchs_capture(*, settling: bool = False) -> int:
     end = time.perf_counter() + _SETTLING_TIME * settling
     while time.perf_counter() < end:
         pass
-    graph = getattr(sys.modules.get("torch.cuda.graphs"), "graph", None)
+    graph = getattr(sys.modules.get(_TORCHS_GRAPHS), "graph", None)
     status = ctypes.c_int(0)
     if stream := getattr(graph, "default_capture_stream", None):
         ask(stream.cuda_stream, ctypes.addressof(status))

@@ -62,6 +62,20 @@ async def test_contexts_outlast_a_capture_in_which_their_pool_closes(
 
 
 @RTX
+async def test_contexts_outlast_a_capture_that_torch_is_slow_to_begin(simulated, torch):
+    module, has_begun = {"__name__": "torch.cuda.graphs"}, threading.Event()
+    exec("def capture_begin(event): event.wait(60)", module)
+    thread = threading.Thread(target=module["capture_begin"], args=[has_begun])
+    async with open_pool(D, streams=1):
+        held = contexts(simulated)
+        thread.start()
+    left = contexts(simulated)
+    has_begun.set()
+    assert left == held
+    await until(lambda: "ICudaEngine" not in list(simulated.live.values()))
+
+
+@RTX
 async def test_an_open_waits_for_torchs_capture(simulated, torch):
     async def end_the_capture():
         await until(lambda: "deserialize_cuda_engine" in simulated.calls)
