@@ -20,7 +20,8 @@ from asynctrt.vision.warp import Warp
 
 T = TypeVar("T")
 
-_PIXELS_CHECKED_BY_A_THREAD = 1 << 20  # That takes about 2 ms, so its start costs little.
+# That takes about 20 ms. While the GIL is in demand, a thread's start and end take a few.
+_PIXELS_CHECKED_BY_A_THREAD = 1 << 23
 
 
 def is_ready(device: Device, warp: Warp) -> bool:
