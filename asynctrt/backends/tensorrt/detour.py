@@ -20,8 +20,8 @@ from asynctrt.spec import Shapes
 
 logger = logging.getLogger(__name__)
 
-PATIENCE = 0.03
-"""Most new shapes need no new kernel, and are done in this many seconds."""
+_USUAL_COMPILE = 0.03  # Most new shapes need no new kernel, and are done in this many seconds.
+_TIME_TO_MAKE = 0.4  # A context with a cache of its own, and its first run.
 _LONGEST_TURN = 5e-3
 
 
@@ -33,6 +33,13 @@ class Detour:
         self._cache: RuntimeCache | None = None
         self._contexts: dict[int, Context] = {}
         self._stack = ExitStack()
+
+    @property
+    def patience(self) -> float | None:
+        """How long a compile is waited for, before this is likely to be the quicker way."""
+        if not self.is_open:
+            return None
+        return _USUAL_COMPILE if self._contexts else _TIME_TO_MAKE
 
     def run(
         self,

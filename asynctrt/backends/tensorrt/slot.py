@@ -15,7 +15,7 @@ from asynctrt.backends.protocol import Carry, Route
 from asynctrt.backends.tensorrt.buffers import SlotBuffers
 from asynctrt.backends.tensorrt.cache_lock import Compiling
 from asynctrt.backends.tensorrt.context import Context
-from asynctrt.backends.tensorrt.detour import PATIENCE, Detour
+from asynctrt.backends.tensorrt.detour import Detour
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.graphs import Captured, Graphs
 from asynctrt.backends.tensorrt.late_graphs import LateGraphs
@@ -312,8 +312,7 @@ class GpuSlot:
         self._took_detour = False
         while not self._took_detour:
             try:
-                patience = PATIENCE if self._detour.is_open else None
-                self._output_shapes = context.enqueue(stream, patience)
+                self._output_shapes = context.enqueue(stream, self._detour.patience)
                 return
             except Compiling:
                 memory = self._activations, self._io.on_device
