@@ -174,6 +174,13 @@ async def test_a_profile_that_finds_no_memory_is_an_error_on_every_version(versi
     await assert_refused(DeviceError, "cannot (create|select)", engine, streams=1, graphs=False)
 
 
+@RTX
+async def test_the_tf32_override_is_named_when_no_context_can_be_made(simulated, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    state.most_contexts = 0
+    await assert_refused(DeviceError, "unset NVIDIA_TF32_OVERRIDE", D)
+
+
 async def test_only_a_version_that_can_fail_safely_selects_a_profile_unasked(version, tune):
     tune(heavy_row=1, light_batch=1)
     await assert_served(D)

@@ -139,7 +139,7 @@ class Engine:
         self._runtime = None
 
     def _create_context(self, cache: RuntimeCache, for_graphs: bool) -> Context:
-        problem = "cannot create an execution context; if memory is short, lower streams="
+        problem = f"cannot create an execution context; {self.library.remedy_for_no_context()}"
         owners = [self._runtime, self._engine, cache.settings]
         try:
             create = self._engine.create_execution_context

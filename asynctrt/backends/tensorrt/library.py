@@ -77,6 +77,11 @@ class Library:
         override = [os.environ[_TF32_VARIABLE]] if _TF32_VARIABLE in os.environ else []
         return (str(self), device.name, device.capability, *override)
 
+    def remedy_for_no_context(self) -> str:
+        if self.is_rtx and os.environ.get(_TF32_VARIABLE) == "0":
+            return f"unset {_TF32_VARIABLE}, as TensorRT-RTX may have no kernels without TF32"
+        return "if memory is short, lower streams="
+
     def dtype(self, name: str, data_type: Any) -> np.dtype[Any]:
         if data_type.name not in _DTYPES:
             raise ModelError(f"tensor {name!r} has the unsupported type {data_type.name}")
