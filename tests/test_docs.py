@@ -20,7 +20,7 @@ from tests.sequences.models import DECODER
 from tests.simulation.install import simulate
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = [
     pytest.param(code, id=f"{page.name}-{index}")
     for page in PAGES
