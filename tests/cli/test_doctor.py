@@ -59,7 +59,7 @@ def test_packages_that_are_newer_than_the_driver(simulated, installed):
         ("tensorrt", {"device_count": 0}, "GPU", "CUDA_VISIBLE_DEVICES", 1),
         ("tensorrt", {"version": 11080}, "driver", "525", 1),
         ("tensorrt", {"capability": (6, 1)}, "GPU cuda:0", "newer GPU", 1),
-        ("tensorrt_rtx", {"capability": (9, 0)}, "GPU cuda:0", "streams=1", 0),
+        ("tensorrt_rtx", {"capability": (9, 0)}, "GPU cuda:0", "asynctrt verify", 0),
         ("tensorrt_lean", {}, "TensorRT", "asynctrt[tensorrt]", 0),
         (None, {}, "TensorRT", "asynctrt[rtx]", 1),
     ],
