@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from asynctrt.rewriting.nodes import Nodes
 from asynctrt.rewriting.pieces import RANKS_A_FREE_AXIS, Kind, Length, Piece, Unfit, may_be_equal
 from asynctrt.steps import MeanPool, Pixels, TopK
 
@@ -27,22 +28,18 @@ _MOST_CHANNELS = 16  # Beside a free axis, a longer one may as well be a side.
 _TINY = 1e-12
 
 
-class _Nodes(list[ir.Node]):
+class _Nodes(Nodes):
     def __init__(self, opset: int) -> None:
         self._opset = opset
 
-    def add(self, operator: str, *operands: ir.Value, **attributes: Any) -> ir.Value:
+    def add(self, operator: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
         name, since = _BECAME_INPUTS.get(operator, ("", 0))
         if name and self._opset >= since:
             given = attributes.pop(name)
             is_float = isinstance(given, float)
             array = np.float32(given) if is_float else np.array(given, np.int64).reshape(-1)
             operands += (self.constant(array),)
-        self.append(ir.node(operator, operands, attributes, num_outputs=1 + (operator == "TopK")))
-        return self[-1].outputs[0]
-
-    def constant(self, array: Any) -> ir.Value:
-        return self.add("Constant", value=ir.tensor(np.asarray(array)))
+        return super().add(operator, *operands, **attributes)
 
     def cast(self, value: ir.Value, old: ir.DataType, new: ir.DataType) -> ir.Value:
         return value if old == new else self.add("Cast", value, to=int(new))

@@ -4,12 +4,13 @@ Those are by zero, which ONNX Runtime checks only in recent versions, and of the
 -1, which it does not check. A guard makes either one fail as an index out of range does.
 """
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from asynctrt.rewriting.editing import graphs_in
+from asynctrt.rewriting.nodes import Nodes
 from asynctrt.rewriting.types import infer_types
 
 _GUARD = "an integer is divided by zero, or the least one by -1"
@@ -34,15 +35,8 @@ def trapping_divisions(model: ir.Model) -> list[ir.Node]:
 def guard_divisions(model: ir.Model) -> None:
     """The divisor is multiplied by a 1 from a table, whose index is out of range for a bad pair."""
     for number, node in enumerate(trapping_divisions(model)):
-        dtype, added = node.outputs[0].dtype or ir.DataType.INT64, list[ir.Node]()
-
-        def add(operator: str, *inputs: Any, added: list[ir.Node] = added, **given: Any) -> Any:
-            added.append(ir.node(operator, inputs, given))
-            return added[-1].outputs[0]
-
-        def constant(value: Any) -> Any:
-            return add("Constant", value=ir.tensor(np.array(value, np.int64)))
-
+        dtype, added = node.outputs[0].dtype or ir.DataType.INT64, Nodes()
+        add, constant = added.add, partial(added.constant, dtype=np.int64)
         left, right = (add("Cast", value, to=ir.DataType.INT64) for value in node.inputs)
         is_bad = add("Equal", right, constant(0))
         if dtype in (ir.DataType.INT32, ir.DataType.INT64):  # Narrower ones are widened first.

@@ -1,5 +1,6 @@
 """Reading a model into onnx-ir, and carrying out `Edits`."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from asynctrt.findings import Edits
+from asynctrt.rewriting.nodes import Nodes
 from asynctrt.spec import is_axis_name
 
 _ROWS = "asynctrt_rows"
@@ -124,15 +126,8 @@ def _free_rows(model: ir.Model, edits: Edits) -> None:
         _name_axis(inputs[name], axis, _ROWS)
     if not edits.repairs:
         return
-    added: list[ir.Node] = []
-
-    def add(operator: str, *operands: ir.Value, **attributes: Any) -> ir.Value:
-        added.append(ir.node(operator, operands, attributes))
-        return added[-1].outputs[0]
-
-    def integers(values: list[int]) -> ir.Value:
-        return add("Constant", value=ir.tensor(np.array(values, np.int64)))
-
+    added = Nodes()
+    add, integers = added.add, partial(added.constant, dtype=np.int64)
     name, axis = next(iter(edits.freed.items()))
     rows, one = add("Gather", add("Shape", inputs[name]), integers([axis])), integers([1])
     factors = {
