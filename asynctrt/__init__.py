@@ -2,7 +2,7 @@
 
 from asynctrt import steps, vision
 from asynctrt.blocking import BlockingPool, open_blocking
-from asynctrt.building import build
+from asynctrt.builder import build
 from asynctrt.errors import (
     AsyncTRTError,
     DeviceError,
@@ -12,11 +12,11 @@ from asynctrt.errors import (
     PoolClosedError,
     RequestCancelledError,
 )
-from asynctrt.memory.pinning import pinned, pinned_empty
+from asynctrt.memory.pinned_arrays import pinned, pinned_empty
 from asynctrt.memory.streams import Stream, synchronize
 from asynctrt.memory.tensor import Tensor
 from asynctrt.pool.health import Health
-from asynctrt.pool.opening import open_pool
+from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import Pool
 from asynctrt.pool.request import Request
 from asynctrt.pool.sequence import Sequence

@@ -94,7 +94,7 @@ class Tuning(NamedTuple):
 
     rows: int | None = None
     """The most in a batch."""
-    lone_profile: bool = False
+    one_row_profile: bool = False
     """Whether the engine has a second profile, for exactly one row."""
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from asynctrt.admission.checking import Inputs
+from asynctrt.admission.checker import Inputs
 from asynctrt.admission.selection import Names
-from asynctrt.backends.source import Model
 from asynctrt.blocking.client import open_blocking, pool_of
 from asynctrt.errors import AsyncTRTError, InputError, pip_install
-from asynctrt.pool.opening import open_pool
+from asynctrt.graph.source import Model
+from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import Outputs, signature_of
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Array

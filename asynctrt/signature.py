@@ -60,7 +60,7 @@ class Axes:
         return tuple(_ALL if axis == self.batch else slice(n) for axis, n in enumerate(shape))
 
 
-_USUAL = Axes()
+_ROWS_FIRST = Axes()
 
 
 class Signature:
@@ -88,12 +88,12 @@ class Signature:
         axes |= {spec.name: Axes(None) for spec in data_inputs if not spec.shape}
         for which, padded in enumerate(padding.axes if padding else ()):
             for name, axis in padded.members:
-                own = axes.get(name, _USUAL)
+                own = axes.get(name, _ROWS_FIRST)
                 axes[name] = Axes(own.batch, (*own.padded, (axis, which)))
         return cls(data_inputs, axes)
 
     def __getitem__(self, name: str) -> Axes:
-        return self._axes.get(name, _USUAL)
+        return self._axes.get(name, _ROWS_FIRST)
 
     def rows(self, shapes: Shapes) -> int:
         """A launch's rows, by its first input that has any. With none, it counts as one row."""

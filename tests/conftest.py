@@ -10,12 +10,12 @@ import pytest
 from hypothesis import settings
 
 from asynctrt import DeviceError
-from asynctrt.backends import study
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda import captures
 from asynctrt.cuda.device import get_device
+from asynctrt.planning import study
+from asynctrt.policy import POLICY
 from asynctrt.runtime import clock, timer
-from asynctrt.scheduling.policy import POLICY
 from tests.simulation.install import simulate
 
 os.environ["ASYNCTRT_CACHE"] = "off"  # A test that wants a cache names a folder of its own.

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 import asynctrt
-from asynctrt.backends.onnx_file import require
+from asynctrt.graph.onnx_file import require
 
 
 def model(signature, body, **constants):

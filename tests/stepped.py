@@ -7,9 +7,9 @@ import anyio
 import numpy as np
 
 from asynctrt import Decision, InputSpec, TensorSpec
-from asynctrt.backends.planning import plan_memory
-from asynctrt.backends.profiles import Profiles
 from asynctrt.findings import Findings
+from asynctrt.planning.memory import plan_memory
+from asynctrt.planning.profiles import Profiles
 
 
 class SteppedSlot:

@@ -8,9 +8,9 @@ import numpy as np
 from asynctrt.admission.produced import Produced, Source
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
-from asynctrt.memory import copying, operations, pins
+from asynctrt.memory import operations, pins, strided_copies
 from asynctrt.memory.buffers import Buffer
-from asynctrt.memory.importing import borrow_from_gpu, borrow_from_host
+from asynctrt.memory.foreign_arrays import borrow_from_gpu, borrow_from_host
 from asynctrt.memory.region import Region
 from asynctrt.memory.tensor import Tensor
 from asynctrt.spec import Array, TensorSpec
@@ -91,7 +91,7 @@ class Intake:
         if pin is not None:
             held.append(pin)
             region = pin.share(region)
-            if self._gpus and region.dtype == spec.dtype and copying.is_direct(region):
+            if self._gpus and region.dtype == spec.dtype and strided_copies.is_direct(region):
                 return region
         return operations.host_array(region)
 

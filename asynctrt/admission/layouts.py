@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from asynctrt.admission.sharing import ALONE
-from asynctrt.backends.profiles import Profiles, within
+from asynctrt.admission.shared_inputs import ALONE
 from asynctrt.errors import InputError
 from asynctrt.model.buckets import Padding
 from asynctrt.model.padding import Padded
+from asynctrt.planning.profiles import Profiles, within
 from asynctrt.signature import Axes
 from asynctrt.spec import FREE, Decision, InputSpec, Shape, Shapes, format_range
 
@@ -40,7 +40,7 @@ class Layouts:
         self._profiles = profiles
         self._specs = profiles.data
         self._batching = batching
-        self._bucketing, self._advice_on_shapes = buckets.bucketing, buckets.advice
+        self._bucketing, self._advice_on_shapes = buckets.bucketer, buckets.advice
         self._keys: set[Shapes] = set()
         self._ties = profiles.tied_axes()
         self._rows_may_differ = len({profiles.tie(*axis) for axis in profiles.row_axes()}) > 1
@@ -52,12 +52,12 @@ class Layouts:
         self, shapes: Shapes, values: Shapes = (), shared: int | None = None, pads: bool = True
     ) -> Layout:
         """The pool's own padding gives way, if a request cannot be padded or would then not fit."""
-        bucketing = self._bucketing
-        if bucketing is not None and bucketing.plan.asked:
-            return self._check(*bucketing.round_up(shapes), values, shared)
-        if bucketing is not None and pads:
+        bucketer = self._bucketing
+        if bucketer is not None and bucketer.plan.asked:
+            return self._check(*bucketer.round_up(shapes), values, shared)
+        if bucketer is not None and pads:
             with suppress(InputError):
-                return self._check(*bucketing.round_up(shapes), values, shared)
+                return self._check(*bucketer.round_up(shapes), values, shared)
         layout = self._check(shapes, None, values, shared)
         if self._advice_on_shapes:
             self._keys.add(self._profiles.signature.key(shapes))

@@ -34,7 +34,7 @@ class Selection:
 
 class Selector:
     def __init__(self, names: Sequence[str], *, on_gpu: bool) -> None:
-        self._names = self._usual = tuple(names)
+        self._names = self._by_default = tuple(names)
         self._on_gpu = on_gpu
         self._select = functools.lru_cache(_CACHED)(self._check)
 
@@ -51,7 +51,7 @@ class Selector:
         self, outputs: tuple[str, ...] | None, on_device: bool | tuple[str, ...]
     ) -> Selection:
         if outputs is None:
-            outputs = self._usual
+            outputs = self._by_default
         elif not outputs:
             raise InputError(f"outputs= names nothing; the model's outputs are {list(self._names)}")
         if isinstance(on_device, bool):

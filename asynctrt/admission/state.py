@@ -35,7 +35,7 @@ class RequestState:
     __slots__ = (
         *("key", "rows", "room", "priority", "place", "deadline", "in_bulk", "taken", "turn"),
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
-        *("is_late", "is_usual", "spots", "defaulted"),
+        *("is_late", "is_plain", "spots", "defaulted"),
         *("sequence", "step_length", "to_undo", "is_over"),
         *("phase", "arrived", "started", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
@@ -58,7 +58,7 @@ class RequestState:
         self.pins: Sequence[Pin] = ()
         self.selection: Selection | None = None
         self.spots: Sequence[Spot] = ()  # Where each source lies, if all are in a map's arenas.
-        self.is_usual = True  # Plain host arrays of the model's dtypes, and all the outputs.
+        self.is_plain = True  # Plain host arrays of the model's dtypes, and all the outputs.
         self.priority: float = 0
         self.place: int | None = None
         self.deadline, self.in_bulk = inf, False

@@ -20,7 +20,7 @@ cdef class RequestTable:
     cdef unsigned long long _accepted
 
     cpdef accept(self, RequestState request)
-    cpdef hold(self, line, RequestState request)
+    cpdef hold(self, turns, RequestState request)
     cpdef fail(self, RequestState request, error)
     cpdef change(self, RequestState request, change)
     cdef _add(self, RequestState request)

@@ -14,7 +14,7 @@ from asynctrt.runtime import clock
 from asynctrt.runtime.failures import for_caller
 from asynctrt.runtime.loop import Condition
 from asynctrt.scheduling.scheduler import Scheduler
-from asynctrt.scheduling.sequences import Line
+from asynctrt.scheduling.sequences import Turns
 from asynctrt.scheduling.streams import Launch
 from asynctrt.spec import Shapes
 
@@ -42,15 +42,15 @@ class RequestTable:
     def accept(self, request: RequestState) -> Launch[RequestState, Any] | None:
         """Returns its launch, if it is to start at once. Otherwise it joins the arrivals."""
         self._add(request)
-        if self._scheduler.expects_lone_caller:
+        if self._scheduler.expects_single_caller:
             return self._scheduler.add_alone(request, request.arrived)
         self.arrivals.append(request)
         return None
 
-    def hold(self, line: Line, request: RequestState) -> None:
+    def hold(self, turns: Turns, request: RequestState) -> None:
         """Accept a step that must wait for its turn."""
         self._add(request)
-        self._scheduler.hold(line, request)
+        self._scheduler.hold(turns, request)
 
     def report_arrivals(self) -> None:
         """This must come before any question to the scheduler about what waits."""
@@ -111,9 +111,9 @@ class RequestTable:
         self._tell(answered)
         self._scheduler.answered(answered)
         self._scheduler.finished(launch, clock.now())
-        for line in launch.lines:
-            if line.on_move is not None:
-                line.on_move()
+        for turns in launch.lines:
+            if turns.on_move is not None:
+                turns.on_move()
         return answered
 
     def fail(self, request: RequestState, error: BaseException) -> bool:

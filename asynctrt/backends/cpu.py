@@ -10,18 +10,18 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from asynctrt.backends import onnx_file, weight_files
-from asynctrt.backends.axes import assumed
 from asynctrt.backends.options import Options
-from asynctrt.backends.planning import check_early, input_sizes, plan_memory
 from asynctrt.backends.protocol import Route, Slot, run_blocking
-from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
-from asynctrt.backends.source import Source, WeightFiles
-from asynctrt.backends.state import plan_state
-from asynctrt.backends.weights import not_refittable, with_new_weights
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError, ModelError
 from asynctrt.findings import Findings
+from asynctrt.graph import onnx_file, weight_files
+from asynctrt.graph.source import Source, WeightFiles
+from asynctrt.graph.weights import not_refittable, with_new_weights
+from asynctrt.planning.axes import assumed
+from asynctrt.planning.memory import check_early, input_sizes, plan_memory
+from asynctrt.planning.ranges import DeclaredInput, resolve_profiles
+from asynctrt.planning.state import plan_state
 from asynctrt.spec import FREE, Array, Decision, Shapes, TensorSpec
 
 # One run already uses every core; a second slot covers the gap between runs.

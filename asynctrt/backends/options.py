@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from asynctrt.backends.progress import Progress
 from asynctrt.backends.steps import Steps
 from asynctrt.findings import Findings
+from asynctrt.runtime.progress import Progress
 from asynctrt.spec import Buckets, Shape, State
 
 

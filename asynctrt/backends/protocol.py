@@ -10,11 +10,11 @@ A slot's life, driven by one thread at a time:
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from asynctrt.backends.profiles import Profiles
 from asynctrt.cuda.device import Device
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.dtypes import DType
 from asynctrt.memory.transfers import LockingStream
+from asynctrt.planning.profiles import Profiles
 from asynctrt.spec import Array, Decision, MemoryPlan, Shape, Shapes, TensorSpec
 
 

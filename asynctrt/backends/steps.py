@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from asynctrt.backends import onnx_file
-from asynctrt.backends.source import identify
 from asynctrt.errors import ModelError
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import identify
 from asynctrt.steps import BuiltIn
 
 

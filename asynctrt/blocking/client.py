@@ -8,22 +8,22 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 from typing_extensions import Self
 
-from asynctrt.admission.checking import Input, Inputs
+from asynctrt.admission.checker import Input, Inputs
 from asynctrt.admission.selection import Names
-from asynctrt.backends.source import Model
-from asynctrt.blocking.borrowing import borrowed
-from asynctrt.blocking.hosting import Host
-from asynctrt.blocking.mapping import AsyncMap, Keys, Results
+from asynctrt.blocking.gpu_inputs import borrowed
+from asynctrt.blocking.host import Host
+from asynctrt.blocking.map import AsyncMap, Keys, Results
 from asynctrt.blocking.portal import Portal, RequestCall, TaskCall
 from asynctrt.blocking.sequence import BlockingSequence
 from asynctrt.errors import InputError
+from asynctrt.graph.source import Model
 from asynctrt.memory.tensor import Tensor
 from asynctrt.model.weights import Weights, borrowed_weights
 from asynctrt.pool.health import Health
-from asynctrt.pool.opening import open_pool
+from asynctrt.pool.open import open_pool
 from asynctrt.pool.options import check_flag
 from asynctrt.pool.pool import Outputs, Pool
-from asynctrt.pool.preparing import Prepare
+from asynctrt.pool.preparers import Prepare
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Decision, InputSpec, MemoryPlan, TensorSpec
 

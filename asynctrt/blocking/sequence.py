@@ -6,9 +6,9 @@ from typing import Any
 
 from typing_extensions import Self
 
-from asynctrt.admission.checking import Input, Inputs
+from asynctrt.admission.checker import Input, Inputs
 from asynctrt.admission.selection import Names
-from asynctrt.blocking.borrowing import borrowed
+from asynctrt.blocking.gpu_inputs import borrowed
 from asynctrt.blocking.portal import PlainCall, Portal, TaskCall
 from asynctrt.errors import AsyncTRTError
 from asynctrt.pool import sequence

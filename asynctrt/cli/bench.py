@@ -10,13 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from asynctrt.cli import arguments, axis_flags, step_flags
-from asynctrt.cli.measuring.bar import still_bar
-from asynctrt.cli.measuring.bounds import measure_bounds
-from asynctrt.cli.measuring.plot import SUFFIXES, check_plot, write_plot
-from asynctrt.cli.measuring.results import Results
-from asynctrt.cli.measuring.sweep import Plan, Sweep
-from asynctrt.cli.measuring.target import Target, prepared
-from asynctrt.cli.reporting import FAILED, explaining_failure, show
+from asynctrt.cli.benchmark.bar import still_bar
+from asynctrt.cli.benchmark.bounds import measure_bounds
+from asynctrt.cli.benchmark.plot import SUFFIXES, check_plot, write_plot
+from asynctrt.cli.benchmark.results import Results
+from asynctrt.cli.benchmark.sweep import Plan, Sweep
+from asynctrt.cli.benchmark.target import Target, prepared
+from asynctrt.cli.output import FAILED, explaining_failure, show
 from asynctrt.cli.samples import read_inputs
 from asynctrt.errors import InputError
 from asynctrt.pool.options import in_bytes
@@ -123,7 +123,7 @@ def command(
                 rates=_a_second(rates, bounds.ceiling, seconds),
                 seconds=seconds,
                 # An engine that was built wider for --batches no longer shows the default.
-                default_batch=bounds.usual_batch if target.max_batch == max_batch else None,
+                default_batch=bounds.default_batch if target.max_batch == max_batch else None,
             )
             sweep = Sweep(target, workload, bounds, plan)
             asyncio.run(sweep.run(report))

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from asynctrt.backends.tensorrt.library import load_library
-from asynctrt.building import build
+from asynctrt.builder import build
 from asynctrt.cli import arguments, axis_flags, step_flags
-from asynctrt.cli.reporting import explaining_failure, show
+from asynctrt.cli.output import explaining_failure, show
 from asynctrt.spec import format_size
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from asynctrt.backends.protocol import Backend, Slot, run_blocking
-from asynctrt.cli.comparing import Tally, error
+from asynctrt.cli.comparison import Tally, error
 from asynctrt.cli.samples import Sample
 from asynctrt.errors import InputError, ModelError
 from asynctrt.spec import Array, Decision

@@ -11,12 +11,12 @@ import typer
 from asynctrt.admission.state import IS_COMPILED
 from asynctrt.backends.tensorrt.library import Library, load_library
 from asynctrt.cli import arguments
-from asynctrt.cli.reporting import FAILED, explaining_failure, show
+from asynctrt.cli.output import FAILED, explaining_failure, show
 from asynctrt.cli.self_test.processes import default_jobs, run_checks
 from asynctrt.cli.self_test.report import Report, choose_device
 from asynctrt.cuda import inventory
 from asynctrt.errors import DeviceError, pip_install
-from asynctrt.model import describing
+from asynctrt.planning import tables
 from asynctrt.pool.options import check_cache
 
 _OLDEST_GPU = (7, 5)
@@ -67,7 +67,7 @@ def _table(findings: list[Finding]) -> list[str]:
     for subject, status, found, fix in findings:
         rows.append((status.upper() if status == "failed" else status, subject, found))
         rows += [("", "", f"Fix: {fix}")] if fix else []
-    return describing.table(rows)
+    return tables.table(rows)
 
 
 def _self_test(wanted: str, jobs: int, timeout: int) -> Report:

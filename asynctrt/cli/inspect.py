@@ -7,16 +7,16 @@ from typing import Any
 
 import anyio
 
-from asynctrt.backends import onnx_file
-from asynctrt.backends.composition import with_steps
 from asynctrt.backends.options import Options
-from asynctrt.backends.ranges import MissingRange
-from asynctrt.backends.source import Source, identify
 from asynctrt.cli import arguments, axis_flags, step_flags
-from asynctrt.cli.reporting import explaining_failure, in_flags, show
+from asynctrt.cli.output import explaining_failure, in_flags, show
 from asynctrt.errors import DeviceError, ModelError
-from asynctrt.model import describing
-from asynctrt.pool.opening import open_pool
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import Source, identify
+from asynctrt.graph.steps import with_steps
+from asynctrt.planning import tables
+from asynctrt.planning.ranges import MissingRange
+from asynctrt.pool.open import open_pool
 from asynctrt.pool.options import check_steps
 from asynctrt.pool.pool import signature_of
 from asynctrt.spec import InputSpec, TensorSpec
@@ -122,9 +122,9 @@ def _declared(source: Source, reason: str) -> tuple[dict[str, Any], str]:
     )
     unknown += ("batch_axes", "buckets")
     fields = {"tensors": _tensors(*tensors), "metadata": metadata, **dict.fromkeys(unknown)}
-    text = describing.sections(
-        ("Tensors", describing.tensor_lines(*tensors)),
-        ("Metadata", describing.metadata_lines(metadata)),
+    text = tables.sections(
+        ("Tensors", tables.tensor_lines(*tensors)),
+        ("Metadata", tables.metadata_lines(metadata)),
         ("Profiles, batching and memory are not known", reason.splitlines()),
     )
     return fields | {"not_opened": reason}, text
@@ -133,7 +133,7 @@ def _declared(source: Source, reason: str) -> tuple[dict[str, Any], str]:
 def _tensors(inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
     return [
         {"index": i, "name": s.name, "direction": way, "dtype": str(s.dtype), "shape": s.shape}
-        for i, (way, s) in enumerate(describing.directed(inputs, outputs))
+        for i, (way, s) in enumerate(tables.directed(inputs, outputs))
     ]
 
 

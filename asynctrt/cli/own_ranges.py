@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from asynctrt.backends import onnx_file
 from asynctrt.backends.naming import terms
-from asynctrt.backends.source import identify
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import identify
 
 _FOR_BUILDING = ("axes", "profiles", "precision", "workspace")
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctrt.admission.checking import Checker
-from asynctrt.backends.profiles import Profiles
+from asynctrt.admission.checker import Checker
 from asynctrt.backends.protocol import Backend, Slot, run_blocking
 from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import integer_limits, is_float
-from asynctrt.model.buckets import Bucketing, Padding
+from asynctrt.model.buckets import Bucketer, Padding
 from asynctrt.model.padding import Padded
+from asynctrt.planning.profiles import Profiles
 from asynctrt.signature import Signature
 from asynctrt.spec import Array, Decision, InputSpec, Shape, Shapes
 
@@ -57,16 +57,16 @@ class Sample(NamedTuple):
         ]
         return self._replace(arrays=arrays, padding=None)
 
-    def padded(self, bucketing: Bucketing | None) -> "Sample":
-        if bucketing is None:
+    def padded(self, bucketer: Bucketer | None) -> "Sample":
+        if bucketer is None:
             return self
-        shapes, padding = bucketing.round_up(tuple(array.shape for array in self.arrays))
+        shapes, padding = bucketer.round_up(tuple(array.shape for array in self.arrays))
         if padding is None:
             return self
         return self._replace(arrays=padding.apply(self.arrays, shapes), padding=padding)
 
 
-def random_samples(profiles: Profiles, bucketing: Bucketing | None) -> list[Sample]:
+def random_samples(profiles: Profiles, bucketer: Bucketer | None) -> list[Sample]:
     """For each profile: its opt shapes with a few rows, and its smallest and largest rows.
 
     Where padding is to keep the answer, one more is padded.
@@ -84,10 +84,10 @@ def random_samples(profiles: Profiles, bucketing: Bucketing | None) -> list[Samp
             ]
             launches.append((*varied, *profile.opt[len(profile.data) :]))
     samples = [random_sample(random, profiles, shapes) for shapes in dict.fromkeys(launches)]
-    if bucketing is not None and bucketing.plan.exact:
-        lengths = [max(axis.lengths[0] - 1, 1) for axis in bucketing.plan.axes]
+    if bucketer is not None and bucketer.plan.exact:
+        lengths = [max(axis.lengths[0] - 1, 1) for axis in bucketer.plan.axes]
         short = random_sample(random, profiles, profile.tuned(max(low, 1), lengths))
-        samples += [padded for padded in [short.padded(bucketing)] if padded.padding]
+        samples += [padded for padded in [short.padded(bucketer)] if padded.padding]
     return samples
 
 
@@ -105,7 +105,7 @@ def file_samples(path: Path, backend: Backend, batching: Decision, buckets: Padd
     arrays = list(map(np.asarray, checker.copy_arrays(checked.sources)))
     key = checked.key[: len(profiles.inputs)]
     whole = Sample(arrays, key[len(arrays) :], profiles.signature)
-    whole = whole.padded(buckets.bucketing if checked.padding else None)
+    whole = whole.padded(buckets.bucketer if checked.padding else None)
     if checked.whole:
         return [whole]
     samples = []

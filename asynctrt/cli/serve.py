@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from asynctrt.cli import arguments, axis_flags, step_flags
+from asynctrt.cli.output import explaining_failure, show
 from asynctrt.cli.own_ranges import declared_shapes, with_own_ranges
-from asynctrt.cli.reporting import explaining_failure, show
 from asynctrt.cuda import fault
 from asynctrt.errors import InputError
 from asynctrt.pool.options import check_size, in_bytes
@@ -134,7 +134,7 @@ def command(
         if sys.platform != "linux":
             raise InputError("asynctrt serve needs Linux; elsewhere, mount asynctrt.server.app")
         try:
-            from asynctrt.server import running
+            from asynctrt.server import run
             from asynctrt.server.limits import Limits
             from asynctrt.server.models.policy import Policy
             from asynctrt.server.models.sources import Sources
@@ -157,8 +157,8 @@ def command(
             check_size("--max-body", in_bytes(max_body)) or 0, max_connections, idle_timeout
         )
         sources = Sources(models or (), model_repository)
-        running.run(
-            running.Network(host, http_port, grpc_port, workers, limits, grace, allow_host or []),
+        run.run(
+            run.Network(host, http_port, grpc_port, workers, limits, grace, allow_host or []),
             Settings(sources, policy, idle_timeout, loading, shared_memory, _say, _reporting),
         )
 

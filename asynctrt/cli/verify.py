@@ -8,23 +8,23 @@ from typing import Annotated
 
 import typer
 
-from asynctrt.backends.choice import load_backend
 from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.protocol import Backend
-from asynctrt.backends.remembering import as_changed_or_not
-from asynctrt.backends.source import identify
 from asynctrt.backends.steps import Steps
-from asynctrt.backends.weight_files import held
 from asynctrt.cli import arguments, axis_flags, step_flags
 from asynctrt.cli.checks import Checks, runnable
-from asynctrt.cli.comparing import Tally
-from asynctrt.cli.locating import first_wrong_tensor
-from asynctrt.cli.reporting import FAILED, explaining_failure, show
+from asynctrt.cli.comparison import Tally
+from asynctrt.cli.first_error import first_wrong_tensor
+from asynctrt.cli.output import FAILED, explaining_failure, show
 from asynctrt.cli.samples import file_samples, random_samples
 from asynctrt.errors import ModelError
-from asynctrt.model import describing
+from asynctrt.graph.source import identify
+from asynctrt.graph.weight_files import held
+from asynctrt.model.devices import load_backend
 from asynctrt.model.independence import decide_batching
 from asynctrt.model.padding import decide_buckets
+from asynctrt.planning import tables
+from asynctrt.planning.engine_name import as_changed_or_not
 from asynctrt.pool.options import check_options
 
 
@@ -88,7 +88,7 @@ def command(
         passed = not any(tally.failures for tally in tallies)
         fields = {"passed": passed, "device_name": name, "checks": [t.fields() for t in tallies]}
         fields |= {"not_run": not_run, "first_wrong_tensor": tensor}
-        rows = describing.table(
+        rows = tables.table(
             (t.status.upper() if t.failures else t.status, t.name, t.detail()) for t in tallies
         )
         notes = [f"note: {line}" for line in (note, *not_run) if line]
@@ -121,9 +121,7 @@ def _verify(
         if backend.profiles.findings.proven and "a row of output" in batching.reason:
             batching = decide_batching(backend, True)  # The fault is the engine's, so show it.
         if inputs is None:
-            samples, not_run = runnable(
-                backend, random_samples(backend.profiles, buckets.bucketing)
-            )
+            samples, not_run = runnable(backend, random_samples(backend.profiles, buckets.bucketer))
         else:
             samples = file_samples(inputs, backend, batching, buckets)
         reference = None

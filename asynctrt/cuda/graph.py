@@ -6,7 +6,7 @@ from typing import Any
 
 from asynctrt.cuda.captures import between_captures
 from asynctrt.cuda.driver import api, call, release
-from asynctrt.cuda.recording import Recording
+from asynctrt.cuda.graph_edges import Recording
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError
 

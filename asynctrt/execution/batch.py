@@ -9,9 +9,9 @@ from asynctrt.admission.state import RequestState, Spot
 from asynctrt.backends.protocol import Slot
 from asynctrt.errors import ModelError
 from asynctrt.execution.rows import survey
-from asynctrt.execution.step_slot import StepSlot
-from asynctrt.model.loading import LoadedModel
-from asynctrt.model.stepping import Stepping
+from asynctrt.execution.sequences.batch import StepSlot
+from asynctrt.model.loader import LoadedModel
+from asynctrt.model.state import Stepping
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
 from asynctrt.spec import Shape, Shapes
@@ -58,7 +58,7 @@ class Batch:
         self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
         self.has_single_rows = len(parts) == self.rows
         # The padding is that of any request that is shorter than its bucket.
-        requests, whole_sources, all_rows, unusual, self.padding = survey(parts)
+        requests, whole_sources, all_rows, special, self.padding = survey(parts)
         self.requests = requests
         self.errors: dict[RequestState, Exception] = {}  # Each fails only that request.
         self.has_cut_request = not self.is_one_request and rows != all_rows
@@ -70,10 +70,10 @@ class Batch:
         self.in_place: Sequence[RequestState] = ()
         self.computed: Sequence[RequestState] = ()  # Those that the host converts or produces.
         self.selections: Sequence[Selection] = ()
-        if unusual:
-            self.in_place = [request for request in unusual if request.in_place]
-            self.computed = [r for r in unusual if r.converts or (r.produced and not r.in_place)]
-            self.selections = [request.selection for request in unusual if request.selection]
+        if special:
+            self.in_place = [request for request in special if request.in_place]
+            self.computed = [r for r in special if r.converts or (r.produced and not r.in_place)]
+            self.selections = [request.selection for request in special if request.selection]
         elif (
             first.spots
             and model.signature.has_rows_first

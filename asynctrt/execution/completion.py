@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from asynctrt.execution.batch import Batch
+from asynctrt.policy import POLICY
 from asynctrt.runtime import clock
-from asynctrt.scheduling.pacing import Pacer, Run
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.scheduling.pacer import Pacer, Run
 
 
 class CompletionPoller:

@@ -16,10 +16,10 @@ from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.execution.batch import Batch
 from asynctrt.execution.gather import Piece, as_bytes, copy, in_shares, pieces
 from asynctrt.execution.rows import join_all
+from asynctrt.policy import POLICY
 from asynctrt.runtime import clock
 from asynctrt.runtime.failures import attempt
 from asynctrt.runtime.threads import Post, Then, Threads
-from asynctrt.scheduling.policy import POLICY
 
 Gathered: TypeAlias = Callable[[Batch, Exception | None], None]
 

@@ -1,6 +1,6 @@
 """The copies of a batch in which some input is read in place, or some output is not downloaded.
 
-The other batches, which are the usual ones, copy each tensor whole, often inside their graph.
+The other batches, which are the plain ones, copy each tensor whole, often inside their graph.
 """
 
 from collections import defaultdict
@@ -17,12 +17,12 @@ from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.execution.batch import Batch, check_joins
 from asynctrt.execution.uploads import Uploads
-from asynctrt.memory import blocks, copying, kernels, reclaim
-from asynctrt.memory.allocating import device_region
+from asynctrt.memory import blocks, kernels, reclaim, strided_copies
 from asynctrt.memory.buffers import Buffer
+from asynctrt.memory.new_regions import device_region
 from asynctrt.memory.region import Region
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
 from asynctrt.spec import Shapes
@@ -91,7 +91,7 @@ class DeviceCopies:
                         _add_range(uploads, offset, size)
                     elif size:
                         if pad is not None and request.padding:
-                            copying.fill(work, self._rows_of(axes, port, span), pad)
+                            strided_copies.fill(work, self._rows_of(axes, port, span), pad)
                             source = source.within(port.shape)
                         rows, targets, owners = produced[type(source)]
                         rows.append(source)
@@ -131,7 +131,7 @@ class DeviceCopies:
                 elif name in selection.kept and not request.ended:
                     kept = self._keep(work, name, axes, port, part)
                     if kept is not None and (row is None or not kept.contiguous):
-                        copying.copy_direct(work, kept, self._rows_of(axes, port, span))
+                        strided_copies.copy_direct(work, kept, self._rows_of(axes, port, span))
                     elif kept is not None and size:
                         work.use(kept.buffer)
                         pieces += (kept.address, port.device.address + offset, size)
@@ -182,10 +182,10 @@ def _copy_strided(
     work: LockingStream, target: Region, source: Region, request: RequestState, index: int
 ) -> None:
     if request.padding is not None and (pad := request.padding.values[index]) is not None:
-        copying.fill(work, target, pad)
+        strided_copies.fill(work, target, pad)
         target = target[request.padding.filled[index]]
     if source.nbytes:
-        copying.copy_direct(work, target, source)
+        strided_copies.copy_direct(work, target, source)
 
 
 def _add_range(ranges: list[list[int]], offset: int, size: int) -> None:

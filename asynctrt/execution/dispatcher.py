@@ -19,25 +19,25 @@ from asynctrt.errors import (
     PoolClosedError,
     RequestCancelledError,
 )
-from asynctrt.execution.entrance import Entrance
 from asynctrt.execution.executor import Executor
 from asynctrt.execution.metrics import Metrics
-from asynctrt.execution.tracing import Tracer
-from asynctrt.model.loading import LoadedModel
+from asynctrt.execution.submitter import Submitter
+from asynctrt.execution.tracer import Tracer
+from asynctrt.model.loader import LoadedModel
+from asynctrt.policy import POLICY
 from asynctrt.runtime import clock
 from asynctrt.runtime.failures import for_caller, unchain
 from asynctrt.runtime.gil import GilRelief
 from asynctrt.runtime.loop import Callback, Loop
 from asynctrt.runtime.threads import Then, Threads
 from asynctrt.runtime.timer import Wakeups
-from asynctrt.scheduling.policy import POLICY
 from asynctrt.scheduling.scheduler import Scheduler
-from asynctrt.scheduling.sequences import Line
+from asynctrt.scheduling.sequences import Turns
 from asynctrt.scheduling.streams import Launch
 
 logger = logging.getLogger(__name__)
 
-_COLLECT, _START, _COPY = range(3)  # The stages of a step.
+_COLLECT, _START, _COPY = range(3)  # The stages of a tick.
 
 
 class Dispatcher:
@@ -70,12 +70,12 @@ class Dispatcher:
         self._on_drained: Callable[[], None] | None = None
         self._on_stuck: Callable[[], None] | None = None
         self._next_stage = _COLLECT
-        self._steps = Wakeups(loop, partial(self._guard, self._step))
-        self.entrance = Entrance(
+        self._ticks = Wakeups(loop, partial(self._guard, self._tick))
+        self.submitter = Submitter(
             loop,
             self._table,
             self._scheduler,
-            self._steps,
+            self._ticks,
             self.check_open,
             None if max_queue is None else self._make_room,
             partial(self._guard, self._start_at_once),
@@ -107,11 +107,11 @@ class Dispatcher:
         if self.is_disowned or not self._table.fail(request, RequestCancelledError(why)):
             return False
         if self._on_drained or self.refusal:  # It may be what those were waiting for.
-            self._steps.soon()
+            self._ticks.soon()
         return True
 
     def _make_room(self) -> None:
-        """A burst arrives before the next step. It is no overload while streams stand idle."""
+        """A burst arrives before the next tick. It is no overload while streams stand idle."""
         scheduler = self._scheduler
         self._guard(self._expire, clock.now())
         while (
@@ -119,7 +119,7 @@ class Dispatcher:
             and scheduler.has_idle_stream()
             and self._guard(self._start, clock.now())
         ):
-            self._steps.soon()
+            self._ticks.soon()
         self.check_open()
         if not scheduler.has_room():
             self._overloaded += 1
@@ -130,12 +130,12 @@ class Dispatcher:
 
     # Sequences
 
-    def advance(self, line: Line) -> bool:
+    def advance(self, turns: Turns) -> bool:
         """As the scheduler's."""
         self._table.report_arrivals()
-        has_moved = self._scheduler.advance(line)
-        if has_moved and line.current is not None:
-            self._steps.soon()
+        has_moved = self._scheduler.advance(turns)
+        if has_moved and turns.current is not None:
+            self._ticks.soon()
         return has_moved
 
     def change_held(self, step: RequestState, change: Callable[[RequestState], None]) -> None:
@@ -146,18 +146,18 @@ class Dispatcher:
         if not self.is_stopped:
             self._state_copies.offload(work, then, self._post)
 
-    # Steps
+    # Ticks
 
-    def _step(self, waited: float) -> None:
-        """Answer one batch, start one, and copy one share. A long step gives way between these."""
+    def _tick(self, waited: float) -> None:
+        """Answer one batch, start one, and copy one share. A long tick gives way between these."""
         scheduler, executor = self._scheduler, self._executor
         stage, self._next_stage, now = self._next_stage, _COLLECT, clock.now()
-        give_way_at = now + max(POLICY.step_time, waited * POLICY.step_share)
+        give_way_at = now + max(POLICY.tick_time, waited * POLICY.tick_share)
         may_collect = stage == _COLLECT and executor.polled
         if may_collect and executor.collect(may_spin=not scheduler.waiting):
             if executor.polled:  # Another may have ended too.
-                self._steps.soon()
-            elif scheduler.expects_lone_caller and self._on_drained is None:
+                self._ticks.soon()
+            elif scheduler.expects_single_caller and self._on_drained is None:
                 return None
             if (now := clock.now()) > give_way_at:
                 return self._give_way(_START)
@@ -173,7 +173,7 @@ class Dispatcher:
 
     def _give_way(self, stage: int) -> None:
         self._next_stage = stage
-        self._steps.soon()
+        self._ticks.soon()
 
     def _expire(self, now: float) -> None:
         if expired := self._scheduler.expired(now):
@@ -196,13 +196,13 @@ class Dispatcher:
         gil = self._gil
         in_threads = self._executor.has_work_in_threads() or self._state_copies.unfinished
         when = gil.pause_if_starved() if in_threads else gil.reset()
-        if self._steps.is_due:
+        if self._ticks.is_due:
             return
         if self._executor.shares or (when := min(when, self._scheduler.next_time())) <= clock.now():
-            self._steps.soon()
+            self._ticks.soon()
         else:
             poll, nap = self._executor.next_poll()
-            self._steps.by(min(when, poll), nap)
+            self._ticks.by(min(when, poll), nap)
 
     def _tell_waiters(self) -> None:
         if self._scheduler.stuck:
@@ -242,7 +242,7 @@ class Dispatcher:
                 self._guard(callback)
                 if self.model.backend.has_too_many_shapes and self.refusal is None:
                     self._guard(self.on_too_many_shapes)
-                if not self._steps.is_due:
+                if not self._ticks.is_due:
                     self._guard(self._plan)
 
         self.loop.call_from_thread(on_the_loop)
@@ -258,19 +258,19 @@ class Dispatcher:
         """Begin no request until `resume`. One of the two is called, once those under way end."""
         self._scheduler.drain(None)
         self._on_drained, self._on_stuck = at_rest, stuck
-        self._steps.soon()
+        self._ticks.soon()
 
     def switch(self, model: LoadedModel, drained: Callback) -> None:
         """Begin requests on this model. Call `resume` once the old one has `drained`."""
         self._scheduler.drain(model)
         self._on_drained = drained
         self._swaps += 1
-        self._steps.soon()
+        self._ticks.soon()
 
     def resume(self) -> None:
         self._scheduler.end_drain()
         self._on_drained = self._on_stuck = None
-        self._steps.soon()
+        self._ticks.soon()
 
     def requeue(self, change: Callable[[RequestState], None]) -> None:
         self._table.requeue(change)
@@ -334,7 +334,7 @@ class Dispatcher:
         self.is_stopped = True
         self._refuse(reason)
         self.on_too_many_shapes = lambda: None
-        self._steps.close()
+        self._ticks.close()
         is_reading = self._executor.abandon()
         self._table.fail_all(reason)
         while self._listeners:
@@ -365,7 +365,7 @@ class Dispatcher:
         """Stop without touching the loop, a thread or the GPU, none of which may be there."""
         self.is_disowned = self.is_stopped = True
         self._refuse(reason)
-        self._steps.halt()
+        self._ticks.halt()
 
     def _refuse(self, reason: AsyncTRTError) -> None:
-        self.refusal, self.entrance.is_open = reason, False
+        self.refusal, self.submitter.is_open = reason, False

@@ -21,8 +21,8 @@ from asynctrt.execution.copy_workers import CopyWorkers
 from asynctrt.execution.device_copies import route_for
 from asynctrt.execution.metrics import Metrics
 from asynctrt.execution.recovery import answer, recover
-from asynctrt.execution.tracing import Tracer
-from asynctrt.model.loading import LoadedModel
+from asynctrt.execution.tracer import Tracer
+from asynctrt.model.loader import LoadedModel
 from asynctrt.runtime import clock
 from asynctrt.runtime.failures import attempt, clear_frames
 from asynctrt.runtime.threads import Post, Threads

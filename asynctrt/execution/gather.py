@@ -12,7 +12,7 @@ from asynctrt.cuda.batched_copies import Copy
 from asynctrt.errors import InputError
 from asynctrt.execution.batch import Batch
 from asynctrt.execution.rows import join, join_short
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 from asynctrt.signature import Axes
 from asynctrt.spec import Array
 
@@ -25,12 +25,12 @@ class Piece(NamedTuple):
     target: Array
     sources: Sequence[Any]
     request: RequestState | None = None
-    """Only where its one source needs more than a copy. The usual piece has many requests'."""
+    """Only where its one source needs more than a copy. The plain piece has many requests'."""
 
 
 def pieces(batch: Batch, buffers: Sequence[Array] | None = None) -> list[Piece]:
     """All that is to be copied into the staged buffers. What a GPU reads in place is left out."""
-    is_usual = not (batch.in_place or batch.computed) and (
+    is_plain = not (batch.in_place or batch.computed) and (
         batch.padding is None or batch.rows == len(batch.parts) > 1
     )
     found, buffers = [], buffers or batch.slot.stage(batch.shapes)
@@ -38,7 +38,7 @@ def pieces(batch: Batch, buffers: Sequence[Array] | None = None) -> list[Piece]:
         axes, buffer = batch.model.signature.inputs[index], buffers[index]
         if axes.batch is None and batch.rows is not None:  # Every request has the same.
             found.append(Piece(index, axes, buffer, column[:1]))
-        elif is_usual:
+        elif is_plain:
             is_full = batch.rows in (None, batch.launched_rows)
             found.append(
                 Piece(

@@ -9,7 +9,7 @@ import numpy as np
 from asynctrt.execution.batch import Batch
 from asynctrt.execution.rows import are_in_range
 from asynctrt.model.buckets import are_in_sight
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 
 
 def is_quick(batch: Batch) -> bool:

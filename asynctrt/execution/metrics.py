@@ -17,11 +17,11 @@ from asynctrt.execution.batch import Batch
 from asynctrt.execution.rows import times_of
 from asynctrt.spec import Array
 
-_STEPS = sorted({round(10 ** (step / 50), 2) for step in range(50)} | {2.5, 5.0})
+_MANTISSAS = sorted({round(10 ** (n / 50), 2) for n in range(50)} | {2.5, 5.0})
 _BOUNDS = np.array(
-    [*(float(f"{step}e{power}") for power in range(-6, 4) for step in _STEPS), math.inf]
+    [*(float(f"{digits}e{power}") for power in range(-6, 4) for digits in _MANTISSAS), math.inf]
 )
-_PUBLISHED = [float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5)]
+_PUBLISHED = [float(f"{digits}e{power}") for power in range(-5, 2) for digits in (1, 2.5, 5)]
 _PUBLISHED_AT = np.searchsorted(_BOUNDS, [*_PUBLISHED, math.inf])
 # Sorting has a fixed cost, and one for each reading that would show as a stall of the loop.
 _FEWEST_SORTED, _MOST_UNSORTED, _SORT_EVERY = 1024, 4096, 0.1

@@ -1,4 +1,4 @@
-"""The work that a usual batch does for each of its requests: copying rows in, and out."""
+"""The work that a plain batch does for each of its requests: copying rows in, and out."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,17 +21,17 @@ if IS_COMPILED:
 def survey(
     parts: list[Part[RequestState]],
 ) -> tuple[list[RequestState], list[Sequence[Any]], int, list[RequestState], Padding | None]:
-    """The requests, their sources, all their rows, the unusual ones, and the padding of any."""
-    requests, sources, rows, unusual, padding = [], [], 0, [], None
+    """The requests, their sources, all their rows, the special ones, and the padding of any."""
+    requests, sources, rows, special, padding = [], [], 0, [], None
     for request, _, _ in parts:
         requests.append(request)
         sources.append(request.sources)
         rows += request.rows
-        if not request.is_usual:
-            unusual.append(request)
+        if not request.is_plain:
+            special.append(request)
         if padding is None:
             padding = request.padding
-    return requests, sources, rows, unusual, padding
+    return requests, sources, rows, special, padding
 
 
 def join(target: Array, sources: Sequence[Array], axis: int, streams: bool = False) -> None:

@@ -8,7 +8,7 @@ from asynctrt.admission.state import RequestState
 from asynctrt.errors import DeviceError
 from asynctrt.execution.batch import Batch, check_joins
 from asynctrt.execution.rows import hand_out
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
 from asynctrt.spec import Array
@@ -24,13 +24,13 @@ def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
     """A ModelError means that the outputs do not have the requests' rows."""
     if not batch.is_one_request:
         batch.check_outputs(tuple([output.shape for output in outputs]))
-    is_usual = batch.has_single_rows and not (
+    is_plain = batch.has_single_rows and not (
         batch.is_one_request or batch.has_cut_request or batch.selections
     )
     given = _not_copied(batch, outputs)
     for number, ((name, axes), output) in enumerate(zip(batch.model.outputs, outputs, strict=True)):
         try:
-            if is_usual:
+            if is_plain:
                 hand_out(batch.requests, name, axes, output, number not in given)
                 continue
         except MemoryError:

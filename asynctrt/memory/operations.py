@@ -4,9 +4,9 @@ import numpy as np
 
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
-from asynctrt.memory import copying, pins
-from asynctrt.memory.allocating import device_region, pageable_region, pinned_region
+from asynctrt.memory import pins, strided_copies
 from asynctrt.memory.dtypes import DType
+from asynctrt.memory.new_regions import device_region, pageable_region, pinned_region
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream, bounce_buffer, check_stream, operation
 from asynctrt.spec import Array, Shape
@@ -37,7 +37,7 @@ def fill(target: Region, element: Array, stream: Stream | None) -> None:
         host_array(target)[...] = element
     elif target.nbytes:
         with operation(target.device, stream) as work:
-            copying.fill(work, target, element)
+            strided_copies.fill(work, target, element)
 
 
 def copy(target: Region, source: Region, stream: Stream | None) -> None:
@@ -60,12 +60,14 @@ def copy(target: Region, source: Region, stream: Stream | None) -> None:
         source = on_host
     target, source = pins.resolve(target), pins.resolve(source)
     with operation(device, stream) as work:
-        if not copying.is_direct(source):
-            copying.upload(work, target, source, bounce_buffer(stream, device, source.nbytes))
-        elif not copying.is_direct(target):
-            copying.download(work, target, source)
+        if not strided_copies.is_direct(source):
+            strided_copies.upload(
+                work, target, source, bounce_buffer(stream, device, source.nbytes)
+            )
+        elif not strided_copies.is_direct(target):
+            strided_copies.download(work, target, source)
         else:
-            copying.copy_direct(work, target, source)
+            strided_copies.copy_direct(work, target, source)
 
 
 def clone(source: Region, device: Device | None, stream: Stream | None) -> Region:

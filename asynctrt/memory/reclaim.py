@@ -142,13 +142,13 @@ def _do_quick_jobs(most: int) -> None:
     while _new_fences:
         fence = _new_fences.popleft()
         _fences.setdefault((fence.device, fence.stream), deque()).append(fence)
-    for key, line in list(_fences.items()):
+    for key, pending in list(_fences.items()):
         with sparing_captures():
-            for _ in range(min(len(line), most)):
-                if not _has_passed(line[0]):
+            for _ in range(min(len(pending), most)):
+                if not _has_passed(pending[0]):
                     break
-                line.popleft()
-        if not line:
+                pending.popleft()
+        if not pending:
             del _fences[key]
     _do(_quick, most)
 

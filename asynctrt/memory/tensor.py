@@ -9,10 +9,10 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from asynctrt.errors import InputError
-from asynctrt.memory import dlpack, exporting, geometry, operations
-from asynctrt.memory.allocating import ShapeLike, as_shape
+from asynctrt.memory import dlpack, geometry, loans, operations
 from asynctrt.memory.dtypes import DType, as_dtype, as_element
-from asynctrt.memory.importing import borrow_from_gpu, borrow_from_host
+from asynctrt.memory.foreign_arrays import borrow_from_gpu, borrow_from_host
+from asynctrt.memory.new_regions import ShapeLike, as_shape
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream, parse_device
 from asynctrt.spec import Array, Shape
@@ -27,7 +27,7 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_loan", "_region")
     _region: Region
-    _loan: exporting.Loan | None
+    _loan: loans.Loan | None
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("make a Tensor with from_numpy, from_dlpack, empty, zeros, ones or full")
@@ -228,7 +228,7 @@ class Tensor:
         region = source._region
         if region.device is None:
             return dlpack.write(region, source.numpy(), max_version)
-        loan = exporting.lend(region.buffer.block, region.device, stream)
+        loan = loans.lend(region.buffer.block, region.device, stream)
         return dlpack.write(region, loan, max_version)
 
     @property
@@ -238,9 +238,9 @@ class Tensor:
             raise AttributeError("only a GPU tensor with one of numpy's dtypes has this interface")
         # The consumer keeps this tensor alive, and with it the loan.
         if self._loan is None:
-            self._loan = exporting.lend_blindly(region.buffer.block, region.device)
+            self._loan = loans.lend_blindly(region.buffer.block, region.device)
         else:
-            exporting.wait_for(region.buffer.block, region.device)
+            loans.wait_for(region.buffer.block, region.device)
         return {
             "version": 3,
             "shape": region.shape,

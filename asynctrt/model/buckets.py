@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from asynctrt.backends.lengths import span
-from asynctrt.backends.profiles import Profiles
 from asynctrt.errors import InputError
 from asynctrt.findings import HIDDEN_BELOW, PaddedAxis, PaddingPlan
 from asynctrt.memory.dtypes import as_element
 from asynctrt.model.trims import Trim
+from asynctrt.planning.lengths import span
+from asynctrt.planning.profiles import Profiles
 from asynctrt.signature import Index
 from asynctrt.spec import Array, Shape, Shapes
 
@@ -53,7 +53,7 @@ class Padding(NamedTuple):
         return padded
 
 
-class Bucketing:
+class Bucketer:
     def __init__(
         self, profiles: Profiles, plan: PaddingPlan, trims: Mapping[str, Sequence[Trim]]
     ) -> None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from asynctrt.backends.profiles import Profile
-from asynctrt.backends.tuning import DEFAULT_MAX_BATCH
 from asynctrt.errors import ModelError
-from asynctrt.model.loading import LoadedModel
+from asynctrt.model.loader import LoadedModel
+from asynctrt.planning.profiles import Profile
+from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
 from asynctrt.spec import FREE, TensorSpec, format_range
 
 
@@ -73,10 +73,10 @@ def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
             yield f"the pool merges requests, but {new.batching.reason}"
         if not new.signature.has_rows_first:
             yield "its inputs have their rows on other axes"
-    if (padded := old.buckets.bucketing) and padded.plan.asked:
-        if new.buckets.bucketing is None:
+    if (padded := old.buckets.bucketer) and padded.plan.asked:
+        if new.buckets.bucketer is None:
             yield f"the pool pads requests, but {new.buckets.decision.reason}"
-        elif padded.trims != new.buckets.bucketing.trims:
+        elif padded.trims != new.buckets.bucketer.trims:
             yield "other axes of its outputs follow the padded length"
     for spec, other in zip(was.output_specs, now.output_specs, strict=True):
         shape = old.signature[spec.name].with_rows(spec.shape, FREE) if old.batching else spec.shape

@@ -10,15 +10,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from asynctrt.backends.axes import RANKED
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.errors import InputError, ModelError
 from asynctrt.memory.pages import PageLayout
-from asynctrt.model import sampling
-from asynctrt.model.buckets import Bucketing
+from asynctrt.model import samples
+from asynctrt.model.buckets import Bucketer
 from asynctrt.model.padding import Padded
-from asynctrt.model.stepping import Stepping
+from asynctrt.model.state import Stepping
 from asynctrt.model.trims import Trim
+from asynctrt.planning.axes import RANKED
 from asynctrt.spec import Array, Decision, Shapes
 
 logger = logging.getLogger(__name__)
@@ -66,17 +66,17 @@ def decide_growth(backend: Backend, steps: Stepping, *, is_refused: bool = False
         logger.warning("only states of one length share a batch, because %s", str(reason))
         return Padded(Decision(False, str(reason)))
     described = f"state is padded to {plan.lengths(plan.step_range[0])}"
-    bucketing = None
+    bucketer = None
     if padding := steps.profiles.padding:
         try:
-            bucketing = Bucketing(
+            bucketer = Bucketer(
                 steps.profiles, padding, samples.check_steps(padding.axes[0].lengths)
             )
             described += f", and steps to {list(padding.axes[0].lengths)}"
         except _Changes as reason:
             described += f", but not steps, as {reason}"
     decision = Decision(True, f"{described}; the mask hid the padding from sample inputs")
-    return Padded(decision, pads_state=True, steps=bucketing)
+    return Padded(decision, pads_state=True, steps=bucketer)
 
 
 def _length_after(steps: Stepping, outputs: Shapes, rows: int) -> int:
@@ -165,11 +165,11 @@ class _Samples:
         """Each output, in parts that are compared apart: a state's old and its new positions."""
         plan, data, random = self._plan, self._backend.profiles.data, np.random.default_rng(0)
         own, shapes = self._shapes(length, count), self._shapes(bucket, longer)
-        values = [sampling.sample(random, "unit", *pair) for pair in zip(data, own, strict=False)]
+        values = [samples.sample(random, "unit", *pair) for pair in zip(data, own, strict=False)]
         arrays = []
         for number, (spec, shape, value) in enumerate(zip(data, shapes, values, strict=False)):
             is_state = number in plan.inputs
-            arrays.append(sampling.sample(random, "unit" if junk else "zeros", spec, shape))
+            arrays.append(samples.sample(random, "unit" if junk else "zeros", spec, shape))
             ends = zip(shape, value.shape, strict=True)
             arrays[-1][tuple(slice(n - m, n) if is_state else slice(m) for n, m in ends)] = value
         plan.fill(arrays, bucket, np.array([length]), np.array([count]))
@@ -199,8 +199,8 @@ class _Samples:
         on_the_whole = bool(self._backend.gpu) and not same_kernels
         outputs, chosen = self._backend.outputs, self._backend.profiles.findings.chosen
         for spec in [spec for spec in outputs if same_kernels or spec.name not in chosen]:
-            allowed = sampling.tolerance(self._backend, spec.dtype, same_kernels=same_kernels)
+            allowed = samples.tolerance(self._backend, spec.dtype, same_kernels=same_kernels)
             for a, b in zip(found[spec.name], wanted[spec.name], strict=True):
-                if not sampling.agree(a[None], b[None], allowed, on_the_whole=on_the_whole):
+                if not samples.agree(a[None], b[None], allowed, on_the_whole=on_the_whole):
                     return spec.name
         return None

@@ -14,11 +14,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from asynctrt.backends.profiles import Profile
 from asynctrt.backends.protocol import Backend, run_blocking
-from asynctrt.backends.state import StatePlan
 from asynctrt.errors import InputError, ModelError
-from asynctrt.model import sampling
+from asynctrt.model import samples
+from asynctrt.planning.profiles import Profile
+from asynctrt.planning.state import StatePlan
 from asynctrt.spec import FREE, Array, Decision, Shapes
 
 _SAMPLE_ROWS = 4
@@ -167,7 +167,7 @@ class _Probe:
         ]
         # Ones keep a factor from hiding anything, and are a valid index.
         self._shared = [
-            sampling.sample(self._random, "unit" if shape else "ones", spec, shape)
+            samples.sample(self._random, "unit" if shape else "ones", spec, shape)
             for spec, shape, axes in inputs
             if axes.batch is None
         ]
@@ -219,7 +219,7 @@ class _Probe:
             output[kept] = source[kept]
         self._require(self._run(mixed), wanted, "the other rows", same_kernels=True)
         return kind not in ("wild", "huge") and not all(
-            map(sampling.agree, theirs, expected, itertools.repeat(0.0))
+            map(samples.agree, theirs, expected, itertools.repeat(0.0))
         )
 
     def _check_placement(self, sample: Tensors, expected: Tensors) -> None:
@@ -251,8 +251,8 @@ class _Probe:
         for spec, a, b in zip(self._backend.outputs, found, wanted, strict=True):
             if may_tip and spec.name in findings.chosen:
                 continue
-            allowed = sampling.tolerance(self._backend, spec.dtype, same_kernels=same_kernels)
-            if not sampling.agree(a, b, allowed, on_the_whole=self._is_proven and not same_kernels):
+            allowed = samples.tolerance(self._backend, spec.dtype, same_kernels=same_kernels)
+            if not samples.agree(a, b, allowed, on_the_whole=self._is_proven and not same_kernels):
                 raise _Differs(f"a row of output {spec.name!r} changes with {cause}")
 
     def _run(self, arrays: Tensors) -> Tensors:
@@ -275,6 +275,6 @@ class _Probe:
 
     def _sample(self, kind: str) -> Tensors:
         return [
-            sampling.sample(self._random, kind, spec, (self._rows, *shape))
+            samples.sample(self._random, kind, spec, (self._rows, *shape))
             for spec, shape in self._inputs
         ]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctrt.backends.profiles import Profiles
 from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import integer_limits
+from asynctrt.planning.profiles import Profiles
 from asynctrt.signature import Axes
 from asynctrt.spec import Array
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctrt.backends.axes import RANKED
-from asynctrt.backends.lengths import span
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.errors import InputError
 from asynctrt.findings import PaddingPlan
-from asynctrt.model import sampling
-from asynctrt.model.buckets import Bucketing
+from asynctrt.model import samples
+from asynctrt.model.buckets import Bucketer
 from asynctrt.model.trims import Untrimmable, find_trims
+from asynctrt.planning.axes import RANKED
+from asynctrt.planning.lengths import span
 from asynctrt.spec import Decision, Shape
 
 logger = logging.getLogger(__name__)
@@ -20,12 +20,12 @@ logger = logging.getLogger(__name__)
 
 class Padded(NamedTuple):
     decision: Decision
-    bucketing: Bucketing | None = None
+    bucketer: Bucketer | None = None
     advice: str = ""
     """What to say if many shapes arrive."""
     pads_state: bool = False
     """Whether sequences whose states differ in length may merge."""
-    steps: Bucketing | None = None
+    steps: Bucketer | None = None
     """How their steps are then padded."""
 
 
@@ -39,20 +39,20 @@ def decide_buckets(backend: Backend, *, is_refused: bool = False) -> Padded:
     if not plan.applies:
         return stopped(plan, plan.objection)
     try:
-        bucketing = Bucketing(backend.profiles, plan, find_trims(backend, plan))
+        bucketer = Bucketer(backend.profiles, plan, find_trims(backend, plan))
     except Untrimmable as error:
         if plan.asked:
             raise
         return stopped(plan, str(error))
     if not plan.exact:
         why = "exact=False was passed, so answers may differ"
-    elif change := find_change(backend, bucketing):
+    elif change := find_change(backend, bucketer):
         return stopped(plan, change)
     elif plan.proven:
         why = "the graph shows that this keeps the answer"
     else:
         why = "as buckets= asks, though the graph does not show that this keeps the answer"
-    return Padded(Decision(True, f"{_described(plan)}; {why}"), bucketing)
+    return Padded(Decision(True, f"{_described(plan)}; {why}"), bucketer)
 
 
 def stopped(plan: PaddingPlan, reason: str) -> Padded:
@@ -67,9 +67,9 @@ def stopped(plan: PaddingPlan, reason: str) -> Padded:
     return Padded(Decision(False, reason), None, f"{reason}. If that will do, pass {_line(plan)}")
 
 
-def find_change(backend: Backend, bucketing: Bucketing) -> str:
+def find_change(backend: Backend, bucketer: Bucketer) -> str:
     """How padding changes the answer to a sample, if it does."""
-    plan, profiles, random = bucketing.plan, backend.profiles, np.random.default_rng(0)
+    plan, profiles, random = bucketer.plan, backend.profiles, np.random.default_rng(0)
     pairs = [_short_of(axis.lengths, span(profiles.data, axis.members)[0]) for axis in plan.axes]
     lengths, buckets = zip(*pairs, strict=True)
     tuned = [(p, p.tuned(max(p.row_limits[0], 1), lengths)) for p in profiles]
@@ -78,11 +78,10 @@ def find_change(backend: Backend, bucketing: Bucketing) -> str:
         return ""
     shapes = fitting[0]
     count = len(profiles.data)
-    padded_shapes, padding = bucketing.pad(shapes[:count], lengths, buckets)
+    padded_shapes, padding = bucketer.pad(shapes[:count], lengths, buckets)
     for kind in ("unit", "ones") if plan.proven else ("unit", "ones", "negative", "large"):
         arrays = [
-            sampling.sample(random, kind, *pair)
-            for pair in zip(profiles.data, shapes, strict=False)
+            samples.sample(random, kind, *pair) for pair in zip(profiles.data, shapes, strict=False)
         ]
         for array, value in zip(arrays, padding.values, strict=True):
             if value is not None and array.size and array.dtype.kind in "biu":
@@ -101,8 +100,8 @@ def find_change(backend: Backend, bucketing: Bucketing) -> str:
                 continue
             part = tuple(map(slice, wanted.shape))
             own = padding.kept.get(spec.name, ()) if plan.trim is None else part[: whole.ndim]
-            allowed = sampling.tolerance(backend, spec.dtype, same_kernels=False)
-            if not sampling.agree(
+            allowed = samples.tolerance(backend, spec.dtype, same_kernels=False)
+            if not samples.agree(
                 np.asarray(whole[own])[None],
                 wanted[None],
                 allowed,

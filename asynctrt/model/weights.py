@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from asynctrt.backends.weights import Numbers
 from asynctrt.errors import InputError
+from asynctrt.graph.weights import Numbers
 from asynctrt.memory.dtypes import BY_NAME
-from asynctrt.memory.importing import borrow_from_gpu
+from asynctrt.memory.foreign_arrays import borrow_from_gpu
 from asynctrt.memory.tensor import Tensor, wrap
 from asynctrt.spec import Array
 

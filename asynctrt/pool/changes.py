@@ -11,14 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from asynctrt.admission.checking import Checker
+from asynctrt.admission.checker import Checker
 from asynctrt.admission.state import RequestState
-from asynctrt.backends.profiles import Profiles
-from asynctrt.backends.progress import Progress
-from asynctrt.backends.source import Model
 from asynctrt.backends.steps import Steps
 from asynctrt.errors import AsyncTRTError, DeviceError, ModelError
 from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.execution.sequences.reservations import Sequences
+from asynctrt.graph.source import Model
 from asynctrt.model.compatibility import (
     check_replacement,
     has_other_state,
@@ -27,12 +26,13 @@ from asynctrt.model.compatibility import (
 )
 from asynctrt.model.growth import decide_growth
 from asynctrt.model.independence import find_dependence
-from asynctrt.model.loading import LoadedModel, Loader
+from asynctrt.model.loader import LoadedModel, Loader
 from asynctrt.model.padding import Padded, find_change, stopped
 from asynctrt.model.weights import Weights, borrowed_weights, read_weights
-from asynctrt.pool.sequences import Sequences
+from asynctrt.planning.profiles import Profiles
 from asynctrt.runtime.failures import for_caller
 from asynctrt.runtime.loop import Callback, Condition
+from asynctrt.runtime.progress import Progress
 from asynctrt.spec import Decision
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Changes:
         self._sequences, self._on_other_state = sequences, on_other_state
         self._dispatcher, self._checker, self._loader = dispatcher, checker, loader
         self._original = dispatcher.model  # The pool keeps its interface.
-        self._line: deque[_Change] = deque()
+        self._queue: deque[_Change] = deque()
         # What the model in service is held to, until a refit shows otherwise.
         self._terms = checker.profiles, checker.batching, checker.buckets
         self._forgetting: _Change | None = None
@@ -87,8 +87,8 @@ class Changes:
         await self._run(_Change(partial(self._load, model)))
 
     def _add(self, change: _Change) -> None:
-        self._line.append(change)
-        if len(self._line) == 1:
+        self._queue.append(change)
+        if len(self._queue) == 1:
             self._next()
 
     async def _run(self, change: _Change) -> None:
@@ -101,10 +101,10 @@ class Changes:
             raise change.error
 
     def _next(self) -> None:
-        while self._line and self._line[0].ended:
-            self._line.popleft()
-        if self._line and (begin := self._line[0].begin):
-            begin(self._line[0])
+        while self._queue and self._queue[0].ended:
+            self._queue.popleft()
+        if self._queue and (begin := self._queue[0].begin):
+            begin(self._queue[0])
 
     def _finish(self, change: _Change, error: Exception | None = None) -> None:
         change.undo = None
@@ -112,8 +112,8 @@ class Changes:
         self._next()
 
     def _fail_all(self, reason: AsyncTRTError) -> None:
-        line, self._line = self._line, deque()
-        for change in line:
+        turns, self._queue = self._queue, deque()
+        for change in turns:
             change.end(reason)
 
     def _serve(self, terms: _Terms) -> None:
@@ -181,7 +181,7 @@ class Changes:
         if is_checked and (dependence := find_dependence(backend, steps.plan if steps else None)):
             logger.warning("batching is off, because after the refit %s", dependence)
             batching = Decision(False, f"after a refit, {dependence}")
-        padded = buckets.bucketing
+        padded = buckets.bucketer
         if padded and padded.plan.exact and (change := find_change(backend, padded)):
             buckets = stopped(padded.plan, f"after a refit, {change}")
         if steps and buckets.pads_state:

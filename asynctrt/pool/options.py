@@ -10,14 +10,14 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
-from asynctrt.admission.checking import as_float
-from asynctrt.backends.cache import DEFAULT_LIMIT, default_folder
+from asynctrt.admission.checker import as_float
 from asynctrt.backends.naming import AxisRange
 from asynctrt.backends.options import Options, ShapeRange
-from asynctrt.backends.source import Model
 from asynctrt.backends.steps import Chains, OnnxStep, Steps
-from asynctrt.backends.tuning import DEFAULT_MAX_BATCH
+from asynctrt.cache import DEFAULT_LIMIT, default_folder
 from asynctrt.errors import InputError
+from asynctrt.graph.source import Model
+from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
 from asynctrt.spec import Buckets, State
 from asynctrt.steps import BuiltIn, Pixels
 

@@ -8,25 +8,25 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from anyio.lowlevel import checkpoint
 
-from asynctrt.admission.checking import USUAL_PRIORITY, Checker, Input, Inputs
+from asynctrt.admission.checker import DEFAULT_PRIORITY, Checker, Input, Inputs
 from asynctrt.admission.selection import Names
 from asynctrt.backends.protocol import Backend
-from asynctrt.backends.source import Model
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.execution.sequences.reservations import Sequences
+from asynctrt.graph.source import Model
 from asynctrt.memory.tensor import Tensor
-from asynctrt.model import describing
-from asynctrt.model.loading import LoadedModel, Loader
+from asynctrt.model.loader import LoadedModel, Loader
 from asynctrt.model.weights import Weights
+from asynctrt.planning import tables
 from asynctrt.pool.changes import Changes
 from asynctrt.pool.health import Health
-from asynctrt.pool.mapping import AnyItems, Items, Results
+from asynctrt.pool.map import AnyItems, Items, Results
 from asynctrt.pool.options import check_count, check_flag
-from asynctrt.pool.preparing import Prepare
+from asynctrt.pool.preparers import Prepare
 from asynctrt.pool.request import Request
 from asynctrt.pool.sequence import Sequence
-from asynctrt.pool.sequences import Sequences
 from asynctrt.pool.snapshots import Snapshots
 from asynctrt.pool.statistics import Statistics, Timing
 from asynctrt.signature import Signature
@@ -43,7 +43,7 @@ class Pool:
         self._dispatcher = dispatcher
         model = dispatcher.model  # A swap keeps its interface, but for the state.
         self._checker = Checker(model.backend, model.batching, model.buckets)
-        self._entrance, self._usual = dispatcher.entrance, self._checker.usual
+        self._submitter, self._fast_path = dispatcher.submitter, self._checker.fast_path
         self._snapshots = Snapshots(self._checker, model.signature)
         dispatcher.on_stop(self._snapshots.close)
         self._sequences = Sequences(dispatcher, model.steps) if model.steps else None
@@ -191,15 +191,15 @@ class Pool:
         named ones stay where the model runs, as `Tensor`s. Cancelling the caller cancels the
         request.
         """
-        request = self._entrance.check(self._usual, inputs)
+        request = self._submitter.check(self._fast_path, inputs)
         if not (
             timeout is None
-            and priority is USUAL_PRIORITY
+            and priority is DEFAULT_PRIORITY
             and outputs is None
             and on_device is False
         ):
             self._checker.check_options(request, timeout, priority, outputs, on_device)
-        waiter = self._entrance.submit_and_wait(request)
+        waiter = self._submitter.submit_and_wait(request)
         try:
             await (checkpoint() if waiter is None else waiter)
         except BaseException:
@@ -217,9 +217,9 @@ class Pool:
         on_device: bool | Names = False,
     ) -> Request:
         """Start a request without waiting. Leave the inputs alone until it has `consumed` them."""
-        request = self._entrance.check(self._usual, inputs)
+        request = self._submitter.check(self._fast_path, inputs)
         self._checker.check_options(request, timeout, priority, outputs, on_device)
-        self._entrance.submit(request)
+        self._submitter.submit(request)
         return Request(self._dispatcher, request)
 
     @overload
@@ -371,17 +371,17 @@ class Pool:
 
     def __str__(self) -> str:
         serving = [("device", self.device_name), ("batching", str(self.batching))]
-        serving += [*describing.axis_rows(self._checker.profiles), ("buckets", str(self.buckets))]
+        serving += [*tables.axis_rows(self._checker.profiles), ("buckets", str(self.buckets))]
         if self._sequences:
-            serving.append(("state", describing.state_line(self._sequences.checker.steps.plan)))
+            serving.append(("state", tables.state_line(self._sequences.checker.steps.plan)))
         serving.append(("graphs", str(self.graphs)))
         if precaution := self._backend.precaution:
             serving.append(("precaution", precaution))
-        body = describing.sections(
-            ("Tensors", describing.tensor_lines(self.inputs.values(), self.outputs.values())),
-            ("Profiles", describing.profile_lines(self.profiles)),
-            ("Metadata", describing.metadata_lines(self.metadata)),
-            ("Serving", describing.table(serving)),
+        body = tables.sections(
+            ("Tensors", tables.tensor_lines(self.inputs.values(), self.outputs.values())),
+            ("Profiles", tables.profile_lines(self.profiles)),
+            ("Metadata", tables.metadata_lines(self.metadata)),
+            ("Serving", tables.table(serving)),
             ("Memory", str(self.memory).splitlines()),
         )
         return f"{self!r}\n{body}"

@@ -7,16 +7,16 @@ from typing import Any, Literal, overload
 from anyio.lowlevel import checkpoint
 from typing_extensions import Self
 
-from asynctrt.admission.beginning import Beginning
-from asynctrt.admission.checking import USUAL_PRIORITY, Input, Inputs
+from asynctrt.admission.checker import DEFAULT_PRIORITY, Input, Inputs
+from asynctrt.admission.initial_state import InitialState
 from asynctrt.admission.selection import Names, Selection
 from asynctrt.cuda.device import Device
 from asynctrt.errors import AsyncTRTError
+from asynctrt.execution.sequences.reservations import Reservation, Sequences
 from asynctrt.memory import operations
 from asynctrt.memory.region import Region
 from asynctrt.memory.tensor import Tensor, wrap
-from asynctrt.pool.sequences import Sequences, Tenancy
-from asynctrt.runtime.entering import AsyncWithOnly
+from asynctrt.runtime.async_with import AsyncWithOnly
 from asynctrt.runtime.failures import for_caller
 from asynctrt.spec import Array
 
@@ -33,8 +33,8 @@ class Sequence(AsyncWithOnly):
         initial: Mapping[str, Input] | None,
     ) -> None:
         self._dispatcher, self._checker = sequences.dispatcher, sequences.checker
-        self._tenancy = Tenancy(sequences)
-        self._state = self._tenancy.state
+        self._reservation = Reservation(sequences)
+        self._state = self._reservation.state
         self._given: tuple[object, object] | None = constants, initial
 
     async def __aenter__(self) -> Self:
@@ -43,16 +43,16 @@ class Sequence(AsyncWithOnly):
         if given is None:
             raise AsyncTRTError("a sequence is entered only once; call pool.sequence() for another")
         try:
-            beginning = Beginning(self._checker.steps, self._checker.gpus, *given)
-            await self._tenancy.take_a_place()
+            beginning = InitialState(self._checker.steps, self._checker.gpus, *given)
+            await self._reservation.take_a_place()
             await self._begin(beginning)
         except BaseException:
-            self._tenancy.close()
+            self._reservation.close()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._tenancy.close()
+        self._reservation.close()
 
     @overload
     async def infer(
@@ -95,7 +95,7 @@ class Sequence(AsyncWithOnly):
         selection = None
         if not (
             timeout is None
-            and priority is USUAL_PRIORITY
+            and priority is DEFAULT_PRIORITY
             and outputs is None
             and on_device is False
         ):
@@ -122,16 +122,16 @@ class Sequence(AsyncWithOnly):
             copies = (self._copy(state.reads, n, state.length, None) for n in range(len(names)))
             return {name: own.array() for name, own in zip(names, copies, strict=True)}
 
-        return await self._tenancy.in_turn(copy)
+        return await self._reservation.in_turn(copy)
 
     def __repr__(self) -> str:
         state = self._state
         if state.refusal is not None:
-            return f"<Sequence, {'closed' if self._tenancy.is_closed else 'not open'}>"
+            return f"<Sequence, {'closed' if self._reservation.is_closed else 'not open'}>"
         where = f" on {self._gpu() or 'cpu'}" if state.gpu is not None or not self._gpu() else ""
         return f"<Sequence{where}{f', of length {state.length}' * self._checker.steps.plan.grows}>"
 
-    async def _begin(self, beginning: Beginning) -> None:
+    async def _begin(self, beginning: InitialState) -> None:
         state, page = self._state, self._state.writes
         if beginning.is_quick:
             constants = beginning.copy_constants(None)
@@ -144,7 +144,7 @@ class Sequence(AsyncWithOnly):
                     beginning.write_state(gpu, page)
                 return beginning.copy_constants(gpu)
 
-            constants = await self._tenancy.in_turn(copy)
+            constants = await self._reservation.in_turn(copy)
         if beginning.initial:
             state.reads, state.writes, state.length = page, page ^ 1, beginning.length
         state.constants, state.refusal = constants, None
@@ -161,7 +161,7 @@ class Sequence(AsyncWithOnly):
         def copy_all(wanted: tuple[str, ...]) -> dict[str, Any]:
             return {name: found[name] if name in found else copy(name) for name in wanted}
 
-        return await self._tenancy.at_once(partial(copy_all, selection.with_state))
+        return await self._reservation.at_once(partial(copy_all, selection.with_state))
 
     def _copy(self, page: int, number: int, length: int, to: Device | None) -> Region:
         gpu = self._gpu()
@@ -178,7 +178,7 @@ class Sequence(AsyncWithOnly):
 
 def close(sequence: Sequence) -> None:
     """For the blocking client, on the pool's loop."""
-    sequence._tenancy.close()
+    sequence._reservation.close()
 
 
 def next_input(sequence: Sequence) -> str | None:

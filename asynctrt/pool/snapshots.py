@@ -11,7 +11,7 @@ from weakref import WeakSet
 import anyio
 import numpy as np
 
-from asynctrt.admission.checking import Checker
+from asynctrt.admission.checker import Checker
 from asynctrt.admission.conversion import copy_cost
 from asynctrt.admission.produced import Produced, Source
 from asynctrt.admission.state import RequestState, Spot
@@ -21,7 +21,7 @@ from asynctrt.memory import blocks, operations, reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import Stream
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 from asynctrt.signature import Signature
 from asynctrt.spec import Array
 

@@ -39,12 +39,12 @@ def make_timer(loop: Loop, ring: Callable[[], None]) -> Timer:
 
 
 class Wakeups:
-    """Calls `step` on the loop when asked to, with how long it has waited for its turn there."""
+    """Calls `tick` on the loop when asked to, with how long it has waited for its turn there."""
 
-    def __init__(self, loop: Loop, step: Callable[[float], None]) -> None:
+    def __init__(self, loop: Loop, tick: Callable[[float], None]) -> None:
         self.is_due = False
         self._loop = loop
-        self._step: Callable[[float], None] | None = step
+        self._tick: Callable[[float], None] | None = tick
         self._asked_at, self._timer_at = 0.0, math.inf
         self._timer = make_timer(loop, self._ring)
 
@@ -57,27 +57,27 @@ class Wakeups:
         """At this time, or sooner."""
         if when <= (now := clock.now()):
             self.soon()
-        elif when < self._timer_at and self._step:
+        elif when < self._timer_at and self._tick:
             self._timer_at = when
             self._timer.set(when - now, nap)
 
     def halt(self) -> None:
         """Make no further call. This does not touch the loop."""
-        self._step, self.is_due = None, True
+        self._tick, self.is_due = None, True
 
     def close(self) -> None:
         self.halt()
         self._timer.close()
 
     def _turn(self) -> None:
-        if self._step:
+        if self._tick:
             self.is_due = False
-            self._step(clock.now() - self._asked_at)
+            self._tick(clock.now() - self._asked_at)
 
     def _ring(self) -> None:
         self._timer_at = math.inf
-        if self._step and not self.is_due:
-            self._step(0)
+        if self._tick and not self.is_due:
+            self._tick(0)
 
 
 class Timerfd:

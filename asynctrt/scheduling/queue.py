@@ -1,6 +1,6 @@
 """Waiting tickets, in order of priority and then of age, with the late ones last in a priority.
 
-Tickets that differ only in age wait in one line, and it is the lines that are ranked. So the usual
+Tickets that differ only in age wait in one lane, and it is the lanes that are ranked. So the usual
 request costs an append and a pop, and one with a priority or a shape of its own costs O(log n).
 """
 
@@ -50,7 +50,7 @@ def standing(ticket: Ticket) -> tuple[float, bool]:
     return -ticket.priority, ticket.is_late
 
 
-class _Line(Generic[T]):
+class _Lane(Generic[T]):
     """It is ranked under the turn that its first ticket once had, which may be out of date."""
 
     __slots__ = ("group", "key", "standing", "tickets", "turn")
@@ -62,14 +62,14 @@ class _Line(Generic[T]):
 
 
 class _Group(Generic[T]):
-    """The lines of one key."""
+    """The lanes of one key."""
 
-    __slots__ = ("by_priority", "lines", "rows")
+    __slots__ = ("by_priority", "lanes", "rows")
 
     def __init__(self) -> None:
         self.rows = 0
-        self.lines: dict[tuple[float, bool], _Line[T]] = {}
-        self.by_priority: Heap[_Line[T]] = Heap()
+        self.lanes: dict[tuple[float, bool], _Lane[T]] = {}
+        self.by_priority: Heap[_Lane[T]] = Heap()
 
 
 class TicketQueue(Generic[T]):
@@ -78,13 +78,13 @@ class TicketQueue(Generic[T]):
         self.count = 0
         self._turns = turns
         self._groups: dict[Hashable, _Group[T]] = {}
-        self._by_priority: Heap[_Line[T]] = Heap()
-        self._by_age: Heap[_Line[T]] = Heap()
-        # The line last added to. It is left open when the whole queue empties, to be used again.
-        self._latest: _Line[T] | None = None
+        self._by_priority: Heap[_Lane[T]] = Heap()
+        self._by_age: Heap[_Lane[T]] = Heap()
+        # The lane last added to. It is left open when the whole queue empties, to be used again.
+        self._latest: _Lane[T] | None = None
 
     def __iter__(self) -> Iterator[T]:
-        return (ticket for line in self._by_age.items for ticket in line.tickets)
+        return (ticket for lane in self._by_age.items for ticket in lane.tickets)
 
     def add(self, tickets: Iterable[T]) -> None:
         """At the back."""
@@ -96,38 +96,38 @@ class TicketQueue(Generic[T]):
 
     def extend(self, tickets: Sequence[T]) -> None:
         """They have one key and standing, and their turns, which are the latest of that key."""
-        first, line = tickets[0], self._latest  # Comparing with it is quicker than hashing a key.
-        if line is None or line.key is not first.key or line.standing != standing(first):
-            if line is not None and not self.count:
-                self._close_line(line)
-            line = self._latest = self._line_of(first) or self._open_line(first)
-        waiting, rows = line.tickets, 0
+        first, lane = tickets[0], self._latest  # Comparing with it is quicker than hashing a key.
+        if lane is None or lane.key is not first.key or lane.standing != standing(first):
+            if lane is not None and not self.count:
+                self._close_lane(lane)
+            lane = self._latest = self._lane_of(first) or self._open_lane(first)
+        waiting, rows = lane.tickets, 0
         for ticket in tickets:
             waiting[ticket] = None
             rows += ticket.rows - ticket.taken
-        line.group.rows += rows
+        lane.group.rows += rows
         self.count += len(tickets)
 
     def remove(self, tickets: Iterable[T]) -> list[T]:
         """Returns those that were here."""
-        removed, line = [], None
+        removed, lane = [], None
         for ticket in tickets if self.count else ():
-            if line is None or ticket not in line.tickets:
-                line = self._line_of(ticket)
-                if line is None or ticket not in line.tickets:
+            if lane is None or ticket not in lane.tickets:
+                lane = self._lane_of(ticket)
+                if lane is None or ticket not in lane.tickets:
                     continue
-            del line.tickets[ticket]
-            line.group.rows -= ticket.rows - ticket.taken
+            del lane.tickets[ticket]
+            lane.group.rows -= ticket.rows - ticket.taken
             self.count -= 1
             removed.append(ticket)
-            if not line.tickets:
-                self._close_if_empty(line)
+            if not lane.tickets:
+                self._close_if_empty(lane)
         return removed
 
     def with_key(self, key: Hashable) -> list[T]:
         group = self._groups.get(key)
         return [
-            ticket for line in (group.lines.values() if group else ()) for ticket in line.tickets
+            ticket for lane in (group.lanes.values() if group else ()) for ticket in lane.tickets
         ]
 
     def rows(self, key: Hashable) -> int:
@@ -139,29 +139,29 @@ class TicketQueue(Generic[T]):
         if self._latest is not None and len(self._latest.tickets) == self.count:
             return next(iter(self._latest.tickets))
         while True:
-            line = (self._by_age if by_age else self._by_priority).first()
-            ticket = next(iter(line.tickets))
-            if ticket.turn == line.turn:
+            lane = (self._by_age if by_age else self._by_priority).first()
+            ticket = next(iter(lane.tickets))
+            if ticket.turn == lane.turn:
                 return ticket
-            self._unrank(line)
-            line.turn = ticket.turn
-            self._rank(line)
+            self._unrank(lane)
+            lane.turn = ticket.turn
+            self._rank(lane)
 
     def fill(self, parts: list[Part[T]], leader: T, rows: int, enough: int, room: int) -> int:
         """Add tickets of the leader's key to a batch that has `rows`, and return how many it has.
 
         None joins once there are `enough`, and the last is cut to fit the room. In an empty batch
-        the leader, which must be first in its line, goes ahead of higher priorities.
+        the leader, which must be first in its lane, goes ahead of higher priorities.
         """
         group = self._groups.get(leader.key)
-        if group is not None and not parts and len(group.lines) > 1:
-            rows = self._take(group.lines[standing(leader)], parts, rows, 1, room)
+        if group is not None and not parts and len(group.lanes) > 1:
+            rows = self._take(group.lanes[standing(leader)], parts, rows, 1, room)
         while group is not None and group.rows and rows < enough:
             rows = self._take(group.by_priority.first(), parts, rows, enough, room)
         return rows
 
-    def _take(self, line: _Line[T], parts: list[Part[T]], rows: int, enough: int, room: int) -> int:
-        tickets, before, earlier, is_cut = line.tickets, rows, len(parts), False
+    def _take(self, lane: _Lane[T], parts: list[Part[T]], rows: int, enough: int, room: int) -> int:
+        tickets, before, earlier, is_cut = lane.tickets, rows, len(parts), False
         for ticket in tickets:
             start, stop = ticket.taken, ticket.rows
             rows += stop - start
@@ -173,43 +173,43 @@ class TicketQueue(Generic[T]):
                 break
         emptied = len(parts) - earlier - is_cut
         self.count -= emptied
-        line.group.rows -= rows - before
+        lane.group.rows -= rows - before
         if emptied == len(tickets):
             tickets.clear()
-            self._close_if_empty(line)
+            self._close_if_empty(lane)
         else:
             for _ in range(emptied):
                 tickets.popitem(False)
         return rows
 
-    def _line_of(self, ticket: T) -> _Line[T] | None:
+    def _lane_of(self, ticket: T) -> _Lane[T] | None:
         group = self._groups.get(ticket.key)
-        return None if group is None else group.lines.get(standing(ticket))
+        return None if group is None else group.lanes.get(standing(ticket))
 
-    def _open_line(self, ticket: T) -> _Line[T]:
+    def _open_lane(self, ticket: T) -> _Lane[T]:
         group = self._groups.get(ticket.key) or self._groups.setdefault(ticket.key, _Group())
-        line = group.lines[standing(ticket)] = _Line(ticket, group)
-        group.by_priority.push(line.standing, line)
-        self._rank(line)
-        return line
+        lane = group.lanes[standing(ticket)] = _Lane(ticket, group)
+        group.by_priority.push(lane.standing, lane)
+        self._rank(lane)
+        return lane
 
-    def _close_if_empty(self, line: _Line[T]) -> None:
-        if not line.tickets and (self.count or line is not self._latest):
-            self._close_line(line)
+    def _close_if_empty(self, lane: _Lane[T]) -> None:
+        if not lane.tickets and (self.count or lane is not self._latest):
+            self._close_lane(lane)
 
-    def _close_line(self, line: _Line[T]) -> None:
-        if line is self._latest:
+    def _close_lane(self, lane: _Lane[T]) -> None:
+        if lane is self._latest:
             self._latest = None
-        self._unrank(line)
-        line.group.by_priority.withdraw(line)
-        del line.group.lines[line.standing]
-        if not line.group.lines:
-            del self._groups[line.key]
+        self._unrank(lane)
+        lane.group.by_priority.withdraw(lane)
+        del lane.group.lanes[lane.standing]
+        if not lane.group.lanes:
+            del self._groups[lane.key]
 
-    def _rank(self, line: _Line[T]) -> None:
-        self._by_priority.push((line.standing, line.turn), line)
-        self._by_age.push(line.turn, line)
+    def _rank(self, lane: _Lane[T]) -> None:
+        self._by_priority.push((lane.standing, lane.turn), lane)
+        self._by_age.push(lane.turn, lane)
 
-    def _unrank(self, line: _Line[T]) -> None:
-        self._by_priority.withdraw(line)
-        self._by_age.withdraw(line)
+    def _unrank(self, lane: _Lane[T]) -> None:
+        self._by_priority.withdraw(lane)
+        self._by_age.withdraw(lane)

@@ -16,7 +16,7 @@ The rules, in the order in which `schedule` applies them:
    model, with one set of weights.
 6. One launch at a time compiles kernels for a new shape. Meanwhile other keys run at the sizes that
    are compiled, and a key that has none is set aside, keeping its turn.
-7. A sequence has one step at a time in the queue or in a slot. Its others are held in its `Line`,
+7. A sequence has one step at a time in the queue or in a slot. Its others are held in its `Turns`,
    whatever their priorities, until the one before is over for its caller and has left its slot.
 
 No timer makes a batch wait for more rows. One that is not full waits for a turn of the loop in two
@@ -31,10 +31,10 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic
 
+from asynctrt.policy import Policy
 from asynctrt.scheduling.deadlines import Deadlines
-from asynctrt.scheduling.policy import Policy
 from asynctrt.scheduling.queue import Part, Place, T, Ticket, TicketQueue, standing
-from asynctrt.scheduling.sequences import Line
+from asynctrt.scheduling.sequences import Turns
 from asynctrt.scheduling.streams import Capacity, Launch, M, Stream, streams_of
 
 _RECENT_BATCHES = 8
@@ -72,7 +72,7 @@ class Scheduler(Generic[T, M]):
         self._durations: deque[float] = deque([0], _RECENT_BATCHES)
         self._batches = dict.fromkeys(self._current.queues, 0)  # So far, for each place.
         # The last batch held one request and none has come since: the next is likely alone too.
-        self.expects_lone_caller = False
+        self.expects_single_caller = False
         self._is_settled = True  # Nothing can start, and nothing has happened since that was found.
         self._next_due = math.inf  # No launch is due before this.
         self._callers_wait = False  # Whether any ticket since the queue was last empty is no job's.
@@ -163,7 +163,7 @@ class Scheduler(Generic[T, M]):
             ticket.turn = turn
         for group in by_key:
             self._current.queues[first.place].extend(group)
-        self._is_settled = self.expects_lone_caller = False
+        self._is_settled = self.expects_single_caller = False
         if first.in_bulk:
             self._latest_item = tickets[-1]
         else:
@@ -174,8 +174,8 @@ class Scheduler(Generic[T, M]):
             self._deadlines.add(tickets)
 
     def add_alone(self, ticket: T, now: float) -> Launch[T, M] | None:
-        """In place of `add`, when it `expects_lone_caller`: the ticket may skip the queue."""
-        self.expects_lone_caller = False
+        """In place of `add`, when it `expects_single_caller`: the ticket may skip the queue."""
+        self.expects_single_caller = False
         stream = self._current.streams[0]
         is_simple = ticket.rows <= ticket.room and ticket.place in (None, stream.place)
         if not is_simple or ticket.in_bulk or ticket.deadline <= now or self._draining:
@@ -186,27 +186,27 @@ class Scheduler(Generic[T, M]):
         ticket.taken = ticket.rows
         return self._launch(self._current, stream, [(ticket, 0, ticket.rows)], ticket.rows, now)
 
-    def hold(self, line: Line, ticket: T) -> None:
-        """In place of `add`, for a step whose line has something `current`."""
-        line.held.append(ticket)
+    def hold(self, turns: Turns, ticket: T) -> None:
+        """In place of `add`, for a step whose sequence has something `current`."""
+        turns.held.append(ticket)
         self.held.add(ticket)
         if self._max_queue is not None:
             self._limited.add(ticket)
         if ticket.deadline < math.inf:
             self._deadlines.add((ticket,))
 
-    def advance(self, line: Line) -> bool:
+    def advance(self, turns: Turns) -> bool:
         """Its current entry is over. False if a slot has that still: `finished` then does this."""
-        for launch in self._running if getattr(line.current, "taken", 0) else ():
-            if launch.holds(line.current):
-                launch.lines.append(line)
+        for launch in self._running if getattr(turns.current, "taken", 0) else ():
+            if launch.holds(turns.current):
+                launch.lines.append(turns)
                 return False
-        ticket: Any = line.held.popleft() if line.held else None
-        line.current = ticket
+        ticket: Any = turns.held.popleft() if turns.held else None
+        turns.current = ticket
         if ticket in self.held:
             self.held.remove(ticket)
             self._current.queues[ticket.place].add([ticket])
-            self._is_settled = self.expects_lone_caller = False
+            self._is_settled = self.expects_single_caller = False
             self._callers_wait = True
         return True
 
@@ -234,12 +234,12 @@ class Scheduler(Generic[T, M]):
         for behind in launch.stream.launches:  # Its own run begins only now.
             behind.watch_until(now + self._watchdog)
             self._next_due = min(self._next_due, behind.due)
-        for line in launch.lines:
-            self.advance(line)
+        for turns in launch.lines:
+            self.advance(turns)
         self._is_settled = not self.waiting
         if not self._running:
             self._next_due = math.inf
-            self.expects_lone_caller = self._is_settled and len(launch.parts) == 1
+            self.expects_single_caller = self._is_settled and len(launch.parts) == 1
 
     def drain(self, successor: M | None) -> None:
         """Let the model finish only what it has begun. The rest go to `successor`, or else wait."""

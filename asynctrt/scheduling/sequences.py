@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 H = TypeVar("H", bound=Hashable)
 
 
-class Line:
+class Turns:
     """What uses one sequence's state: its steps, and copies to and from it. They take turns."""
 
     __slots__ = ("current", "held", "on_move")

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from asynctrt.scheduling.queue import Part, Place, T
-from asynctrt.scheduling.sequences import Line
+from asynctrt.scheduling.sequences import Turns
 
 
 class Capacity(Protocol):
@@ -57,7 +57,7 @@ class Launch(Generic[T, M]):
         leader = parts[0][0]
         self.key: Any = leader.key
         self.priority = leader.priority
-        self.lines: list[Line] = []  # These move on when it has finished.
+        self.lines: list[Turns] = []  # These move on when it has finished.
         self._tickets: set[T] | None = None
         self._sizes = model.sizes(self.key)
         self._hold(parts, rows)

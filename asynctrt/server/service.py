@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from asynctrt.prometheus import PoolCollector
 from asynctrt.server.calls import Answer, Call, Operations
-from asynctrt.server.models import describing
+from asynctrt.server.models import reports
 from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.sequences import Sequences
 from asynctrt.server.refusals import Refusal
@@ -76,11 +76,11 @@ class LocalService(Operations):
     async def _model_metadata(self, name: str, version: str) -> dict[str, Any]:
         with await self._catalog.find(name, version) as model:
             versions = [own.version for own in self._catalog.loaded() if own.name == name]
-            return describing.metadata(model, [version] if version else versions)
+            return reports.metadata(model, [version] if version else versions)
 
     async def _config(self, name: str, version: str) -> dict[str, Any]:
         with await self._catalog.find(name, version) as model:
-            return describing.config(model)
+            return reports.config(model)
 
     async def _statistics(self, name: str, version: str) -> dict[str, Any]:
         if name:
@@ -88,7 +88,7 @@ class LocalService(Operations):
         models = [
             m for m in self._catalog.loaded() if name in ("", m.name) and version in ("", m.version)
         ]
-        return {"model_stats": list(map(describing.statistics, models))}
+        return {"model_stats": list(map(reports.statistics, models))}
 
     async def _metrics(self) -> bytes:
         pools = {}

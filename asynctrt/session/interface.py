@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asynctrt.admission.checking import misnamed
+from asynctrt.admission.checker import misnamed
 from asynctrt.admission.conversion import check_kind
-from asynctrt.backends import onnx_file
-from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.errors import InputError, ModelError
-from asynctrt.session.describing import NodeArg, inputs_of, outputs_of
+from asynctrt.graph import onnx_file
+from asynctrt.planning.ranges import DeclaredInput
+from asynctrt.session.metadata import NodeArg, inputs_of, outputs_of
 from asynctrt.spec import FREE, Shape
 
 _TEXT = "tensor(string)"

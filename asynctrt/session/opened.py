@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from asynctrt.admission.sharing import MOST_BYTES
-from asynctrt.backends.source import Model
+from asynctrt.admission.shared_inputs import MOST_BYTES
 from asynctrt.blocking.client import open_blocking, pool_of
+from asynctrt.graph.source import Model
 from asynctrt.pool.pool import signature_of
 from asynctrt.session.interface import Call
 from asynctrt.session.ranges import Range

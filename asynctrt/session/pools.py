@@ -15,19 +15,19 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from asynctrt.backends import onnx_file
 from asynctrt.backends.options import Options
-from asynctrt.backends.source import Model
 from asynctrt.blocking.client import BlockingPool
 from asynctrt.errors import AsyncTRTError, DeviceError, InputError, ModelError, PoolClosedError
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import Model
+from asynctrt.planning.range_search import RangeSearch, needs_a_call
 from asynctrt.pool.pool import Outputs
 from asynctrt.session.interface import Call, Interface
 from asynctrt.session.opened import Opened, states_ranges
 from asynctrt.session.ranges import LastRange, Range
-from asynctrt.session.widening import Widening, needs_a_call
 
 if TYPE_CHECKING:
-    from asynctrt.session.graph import Graph
+    from asynctrt.planning.shape_check import Graph
 
 logger = logging.getLogger(__name__)
 
@@ -156,13 +156,13 @@ class Pools:
         any_length = before.rows if before and is_split else {}
         if before and not self._serving and before.holds(before.point(call), any_length):
             yield before
-        widening = Widening(self._interface, self._graph, self._options, call)
+        widening = RangeSearch(self._interface, self._graph, self._options, call)
         yield from widening.ranges(before, is_split=is_split)
 
     @functools.cached_property
     def _graph(self) -> "Graph":
         onnx_file.require("onnx_ir", "finding the ranges of free axes")
-        from asynctrt.session.graph import Graph
+        from asynctrt.planning.shape_check import Graph
 
         return Graph(self._outline, self._interface.declared)
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from asynctrt.backends.choice import find_gpu
 from asynctrt.backends.options import Options
 from asynctrt.errors import DeviceError, InputError
+from asynctrt.model.devices import find_gpu
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]]

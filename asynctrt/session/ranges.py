@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from asynctrt.backends.cache import Cache, entry_name
 from asynctrt.backends.options import Options
-from asynctrt.backends.profiles import within
+from asynctrt.cache import Cache, entry_name
+from asynctrt.planning.profiles import within
 from asynctrt.session.interface import Call
 from asynctrt.signature import Axes
 from asynctrt.spec import Shape, format_range

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from typing_extensions import Self
 
-from asynctrt.backends import onnx_file
 from asynctrt.backends.options import Options
-from asynctrt.backends.source import Model, identify
-from asynctrt.backends.weight_files import held
 from asynctrt.blocking.client import BlockingPool
 from asynctrt.errors import InputError, ModelError
-from asynctrt.pool.opening import open_pool
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import Model, identify
+from asynctrt.graph.weight_files import held
+from asynctrt.pool.open import open_pool
 from asynctrt.pool.options import check_devices, check_options
-from asynctrt.session.describing import ModelMetadata, NodeArg, metadata_of
 from asynctrt.session.interface import Interface
+from asynctrt.session.metadata import ModelMetadata, NodeArg, metadata_of
 from asynctrt.session.pools import Pools
 from asynctrt.session.providers import (
     ProviderOptions,

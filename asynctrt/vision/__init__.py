@@ -1,6 +1,6 @@
 """Camera frames, warped straight into a model's input."""
 
-from asynctrt.vision.borrowing import DeviceMemory
+from asynctrt.vision.device_memory import DeviceMemory
 from asynctrt.vision.frame import Frame
 from asynctrt.vision.live import LiveSource
 from asynctrt.vision.matrices import (

@@ -1,7 +1,7 @@
 """A projector's past: which warped frames each call sees, whatever order the calls run in.
 
-A call takes its place in a line. Whoever warps its frame also keeps the result, as the entry's
-image. Entries leave the line in order: each takes the past as it then is, and adds its own image,
+A call takes its place in a queue. Whoever warps its frame also keeps the result, as the entry's
+image. Entries leave the queue in order: each takes the past as it then is, and adds its own image,
 if it has one. So before an entry leaves, those ahead whose frames are still lent must be warped.
 """
 
@@ -59,22 +59,22 @@ class History:
         self._step = step
         depth = (frames - 1) * step
         self._images: deque[Any] = deque([None] * depth, depth)
-        self._line: deque[Entry] = deque()
+        self._queue: deque[Entry] = deque()
         self._lock = threading.Lock()
 
     def add(self, frame: Frame, matrix: bytes) -> Entry:
         entry = Entry(frame, matrix)
         with self._lock:
-            while self._line and not self._line[0].lent:
+            while self._queue and not self._queue[0].lent:
                 self._advance()
-            self._line.append(entry)
+            self._queue.append(entry)
         return entry
 
     def unwarped_before(self, entry: Entry) -> list[Entry]:
         with self._lock:
             if entry.past is not None:
                 return []
-            ahead = itertools.takewhile(lambda other: other is not entry, self._line)
+            ahead = itertools.takewhile(lambda other: other is not entry, self._queue)
             return [other for other in ahead if other.lent and other.image is None]
 
     def past_of(self, entry: Entry) -> tuple[Any, ...]:
@@ -90,13 +90,13 @@ class History:
                 if self._images[-1] is not entry.image:
                     return False
                 self._images.appendleft(entry.past[0])  # This pushes its own image out.
-                self._line.appendleft(entry)
+                self._queue.appendleft(entry)
                 entry.past = None
             entry.image = None
             return True
 
     def _advance(self) -> None:
-        entry = self._line.popleft()
+        entry = self._queue.popleft()
         entry.past = tuple(itertools.islice(self._images, 0, None, self._step))
         if entry.image is not None:
             self._images.append(entry.image)

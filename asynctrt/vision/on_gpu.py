@@ -7,11 +7,11 @@ from asynctrt.errors import InputError
 from asynctrt.memory import blocks
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.scheduling.policy import POLICY
-from asynctrt.vision import kernel, parts, resolving, scratch
+from asynctrt.policy import POLICY
+from asynctrt.vision import frame_uploads, kernel, parts, scratch
 from asynctrt.vision.frame import Frame
 from asynctrt.vision.history import Entry
-from asynctrt.vision.launching import launch_frames, launch_images, reads_in_place
+from asynctrt.vision.launches import launch_frames, launch_images, reads_in_place
 from asynctrt.vision.style import Style
 from asynctrt.vision.warp import Warp
 
@@ -24,7 +24,7 @@ def is_quick(device: Device, warps: Sequence[Warp]) -> bool:
     entries: set[Entry] = set()
     for warp in warps:
         style, frame, _, place, pinned, shared = warp
-        if not resolving.is_ready(device, warp):
+        if not frame_uploads.is_ready(device, warp):
             return False
         if shared is not None:
             continue
@@ -53,7 +53,7 @@ def make(
         if group.start:
             work.synchronize()  # That frees the pictures so far.
         good, own = [], []
-        for index, warp in enumerate(resolving.resolve(work.device, warps[group]), group.start):
+        for index, warp in enumerate(frame_uploads.resolve(work.device, warps[group]), group.start):
             if isinstance(warp, InputError):
                 errors[index] = warp
                 work.fill(targets[index], 0)
@@ -128,7 +128,7 @@ def _warp_overtaken(work: LockingStream, overtaken: dict[Entry, Style]) -> None:
     Such a request may end at any moment, and give its frame back. So no pinned memory is read in
     place, and an image is kept only once the warp is known to have ended first.
     """
-    found = resolving.resolve(
+    found = frame_uploads.resolve(
         work.device, [Warp(s, e.frame, e.matrix) for e, s in overtaken.items()]
     )
     warps = {e: warp for e, warp in zip(overtaken, found, strict=True) if isinstance(warp, Warp)}

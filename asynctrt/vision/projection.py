@@ -9,8 +9,8 @@ from asynctrt.admission.produced import Produced, Source
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.memory import pins
-from asynctrt.memory.allocating import device_region, pageable_region
 from asynctrt.memory.buffers import Buffer
+from asynctrt.memory.new_regions import device_region, pageable_region
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import operation
 from asynctrt.memory.tensor import Tensor, wrap

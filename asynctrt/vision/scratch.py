@@ -12,7 +12,7 @@ from asynctrt.cuda.device import Device
 from asynctrt.memory import blocks, reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 
 SMALL, LARGE = POLICY.large_device_allocation, 128 << 20
 _KEPT = 2

@@ -8,8 +8,8 @@ import time
 import numpy as np
 
 import asynctrt
-from asynctrt.backends.onnx_file import Rewriter
 from asynctrt.findings import Edits
+from asynctrt.graph.onnx_file import Rewriter
 from tests.benchmarks.assets import MINILM_INPUTS, SENTENCES, minilm_feed
 
 

@@ -12,12 +12,12 @@ import pytest
 
 import asynctrt
 from asynctrt import Buckets
-from asynctrt.backends import remembering
-from asynctrt.backends.choice import load_backend
-from asynctrt.cli.measuring.bounds import CEILING_STREAMS, ceiling
-from asynctrt.cli.measuring.target import Target
+from asynctrt.cli.benchmark.bounds import CEILING_STREAMS, ceiling
+from asynctrt.cli.benchmark.target import Target
 from asynctrt.cli.samples import Sample
-from asynctrt.model import independence, loading
+from asynctrt.model import independence, loader
+from asynctrt.model.devices import load_backend
+from asynctrt.planning import engine_name
 from tests import models
 from tests.benchmarks.assets import MINILM_INPUTS, minilm_feed, sentences
 from tests.benchmarks.exports import page
@@ -184,8 +184,8 @@ async def checks_at_open(report, folder):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(remembering, "studied", timed(remembering.studied))
-        patch.setattr(loading, "decide_buckets", timed(loading.decide_buckets))
+        patch.setattr(engine_name, "studied", timed(engine_name.studied))
+        patch.setattr(loader, "decide_buckets", timed(loader.decide_buckets))
         patch.setattr(
             independence._Probe, "_check_largest", timed(independence._Probe._check_largest)
         )

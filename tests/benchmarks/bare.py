@@ -11,7 +11,6 @@ from functools import partial
 
 import numpy as np
 
-from asynctrt.backends.profiles import within
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cuda.device import get_device
@@ -19,6 +18,7 @@ from asynctrt.cuda.driver import call
 from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import EventTimer, Stream
 from asynctrt.memory.buffers import Buffer
+from asynctrt.planning.profiles import within
 from asynctrt.spec import FREE
 from tests.benchmarks.rounds import scaled
 

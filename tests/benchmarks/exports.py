@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import asynctrt
-from asynctrt.backends.onnx_file import require
-from asynctrt.cli.comparing import error
+from asynctrt.cli.comparison import error
+from asynctrt.graph.onnx_file import require
 
 REQUESTS = 12
 TOLERANCE = 1e-2

@@ -16,9 +16,9 @@ import asynctrt
 from asynctrt.admission.state import IS_COMPILED
 from asynctrt.backends.tensorrt.graphs import Graphs
 from asynctrt.backends.tensorrt.slot import GpuSlot
-from asynctrt.cli.measuring.load import poisson
+from asynctrt.cli.benchmark.load import poisson
 from asynctrt.cuda.host_copies import HostCopier
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 from asynctrt.scheduling.scheduler import Scheduler
 from tests import models
 from tests.benchmarks import rounds
@@ -55,7 +55,7 @@ def all_rows(slot, run, rows, *rest, enqueue=GpuSlot._enqueue):
 
 
 def usual_graph(graphs, shapes, is_alone):
-    return graphs.usual.get(shapes)
+    return graphs.main.get(shapes)
 
 
 RULES = {
@@ -66,7 +66,7 @@ RULES = {
     "rows in use": partial(patch.object, GpuSlot, "_enqueue", all_rows),
     "pacing": tuned(wake_early=-1e-3, wake_early_from_nap=-1e-3, longest_sleep=1e-3),
     "naps": tuned(nap_below=0),
-    "step limit": tuned(step_time=math.inf),
+    "tick limit": tuned(tick_time=math.inf),
     "shares": tuned(share=8 << 20, most_shares=1),
     "copy workers": tuned(most_shares=math.inf, copy_load=math.inf),
     "hold for a job": partial(patch.object, Scheduler, "schedule", never_fed),
@@ -76,7 +76,7 @@ RULES = {
     "pause": tuned(gil_interval=math.inf),
     "late requests last": tuned(late_factor=0),
     "less padding": tuned(least_filled=0),
-    "lone profile": partial(patch.object, Graphs, "choose", usual_graph),
+    "one-row profile": partial(patch.object, Graphs, "choose", usual_graph),
     "arena": tuned(large_output=math.inf),
     "streaming copies": tuned(smallest_streamed=math.inf),
 }
@@ -94,11 +94,11 @@ TRIED = {
             *("second slot", "saturation", "less padding"),
             *("copy workers", "copies on the loop", "streaming copies"),
         ],
-        "100 callers": ["saturation", "step limit", "less padding"],
+        "100 callers": ["saturation", "tick limit", "less padding"],
         "p99 at 70% of its capacity": ["hold while gathering", "less padding"],
         "16 callers": ["spread"],
-        ALONE: ["lone profile", "lone launch", "pacing", "naps"],
-        LAG: ["step limit", "shares"],
+        ALONE: ["one-row profile", "lone launch", "pacing", "naps"],
+        LAG: ["tick limit", "shares"],
         "map over a generator": ["hold for a job", "streaming copies"],
         "overload with timeouts": ["late requests last"],
     },
@@ -106,17 +106,17 @@ TRIED = {
         MANY: ["second slot", "copy workers", "eight workers", "streaming copies"]
         + ["driver's copies"] * (not IS_COMPILED),
         "12 callers": ["spread", "rows in use"],
-        ALONE: ["lone profile"],
+        ALONE: ["one-row profile"],
         "beside a busy task": ["pause"],
     },
     "detector": {MANY: ["batch size", "arena", "eight workers", "streaming copies"]},
     "minilm": {
-        MANY: ["second slot", "step limit", "arena", "packing"],
+        MANY: ["second slot", "tick limit", "arena", "packing"],
         ALONE: ["lone launch", "pacing", "naps"],
-        LAG: ["step limit"],
+        LAG: ["tick limit"],
     },
     "ranker": {MANY: ["batch size", "packing"], ALONE: ["packing"]},
-    "floats": {MANY: ["batch size", "step limit"], ALONE: ["lone launch", "pacing", "naps"]},
+    "floats": {MANY: ["batch size", "tick limit"], ALONE: ["lone launch", "pacing", "naps"]},
 }
 
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import asynctrt
-from asynctrt.cli.measuring.load import arrivals
+from asynctrt.cli.benchmark.load import arrivals
 from asynctrt.runtime.loop import current_loop
 from asynctrt.runtime.timer import make_timer
 from tests import models

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import asynctrt
-from asynctrt.cli.measuring.load import poisson
+from asynctrt.cli.benchmark.load import poisson
 from asynctrt.cuda.device import get_device
 from tests.benchmarks import rounds, targets
 from tests.benchmarks.bare import Lane, fastest, in_executor

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from asynctrt import Decision
-from asynctrt.cli.measuring.bounds import Bounds
-from asynctrt.cli.measuring.load import Measurement
-from asynctrt.cli.measuring.plot import draw
-from asynctrt.cli.measuring.results import Results
-from asynctrt.cli.measuring.speeds import Bus, Traffic
-from asynctrt.cli.measuring.sweep import Point, Setting, stream_counts
+from asynctrt.cli.benchmark.bounds import Bounds
+from asynctrt.cli.benchmark.load import Measurement
+from asynctrt.cli.benchmark.plot import draw
+from asynctrt.cli.benchmark.results import Results
+from asynctrt.cli.benchmark.speeds import Bus, Traffic
+from asynctrt.cli.benchmark.sweep import Point, Setting, stream_counts
 
 
 def point(streams, throughput, p99_ms, *, callers=None, rate=None):
@@ -27,7 +27,9 @@ def results(points, budget_ms=None, traffic=SMALL, on_gpu=True, **facts):
     usual = {"shapes": {"x": (1, 4)}, "batching": Decision(True, "")}
     workload = SimpleNamespace(**usual | {"float_images": [], "is_fp16": False} | facts)
     bus = Bus(40e9, 40e9, 40e9 / max(traffic.up, traffic.down)) if on_gpu else None
-    bounds = Bounds("A GPU", 0.5e-3, 10_000, 8, 8, traffic, copy_speed=4e9, bus=bus, usual_batch=8)
+    bounds = Bounds(
+        "A GPU", 0.5e-3, 10_000, 8, 8, traffic, copy_speed=4e9, bus=bus, default_batch=8
+    )
     return Results(workload, bounds, points, [], None, budget_ms and budget_ms / 1e3)
 
 

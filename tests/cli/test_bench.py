@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 
 import asynctrt
-from asynctrt.backends.choice import load_backend
 from asynctrt.backends.options import Options
-from asynctrt.cli.measuring import bounds
-from asynctrt.cli.measuring.limit import Verdict
-from asynctrt.cli.measuring.workload import choose_workload
+from asynctrt.cli.benchmark import bounds
+from asynctrt.cli.benchmark.limit import Verdict
+from asynctrt.cli.benchmark.workload import choose_workload
 from asynctrt.cli.samples import Sample
 from asynctrt.memory import arena
+from asynctrt.model.devices import load_backend
 from asynctrt.signature import Signature
 from tests import models
 from tests.cli.conftest import run, run_json

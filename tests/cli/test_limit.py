@@ -2,7 +2,7 @@
 
 import pytest
 
-from asynctrt.cli.measuring.limit import Evidence, decide
+from asynctrt.cli.benchmark.limit import Evidence, decide
 
 COPY_SPEED, BUS_SPEED = 4.3e9, 41.7e9
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from asynctrt.cli.measuring import load
+from asynctrt.cli.benchmark import load
 
 
 @pytest.fixture

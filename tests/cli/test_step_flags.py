@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import asynctrt
-from asynctrt.cli.comparing import Tally
+from asynctrt.cli.comparison import Tally
 from tests import models
 from tests.cli.conftest import run, run_json
 from tests.step_models import PLUS_ONE, embedding, negating

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from asynctrt.cli.comparing import error
+from asynctrt.cli.comparison import error
 from tests import models
 from tests.cli.conftest import run, run_json
 from tests.models import rows

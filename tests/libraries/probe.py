@@ -15,11 +15,11 @@ import numpy as np
 import asynctrt
 from asynctrt import DeviceError, ModelError
 from asynctrt.backends.options import Options, ShapeRange
-from asynctrt.backends.source import identify
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.backends.tensorrt.log import checked
+from asynctrt.graph.source import identify
 from tests import models
 from tests.pool.test_any_model import as_in_the_hub_cache
 from tests.pool.test_batch_axes import FREEABLE, SCALED

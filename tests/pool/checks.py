@@ -43,9 +43,9 @@ async def draining(pool):
 async def polled(pool):
     """Wait until every batch has been launched, and have the pool poll them all once more."""
     dispatcher = pool._dispatcher
-    await turns(dispatcher._steps.soon)
+    await turns(dispatcher._ticks.soon)
     await until(lambda: all(b.phase == "running" for b in dispatcher._executor._launches))
-    await turns(dispatcher._steps.soon)
+    await turns(dispatcher._ticks.soon)
 
 
 async def turns(before_each=lambda: None):

@@ -46,7 +46,7 @@ def open_pool(target):
 @pytest.fixture
 async def backend(monkeypatch):
     stepped = SteppedBackend()
-    monkeypatch.setattr("asynctrt.model.loading.load_backend", stepped.load)
+    monkeypatch.setattr("asynctrt.model.loader.load_backend", stepped.load)
     return stepped
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from asynctrt import Buckets, InputError, ModelError
-from asynctrt.admission import sharing
+from asynctrt.admission import shared_inputs
 from tests import models
 from tests.foreign import on_gpu, values
 from tests.pool.checks import answers, assert_as_alone
@@ -131,7 +131,7 @@ async def test_a_caller_who_overwrites_a_shared_input_harms_nobody(open_pool):
 
 
 async def test_a_shared_input_that_cannot_be_compared_runs_alone(open_pool):
-    width = sharing.MOST_BYTES // 4 + 1
+    width = shared_inputs.MOST_BYTES // 4 + 1
     model = models.model(
         f"(float[n, 1] x, float[{width}] k) => (float[n, {width}] y)", "y = Mul(x, k)"
     )

@@ -8,7 +8,7 @@ from anyio import to_thread
 
 import asynctrt
 from asynctrt import DeviceError, InputError
-from asynctrt.backends.choice import load_backend
+from asynctrt.model.devices import load_backend
 from tests import models
 from tests.foreign import latch, on_gpu, values
 from tests.models import TRIPLE, D, rows
@@ -58,7 +58,7 @@ async def test_both_run_one_model_although_its_file_is_replaced_between_them(
         path.write_bytes(new)
         return backend
 
-    monkeypatch.setattr("asynctrt.model.loading.load_backend", load_and_replace)
+    monkeypatch.setattr("asynctrt.model.loader.load_backend", load_and_replace)
     async with open_both(path) as pool:
         with latch(int(pool._backend.slots[0]._stream)):
             on_the_first = pool.submit(rows(0, 4))

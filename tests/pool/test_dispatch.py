@@ -319,7 +319,7 @@ async def test_an_idle_pool_takes_no_steps(open_stepped, backend):
     async with open_stepped() as pool:
         await pool.infer(rows(1))
         await anyio.wait_all_tasks_blocked()
-        steps = pool._dispatcher._steps
+        steps = pool._dispatcher._ticks
         assert (steps.is_due, steps._timer_at) == (False, float("inf"))
 
 
@@ -335,13 +335,13 @@ async def test_a_timer_rings_at_its_latest_setting_and_not_before(make):
             assert rings.pop() >= due
 
 
-@pytest.mark.parametrize(("step_time", "launches"), [(1000, 2), (-1, 1)])
+@pytest.mark.parametrize(("tick_time", "launches"), [(1000, 2), (-1, 1)])
 async def test_a_long_step_lets_its_callers_run_before_it_starts_a_batch(
-    open_stepped, backend, tune, step_time, launches, anyio_backend_name
+    open_stepped, backend, tune, tick_time, launches, anyio_backend_name
 ):
     if anyio_backend_name == "trio":
         pytest.skip("trio runs what is ready in any order")
-    tune(step_time=step_time, step_share=-1)
+    tune(tick_time=tick_time, tick_share=-1)
     async with open_stepped(max_batch=1) as pool:
         first = await occupy(pool, backend)
         pool.submit(rows(1))
@@ -352,7 +352,7 @@ async def test_a_long_step_lets_its_callers_run_before_it_starts_a_batch(
 
 
 async def test_steps_that_always_give_way_still_serve(open_stepped, backend, tune):
-    tune(step_time=-1, step_share=-1)
+    tune(tick_time=-1, tick_share=-1)
     async with open_stepped() as pool:
         request = await occupy(pool, backend)
         with pytest.raises(TimeoutError):

@@ -6,8 +6,8 @@ import pytest
 
 import asynctrt
 from asynctrt import InputError
-from asynctrt.rewriting import editing
-from asynctrt.rewriting.division import trapping_divisions
+from asynctrt.graph import ir_model
+from asynctrt.graph.passes.division import trapping_divisions
 from tests import models
 
 
@@ -50,4 +50,4 @@ def test_one_in_a_branch_is_guarded_too():
 def test_only_divisions_that_a_request_can_spoil_are_guarded(body, count):
     constants = {"minus": np.int64(-1), "two": np.int64(2)}
     model = models.model("(int64[n] x) => (int64[n] y)", body, **constants)
-    assert len(trapping_divisions(editing.read(onnx.load_from_string(model)))) == count
+    assert len(trapping_divisions(ir_model.read(onnx.load_from_string(model)))) == count

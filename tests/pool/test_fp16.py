@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from asynctrt import InputError
-from asynctrt.backends.onnx_file import Rewriter
 from asynctrt.findings import Edits
+from asynctrt.graph.onnx_file import Rewriter
 from tests import models
 from tests.pool.checks import assert_close
 from tests.pool.conftest import ON_A_GPU

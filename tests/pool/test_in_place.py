@@ -128,7 +128,7 @@ async def test_consumed_comes_before_the_answer(open_pool, place, monkeypatch):
         slot = pool._backend.slots[0]
         with latch(stream.handle):
             # The run waits for the held stream, and the copy before it does not.
-            gate, run = stream._mark(), slot.graphs.usual[((1, 4),)].run
+            gate, run = stream._mark(), slot.graphs.main[((1, 4),)].run
             launch = run.launch
             monkeypatch.setattr(run, "launch", lambda s: (gate.hold_back(int(s)), launch(s)))
             request = pool.submit(value)

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from asynctrt import Buckets, InputError, State, Tensor
-from asynctrt.analysis.bounds import find_bounds
-from asynctrt.rewriting import editing
+from asynctrt.graph import ir_model
+from asynctrt.graph.analysis.bounds import find_bounds
 from tests import models
 from tests.foreign import off_the_loop
 from tests.pool.checks import assert_as_alone
@@ -53,7 +53,7 @@ def graph(body, inputs="int64[n, 3] x"):
     ],
 )
 def test_the_bounds_that_a_graph_sets(anyio_backend, body, expected):
-    found = find_bounds(editing.read(onnx.load_from_string(graph(body))).graph)
+    found = find_bounds(ir_model.read(onnx.load_from_string(graph(body))).graph)
     assert [bound[1 : 3 if bound.axis is None else 6] for bound in found] == expected
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import asynctrt
 from asynctrt.backends.tensorrt.early_starts import racing_edges
-from asynctrt.cuda.recording import Edge
+from asynctrt.cuda.graph_edges import Edge
 from tests import models
 from tests.pool.checks import answers
 from tests.simulation.install import FLAVOURS, RTX

@@ -12,7 +12,7 @@ import pytest
 
 import asynctrt
 from asynctrt import InputError, PoolClosedError, RequestCancelledError
-from asynctrt.pool.pacing import Pace
+from asynctrt.pool.worker_count import Pace
 from asynctrt.vision import Frame, Projector
 from tests.models import D, rows
 from tests.pool.checks import Falsy, assert_doubled, turns, until

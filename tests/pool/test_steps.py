@@ -7,8 +7,8 @@ import pytest
 
 import asynctrt
 from asynctrt import Buckets, InputError, ModelError, steps
-from asynctrt.analysis import symbols
 from asynctrt.backends.cpu import CpuBackend
+from asynctrt.graph.analysis import symbols
 from examples import gpt2
 from tests import models
 from tests.sequences.models import CACHE, gpt2_weights

@@ -10,7 +10,7 @@ import pytest
 import asynctrt
 from asynctrt import ModelError, State, steps
 from asynctrt.backends import cpu
-from asynctrt.rewriting import composing
+from asynctrt.graph.passes import composition
 from tests import models
 from tests.pool.test_any_model import as_in_the_hub_cache
 from tests.step_models import BEST, PLUS_ONE, at_opset, negating, step
@@ -239,7 +239,7 @@ def test_an_open_from_the_cache_does_not_compose_again(tmp_path, monkeypatch):
     assert opened(deep(1), after={"y": steps.top_k(2)}) == [[6, 6]]
     assert opened(deep(1), before={"x": TWICE}, **TOP_ONE) == [[12]]
     assert opened(deep(1), before={"x": PLUS_ONE}, **TOP_ONE) == [[10]]
-    monkeypatch.delattr(composing, "compose")
+    monkeypatch.delattr(composition, "compose")
     assert opened(deep(2), **TOP_ONE) == [[12]]
 
 

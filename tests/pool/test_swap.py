@@ -25,7 +25,7 @@ def successor(monkeypatch):
     def make():
         new = SteppedBackend()
         new.offset = 5
-        monkeypatch.setattr("asynctrt.model.loading.load_backend", new.load)
+        monkeypatch.setattr("asynctrt.model.loader.load_backend", new.load)
         return new
 
     return make
@@ -182,7 +182,7 @@ async def test_a_cancelled_swap_is_dropped_and_freed(open_stepped, backend, succ
 
 
 async def test_closing_gives_up_on_a_load_that_never_ends(open_stepped, successor, monkeypatch):
-    monkeypatch.setattr("asynctrt.pool.closing._SHORTEST_FREEING", 0)
+    monkeypatch.setattr("asynctrt.pool.close._SHORTEST_FREEING", 0)
     loading, proceed = threading.Event(), threading.Event()
 
     async def use():

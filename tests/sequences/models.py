@@ -4,7 +4,7 @@ import anyio
 import numpy as np
 
 from asynctrt import State
-from asynctrt.backends.onnx_file import require
+from asynctrt.graph.onnx_file import require
 from examples import gpt2
 from tests.models import model
 

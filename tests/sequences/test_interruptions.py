@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from asynctrt import DeviceError, InputError, PoolClosedError, RequestCancelledError
-from asynctrt.execution.sequence_state import SequenceState
-from asynctrt.execution.step_slot import StepSlot
+from asynctrt.execution.sequences.batch import StepSlot
+from asynctrt.execution.sequences.record import SequenceState
 from tests.pool.checks import has_returned, turns, until
 from tests.sequences.conftest import EACH_BACKEND, ON_THE_CPU, ONE_LOOP
 from tests.sequences.models import LINK, Sent, assert_after, counter, state_after, step, together
@@ -68,7 +68,7 @@ async def test_a_step_whose_answer_its_caller_never_gets_has_not_happened(open_c
         with in_flight():
             task = asyncio.create_task(sequence.infer(step(50)))
             await until(lambda: pool.statistics().in_flight)
-            sequence._state.line.current.on_end = task.cancel
+            sequence._state.turns.current.on_end = task.cancel
         with pytest.raises(asyncio.CancelledError):
             await task
         assert pool.statistics().answered == 1
@@ -194,9 +194,9 @@ async def test_a_closed_sequence_leaves_no_cycle_behind(open_counter):
         try:
             async with pool.sequence(initial={"h": step(1)}) as sequence:
                 await sequence.infer(step(1))
-            tenancy = weakref.ref(sequence._tenancy)
+            reservation = weakref.ref(sequence._reservation)
             del sequence
-            await until(lambda: tenancy() is None)
+            await until(lambda: reservation() is None)
             await until(lambda: not any(type(o) is SequenceState for o in gc.get_objects()))
         finally:
             gc.enable()

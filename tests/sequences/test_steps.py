@@ -8,7 +8,7 @@ import pytest
 
 from asynctrt import AsyncTRTError, InputError, OverloadedError, State, Tensor
 from asynctrt.cuda.driver import api
-from asynctrt.memory import paging
+from asynctrt.memory import state_mover
 from tests import models
 from tests.foreign import off_the_loop
 from tests.pool.checks import until
@@ -249,7 +249,7 @@ def adder(*shapes, dtype="float", x="float[n, 1] x", rows="n"):
     [
         (("n", "2, n, 3", "3, 2, n", "n, 5, 4"), {}, True),
         (("n, 3", "3, n, 1"), {"dtype": "float16"}, True),
-        (("n, 2",) * (paging.MOST_TENSORS + 2), {}, True),
+        (("n, 2",) * (state_mover.MOST_TENSORS + 2), {}, True),
         (("n, 4", "2, n, 4"), {"x": "float[1, 1] x", "rows": "1"}, True),
         (("4",), {"x": "float[1] x"}, False),
         (("3, 2",), {"x": "float[1, 1] x"}, False),
@@ -273,12 +273,12 @@ async def test_state_of_any_layout(open_pool, shapes, options, merges):
 @ONE_LOOP
 @EACH_BACKEND
 async def test_a_batch_of_more_rows_than_one_kernel_moves(open_counter):
-    count = paging.MOST_ROWS + 22
+    count = state_mover.MOST_ROWS + 22
     async with open_counter(max_batch=256, streams=1) as pool, AsyncExitStack() as stack:
         sequences = [await stack.enter_async_context(pool.sequence()) for _ in range(count)]
         for _ in range(2):
             found = await together(lambda s, n: s.infer(step(n)), sequences, range(count))
-        assert max(pool.statistics().batch_sizes) > paging.MOST_ROWS
+        assert max(pool.statistics().batch_sizes) > state_mover.MOST_ROWS
     for value, outputs in enumerate(found):
         assert_after(outputs, [value, value])
 

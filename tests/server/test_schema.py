@@ -54,7 +54,7 @@ def test_the_descriptors_are_what_the_schema_compiles_to(tmp_path):
 
 def test_the_server_needs_no_tritonclient_and_may_share_its_process():
     program = (
-        "import sys, asynctrt.server.running, asynctrt.server.processes.front\n"
+        "import sys, asynctrt.server.run, asynctrt.server.processes.front\n"
         "assert 'tritonclient' not in sys.modules\n"
         "import tritonclient.grpc"
     )

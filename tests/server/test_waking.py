@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from asynctrt.server.processes import waking
+from asynctrt.server.processes import spinner
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -18,9 +18,9 @@ async def test_only_a_lone_client_that_asks_again_at_once(
     monkeypatch, cores, gap, others, is_expected
 ):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(waking, "time", clock)
+    monkeypatch.setattr(spinner, "time", clock)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
-    lone, found = waking.LoneClient(), []
+    lone, found = spinner.SingleClient(), []
     for _ in range(others):
         lone.began()
     for _ in range(8):

@@ -312,7 +312,7 @@ def test_ctrl_c_while_closing_fails_the_rest(gate, threads):
     pool.close()
 
 
-# Sharing an async pool
+# SharedInputs an async pool
 
 
 @pytest.mark.anyio

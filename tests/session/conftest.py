@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import asynctrt
-from asynctrt.backends.onnx_file import require
+from asynctrt.graph.onnx_file import require
 from asynctrt.session import opened
 from tests.serving.conftest import device, gate  # noqa: F401 - They are fixtures.
 

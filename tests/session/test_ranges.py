@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from asynctrt import DeviceError, InferenceSession, InputError, ModelError
-from asynctrt.session import graph
+from asynctrt.planning import shape_check
 from asynctrt.session.pools import MOST_POOLS
 from tests import models
 from tests.session import models as own
@@ -222,5 +222,5 @@ def test_a_graph_that_cannot_be_read_is_served_all_the_same(agrees, monkeypatch,
     def unreadable(*_):
         raise ValueError("unreadable")
 
-    monkeypatch.setattr(graph, "Evaluator", unreadable)
+    monkeypatch.setattr(shape_check, "Evaluator", unreadable)
     agrees(own.CACHED, [step(5, 3), step(1, 200)])

@@ -10,7 +10,7 @@ import pytest
 
 from asynctrt import Buckets
 from asynctrt.cuda.device import get_device
-from asynctrt.scheduling.policy import Policy
+from asynctrt.policy import Policy
 from tests import models
 from tests.benchmarks import limits, memory, overlap, policy, rounds, sequences, zoo
 from tests.benchmarks.bare import Lane, joined, load_engine

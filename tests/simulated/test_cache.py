@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from asynctrt import Buckets, InputError, open_pool
-from asynctrt.backends import onnx_file
-from asynctrt.backends.cache import Cache, entry_name
 from asynctrt.backends.tensorrt.library import load_library
+from asynctrt.cache import Cache, entry_name
 from asynctrt.cuda import device
+from asynctrt.graph import onnx_file
 from asynctrt.pool.options import check_cache
 from tests import models
 from tests.models import D, rows

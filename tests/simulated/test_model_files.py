@@ -100,9 +100,7 @@ def test_ctrl_c_stops_a_build_and_keeps_the_old_file(
     simulated, tmp_path, anyio_backend, monkeypatch
 ):
     stops, steps = [], []
-    monkeypatch.setattr(
-        "asynctrt.backends.progress.Progress.check", lambda self: stops.append(self)
-    )
+    monkeypatch.setattr("asynctrt.runtime.progress.Progress.check", lambda self: stops.append(self))
 
     def interrupt():
         steps.append(1)

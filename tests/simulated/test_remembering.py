@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from asynctrt import Buckets, ModelError, open_pool
-from asynctrt.backends import study
+from asynctrt.planning import study
 from tests import models
 from tests.models import rows
 from tests.pool.checks import answers, assert_as_alone, assert_doubled

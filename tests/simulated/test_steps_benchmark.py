@@ -3,10 +3,10 @@
 import numpy as np
 
 import asynctrt
-from asynctrt.backends.composition import with_steps
 from asynctrt.backends.options import Options
-from asynctrt.backends.remembering import studied
-from asynctrt.backends.source import identify
+from asynctrt.graph.source import identify
+from asynctrt.graph.steps import with_steps
+from asynctrt.planning.engine_name import studied
 from asynctrt.pool.options import check_steps
 from tests import models
 from tests.benchmarks import generated, limits, steps

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import asynctrt.vision
-from asynctrt.memory.paging import ARGUMENT
+from asynctrt.memory.state_mover import ARGUMENT
 from asynctrt.vision.kernel import IMAGE, SOURCE, STYLE
 
 

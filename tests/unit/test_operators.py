@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from asynctrt.analysis.evaluation import Evaluator
-from asynctrt.analysis.probing import Probe
-from asynctrt.analysis.rows import study_rows
-from asynctrt.rewriting import editing
+from asynctrt.graph import ir_model
+from asynctrt.graph.analysis.evaluation import Evaluator
+from asynctrt.graph.analysis.probe import Probe
+from asynctrt.graph.analysis.rows import study_rows
 from tests import models
 
 SHAPE = (3, 4, 6)
@@ -97,7 +97,7 @@ def test_a_rule_agrees_with_onnx_runtime(body):
     proto.graph.output[0].type.tensor_type.ClearField("shape")
     x = RANDOM.normal(size=SHAPE).astype(np.float32)
     ((found,),) = [o.values() for o in models.alone(proto.SerializeToString(), [{"x": x}])]
-    evaluator = Evaluator(editing.read(proto), lambda: None)
+    evaluator = Evaluator(ir_model.read(proto), lambda: None)
     probe = Probe(evaluator, {"x": SHAPE}, {}, {})
     trace = probe.run()
     assert (trace.gap(), trace.values[evaluator.outputs["y"]].shape) == ("", found.shape)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asynctrt.pool.pacing import Pace
+from asynctrt.pool.worker_count import Pace
 
 
 def share_of_the_best(rates, seconds=10):

@@ -3,7 +3,7 @@ import onnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asynctrt.backends.protobuf import without_weights
+from asynctrt.graph.protobuf import without_weights
 from tests import models
 
 MODEL = models.rowwise("h = MatMul(x, w) y = Add(h, b)", w=np.ones((4, 5000)), b=np.ones(5000))

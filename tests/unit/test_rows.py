@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from asynctrt.admission.fast_path import FastPath
 from asynctrt.admission.layouts import Layout
 from asynctrt.admission.state import IS_COMPILED, RequestState
 from asynctrt.admission.table import RequestTable
-from asynctrt.admission.usual import UsualRequests
 from asynctrt.execution import rows
-from asynctrt.execution.sequence_state import pages_of
+from asynctrt.execution.sequences.record import pages_of
 from asynctrt.model.buckets import Padding
 from asynctrt.signature import Axes
 
@@ -95,7 +95,7 @@ def test_each_request_owns_its_row_less_its_padding(shape, dtype, axis, cut, len
 @given(st.lists(st.tuples(SHAPES, SHAPES), max_size=4))
 def test_a_request_never_takes_the_layout_of_the_one_before(sent):
     specs = [SimpleNamespace(name=name, dtype=np.dtype("f4")) for name in "ab"]
-    usual = UsualRequests(lambda _: None, None, lambda _: None)
+    usual = FastPath(lambda _: None, None, lambda _: None)
     usual.serve(specs, lambda shapes: Layout(shapes, 1, 8, False, None), None)
     for a, b in sent:
         for shapes in ((a, b), (a, b), (a, (*b, 1)), (b, a)):
@@ -109,7 +109,7 @@ def test_a_request_never_takes_the_layout_of_the_one_before(sent):
 
 
 def test_shapes_that_hash_alike_are_told_apart():
-    usual = UsualRequests(lambda _: None, None, lambda _: None)
+    usual = FastPath(lambda _: None, None, lambda _: None)
     specs = [SimpleNamespace(name="x", dtype=np.dtype("u1"))]
     usual.serve(specs, lambda shapes: Layout(shapes, 1, 8, False, None), None)
     for shape in [(1, 0), (5,), (1000003,), (0, 5), (1, 0), (5,)]:

@@ -12,9 +12,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.policy import POLICY
 from asynctrt.scheduling.scheduler import Scheduler
-from asynctrt.scheduling.sequences import Line, Places
+from asynctrt.scheduling.sequences import Places, Turns
 
 ROOMS = {"a": 8, "b": 8, "c": 2}
 WATCHDOG = 50
@@ -68,7 +68,7 @@ class Machine(RuleBasedStateMachine):
         self.scheduler = Scheduler(self.model, self.policy, max_queue, WATCHDOG)
         self.requests, self.running, self.ends = [], [], Counter()
         self.lines = {
-            Line(): [] for _ in range(3)
+            Turns(): [] for _ in range(3)
         }  # Each with the steps that still need its state.
         self.settled = set()  # The steps that are over for their callers.
         self.compiling = None
@@ -159,7 +159,7 @@ class Machine(RuleBasedStateMachine):
 
     def add(self, request):
         self.requests.append(request)
-        if not self.scheduler.expects_lone_caller:
+        if not self.scheduler.expects_single_caller:
             self.scheduler.add(request)
         elif launch := self.scheduler.add_alone(request, self.now):
             assert (self.running, self.waiting) == ([], [request])

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asynctrt import InputSpec
-from asynctrt.backends.lengths import MOST_SIZES, batch_sizes
-from asynctrt.backends.profiles import Profiles
 from asynctrt.findings import Findings
+from asynctrt.planning.lengths import MOST_SIZES, batch_sizes
+from asynctrt.planning.profiles import Profiles
 
 
 def test_the_default_batch_sizes():

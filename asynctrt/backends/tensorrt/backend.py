@@ -10,28 +10,28 @@ from dataclasses import replace
 from functools import partial
 
 from asynctrt.backends.options import Options
-from asynctrt.backends.planning import check_early, input_sizes, plan_memory
-from asynctrt.backends.progress import Progress, Stopped
 from asynctrt.backends.protocol import Slot
-from asynctrt.backends.source import Source
-from asynctrt.backends.state import plan_state
 from asynctrt.backends.tensorrt.build import rewriter_for
 from asynctrt.backends.tensorrt.detour import Detour
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library
-from asynctrt.backends.tensorrt.loading import load
 from asynctrt.backends.tensorrt.overheads import overheads
 from asynctrt.backends.tensorrt.overlap import find_saturating, find_spread
-from asynctrt.backends.tensorrt.refit import Refitting
+from asynctrt.backends.tensorrt.refit import Refitter
 from asynctrt.backends.tensorrt.refusals import explaining_first_run
-from asynctrt.backends.tensorrt.sizing import DEFAULT_STREAMS, Survey, survey
 from asynctrt.backends.tensorrt.slot import GpuSlot
-from asynctrt.backends.tuning import without_lone_profile
+from asynctrt.backends.tensorrt.survey import DEFAULT_STREAMS, Survey, survey
 from asynctrt.cuda.captures import guarding_torchs_waits, is_alone_with_cuda
 from asynctrt.cuda.device import Device
 from asynctrt.errors import AsyncTRTError, DeviceError
+from asynctrt.graph.source import Source
 from asynctrt.memory import arena, reclaim
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.model.engines import load
+from asynctrt.planning.memory import check_early, input_sizes, plan_memory
+from asynctrt.planning.state import plan_state
+from asynctrt.planning.tuning import without_one_row_profile
+from asynctrt.policy import POLICY
+from asynctrt.runtime.progress import Progress, Stopped
 from asynctrt.spec import Array, Decision, Shapes
 
 logger = logging.getLogger(__name__)
@@ -61,22 +61,22 @@ class TensorRTBackend:
             engine = self._engine = Engine(library, device, options.shape_memory_limit)
             stack.callback(engine.close)
             profiles, self.metadata, self._kernels, model = load(engine, device, source, options)
-            self.profiles, lone = without_lone_profile(profiles)
+            self.profiles, one_row = without_one_row_profile(profiles)
             self.outputs = engine.outputs
             is_exposed = library.starts_kernels_too_early(device.capability)
             engine.has_races = is_exposed and self.profiles.findings.convolves
             self.precaution = _KEPT_APART if engine.has_races else ""
-            self._refitting = Refitting(
+            self._refitter = Refitter(
                 engine, device, model, rewriter_for(options), self.profiles.findings.halved
             )
-            stack.callback(self._refitting.close)
+            stack.callback(self._refitter.close)
             check_early(options, engine.size, self.profiles)
             options.progress.begin("Warming up")
             state = plan_state(options, self.profiles, self.outputs)
             found = survey(engine, self.profiles, options, state)
             self.growing_outputs: Sequence[str] = found.growing
             may_select = library.raises_safely and options.memory_limit is None
-            lone = lone if lone in found.graph_shapes and may_select else None
+            one_row = one_row if one_row in found.graph_shapes and may_select else None
             buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
             doubled = options.graphs and not found.growing and buffers in DOUBLED_BUFFERS
             self.memory = plan_memory(
@@ -87,7 +87,7 @@ class TensorRTBackend:
                 buffers=buffers,
                 pinned=(buffers - sum(found.unpinned.values())) * (2 if doubled else 1),
                 pages=state.likely_layout() if state else None,
-                **overheads(engine, self.profiles, found, options, has_lone=lone is not None),
+                **overheads(engine, self.profiles, found, options, has_one_row=one_row is not None),
             )
             landing = self._make_arena(stack, found)
             detour = self._detour = stack.enter_context(closing(Detour(engine)))
@@ -97,7 +97,7 @@ class TensorRTBackend:
             ]
             with explaining_first_run(self.profiles):
                 self._in_every_slot(lambda slot: slot.warm_up(found.valid))
-            self.graphs = self._decide_graphs(found, lone, options)
+            self.graphs = self._decide_graphs(found, one_row, options)
             firsts = self.slots if doubled else []
             self.second_slots: Mapping[Slot, Slot] = {s: s.make_second(stack) for s in firsts}
             signature, most = self.profiles.signature, self.profiles.max_rows
@@ -138,7 +138,7 @@ class TensorRTBackend:
             self._engine.forget_shapes()
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
-        return self._refitting.prepare(weights)
+        return self._refitter.prepare(weights)
 
     def drop_graphs(self) -> None:
         with self._device:
@@ -173,7 +173,7 @@ class TensorRTBackend:
         self.memory = replace(plan, pinned=plan.pinned + size // plan.streams)
         return stack.enter_context(closing(arena.OutputArena(size)))
 
-    def _decide_graphs(self, found: Survey, lone: Shapes | None, options: Options) -> Decision:
+    def _decide_graphs(self, found: Survey, one_row: Shapes | None, options: Options) -> Decision:
         wanted = found.graph_shapes
         if not options.graphs:
             return Decision(False, "graphs=False was passed")
@@ -184,8 +184,8 @@ class TensorRTBackend:
         try:
             with guarding_torchs_waits():
                 self._capture(wanted, options.progress)
-                if lone is not None:
-                    self.slots[0].capture_lone(lone)
+                if one_row is not None:
+                    self.slots[0].capture_one_row(one_row)
         except Stopped:
             raise
         except AsyncTRTError as error:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from asynctrt.backends.planning import input_sizes
-from asynctrt.backends.profiles import Profiles
-from asynctrt.backends.tensorrt.pair import Pairs
-from asynctrt.backends.tensorrt.sizing import Survey
+from asynctrt.backends.tensorrt.survey import Survey
+from asynctrt.backends.tensorrt.tensor_buffers import BufferGroup
 from asynctrt.cuda.device import Device
 from asynctrt.memory.arena import OutputArena
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.planning.memory import input_sizes
+from asynctrt.planning.profiles import Profiles
+from asynctrt.policy import POLICY
 from asynctrt.spec import FREE, Shapes, TensorSpec
 
 
@@ -26,39 +26,41 @@ class SlotBuffers:
     ) -> None:
         """With `first`, it has pinned memory of its own, and that one's device memory."""
         up, down = (first._uploads, first._downloads) if first else (None, None)
-        self._uploads: Pairs = Pairs(
+        self._uploads: BufferGroup = BufferGroup(
             stack, device, profiles.data, input_sizes(profiles), survey, up
         )
-        self._downloads: Pairs = Pairs(stack, device, outputs, survey.output_sizes, survey, down)
+        self._downloads: BufferGroup = BufferGroup(
+            stack, device, outputs, survey.output_sizes, survey, down
+        )
         self._signature = profiles.signature
         self.inputs, self.outputs = self._uploads.all, self._downloads.all
         self._pairs = (*self.inputs, *self.outputs)
-        pageable = {pair.spec.name for pair in self._pairs if not pair.host.block.pinned}
+        pageable = {tensor.spec.name for tensor in self._pairs if not tensor.host.block.pinned}
         self.are_pinned, self.are_pinned_for_steps = not pageable, pageable <= survey.resident
-        self.on_device = {pair.spec.name: pair.device for pair in self._pairs}
+        self.on_device = {tensor.spec.name: tensor.device for tensor in self._pairs}
         checked = profiles.findings.checked_inputs - survey.resident
-        self.checked = [n for n, pair in enumerate(self.inputs) if pair.spec.name in checked]
+        self.checked = [n for n, tensor in enumerate(self.inputs) if tensor.spec.name in checked]
         """The inputs that are downloaded again after a route has sent them."""
         self.blocks = [*self._uploads.buffers, *self._downloads.buffers]
 
     def lend(self, arena: OutputArena | None, shapes: Shapes) -> list[int]:
         """Have a launch's large outputs land in the arena, as far as it has room. Returns which."""
         lent = []
-        for index, pair in self._downloads.moved:
-            pair.lent = None
+        for index, tensor in self._downloads.moved:
+            tensor.lent = None
             if arena and FREE not in (shape := shapes[index]):
-                size = pair.size(shape)
-                pair.lent = arena.take(size) if size >= POLICY.large_output else None
-                lent += [index] * (pair.lent is not None)
+                size = tensor.size(shape)
+                tensor.lent = arena.take(size) if size >= POLICY.large_output else None
+                lent += [index] * (tensor.lent is not None)
         return lent
 
     def row_sizes(self, inputs: Shapes, outputs: Shapes) -> list[int]:
         """A row's bytes in each tensor, or 0 where its rows are not runs of bytes."""
         rows, sizes = self._signature.rows(inputs), []
-        for pair, shape in zip(self._pairs, (*inputs[: len(self.inputs)], *outputs), strict=True):
-            axes = self._signature[pair.spec.name]
+        for tensor, shape in zip(self._pairs, (*inputs[: len(self.inputs)], *outputs), strict=True):
+            axes = self._signature[tensor.spec.name]
             by_row = rows and axes.rows(shape) == rows and axes.rows_are_contiguous(shape)
-            sizes.append(pair.size(shape) // rows if by_row else 0)
+            sizes.append(tensor.size(shape) // rows if by_row else 0)
         return sizes
 
     def row_size_apart(self, row_sizes: Sequence[int]) -> int:
@@ -73,8 +75,8 @@ class SlotBuffers:
         """`sizes` has the bytes to copy of each input and output, or 0 for all."""
         if pack := self._uploads.pack:
             work.copy(pack[1], pack[0])
-        for index, pair in self._uploads.apart if with_state else self._uploads.moved:
-            work.copy(pair.device, pair.host, sizes[index] or pair.size(shapes[index]))
+        for index, tensor in self._uploads.apart if with_state else self._uploads.moved:
+            work.copy(tensor.device, tensor.host, sizes[index] or tensor.size(shapes[index]))
 
     def download(
         self, work: LockingStream, shapes: Shapes, sizes: Sequence[int], with_state: bool
@@ -82,6 +84,6 @@ class SlotBuffers:
         first = len(self.inputs)
         if pack := self._downloads.pack:
             work.copy(*pack)
-        for index, pair in self._downloads.apart if with_state else self._downloads.moved:
-            size = sizes[first + index] or pair.size(shapes[index])
-            work.copy(pair.lent or pair.host, pair.device, size)
+        for index, tensor in self._downloads.apart if with_state else self._downloads.moved:
+            size = sizes[first + index] or tensor.size(shapes[index])
+            work.copy(tensor.lent or tensor.host, tensor.device, size)

@@ -5,24 +5,24 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from asynctrt.backends import onnx_file
-from asynctrt.backends.axes import assumed
-from asynctrt.backends.cache import Cache, entry_name
 from asynctrt.backends.options import Options
-from asynctrt.backends.planning import check_early
-from asynctrt.backends.profiles import Profile, Profiles
-from asynctrt.backends.progress import Progress
-from asynctrt.backends.ranges import DeclaredInput, resolve_profiles
-from asynctrt.backends.remembering import as_engine_name
-from asynctrt.backends.source import Source
 from asynctrt.backends.tensorrt.library import Library, Plan
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.backends.tensorrt.refusals import explain_build, explain_parse
-from asynctrt.backends.tuning import with_lone_profile
-from asynctrt.backends.weight_files import private_copy
+from asynctrt.cache import Cache, entry_name
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
 from asynctrt.findings import Findings
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import Source
+from asynctrt.graph.weight_files import private_copy
+from asynctrt.planning.axes import assumed
+from asynctrt.planning.engine_name import as_engine_name
+from asynctrt.planning.memory import check_early
+from asynctrt.planning.profiles import Profile, Profiles
+from asynctrt.planning.ranges import DeclaredInput, resolve_profiles
+from asynctrt.planning.tuning import with_one_row_profile
+from asynctrt.runtime.progress import Progress
 from asynctrt.spec import FREE
 
 
@@ -58,7 +58,7 @@ def _build(
 
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
     declared = [_describe(library, tensor) for tensor in tensors]
-    profiles = with_lone_profile(resolve_profiles(declared, assumed(declared, (), options)))
+    profiles = with_one_row_profile(resolve_profiles(declared, assumed(declared, (), options)))
     if options.findings is not None:
         metadata = onnx_file.metadata(onnx_file.outline(source, data)) | {
             **options.findings.metadata

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.backends.tensorrt.disposal import dispose
 from asynctrt.backends.tensorrt.early_starts import forbid_races
 from asynctrt.backends.tensorrt.log import checked, has_logged
@@ -19,6 +18,7 @@ from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.memory.buffers import Buffer
+from asynctrt.planning.ranges import DeclaredInput
 from asynctrt.spec import FREE, Array, Shape, Shapes
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from asynctrt.spec import Shapes
 
 logger = logging.getLogger(__name__)
 
-_USUAL_COMPILE = 0.03  # Most new shapes need no new kernel, and are done in this many seconds.
+_TYPICAL_COMPILE = 0.03  # Most new shapes need no new kernel, and are done in this many seconds.
 _TIME_TO_MAKE = 0.4  # A context with a cache of its own, and its first run.
 _LONGEST_TURN = 5e-3
 
@@ -39,7 +39,7 @@ class Detour:
         """How long a compile is waited for, before this is likely to be the quicker way."""
         if not self.is_open:
             return None
-        return _USUAL_COMPILE if self._contexts else _TIME_TO_MAKE
+        return _TYPICAL_COMPILE if self._contexts else _TIME_TO_MAKE
 
     def run(
         self,

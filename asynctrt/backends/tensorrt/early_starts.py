@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from asynctrt.cuda.recording import Edge, Recording
+from asynctrt.cuda.graph_edges import Edge, Recording
 from asynctrt.memory.buffers import Buffer
 
 _FURTHEST_BACK = 8

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 from asynctrt.backends.options import Options, ShapeRange
-from asynctrt.backends.ranges import DeclaredInput
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import Library, Plan
@@ -20,6 +19,7 @@ from asynctrt.cuda import fault
 from asynctrt.cuda.captures import wait_for_torchs_capture
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
+from asynctrt.planning.ranges import DeclaredInput
 from asynctrt.spec import FREE, Shapes, TensorSpec, format_size
 
 

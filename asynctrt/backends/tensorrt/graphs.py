@@ -24,13 +24,13 @@ class Captured:
 
 class Graphs:
     def __init__(self) -> None:
-        self.usual: dict[Shapes, Captured] = {}
-        self.lone: dict[Shapes, Captured] = {}
+        self.main: dict[Shapes, Captured] = {}
+        self.one_row: dict[Shapes, Captured] = {}
         """On the profile for one row, which is quicker only while the GPU has nothing else."""
 
     def choose(self, shapes: Shapes, is_alone: bool) -> Captured | None:
-        return (self.lone.get(shapes) if is_alone else None) or self.usual.get(shapes)
+        return (self.one_row.get(shapes) if is_alone else None) or self.main.get(shapes)
 
     def clear(self) -> None:
-        self.usual.clear()
-        self.lone.clear()
+        self.main.clear()
+        self.one_row.clear()

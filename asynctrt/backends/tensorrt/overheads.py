@@ -8,11 +8,11 @@ import statistics
 from contextlib import ExitStack, closing
 
 from asynctrt.backends.options import Options
-from asynctrt.backends.planning import input_sizes
-from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.late_graphs import MOST_GRAPHS
-from asynctrt.backends.tensorrt.sizing import Survey
+from asynctrt.backends.tensorrt.survey import Survey
+from asynctrt.planning.memory import input_sizes
+from asynctrt.planning.profiles import Profiles
 
 _PAGE = 2 << 20  # The driver gives memory out in these.
 _START = 80 << 20  # The weights' last chunk of 32 MiB, the kernels, and TensorRT's own state.
@@ -23,7 +23,7 @@ _CONTEXTS_MEASURED = 3
 
 
 def overheads(
-    engine: Engine, profiles: Profiles, found: Survey, options: Options, *, has_lone: bool
+    engine: Engine, profiles: Profiles, found: Survey, options: Options, *, has_one_row: bool
 ) -> dict[str, int]:
     """A `MemoryPlan`'s `contexts` and `reserve`."""
     library, context = engine.library, _context_size(engine, options)
@@ -34,7 +34,7 @@ def overheads(
         graphs = 2 * len(found.graph_shapes) + MOST_GRAPHS * found.has_other_shapes
     sizes = (found.activations, *input_sizes(profiles), *found.output_sizes)
     rounding = _PAGE + sum(-size % _PAGE for size in sizes if size > _PAGE // 2)
-    shared = has_lone + len(profiles) * (found.has_detour and found.has_other_shapes)
+    shared = has_one_row + len(profiles) * (found.has_detour and found.has_other_shapes)
     if library.is_rtx:  # It keeps the memory of the two that were measured.
         shared = max(shared, 2 - contexts)
     return {

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from asynctrt.backends.onnx_file import Rewriter
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.log import checked
-from asynctrt.backends.weights import as_weight, check_names, not_refittable, with_new_weights
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError, ModelError
+from asynctrt.graph.onnx_file import Rewriter
+from asynctrt.graph.weights import as_weight, check_names, not_refittable, with_new_weights
 from asynctrt.memory import reclaim
 from asynctrt.spec import Array
 
 
-class Refitting:
+class Refitter:
     """With the ONNX model at hand, the parser hands over the weights.
 
     It alone knows how it folded or transposed them, and it supplies those that do not change.

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from asynctrt.backends import onnx_file
-from asynctrt.backends.profiles import Profiles
-from asynctrt.backends.source import Source
 from asynctrt.errors import AsyncTRTError, DeviceError, ModelError, pip_install
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import Source
+from asynctrt.planning.profiles import Profiles
 from asynctrt.runtime.failures import clear_frames
 
 _ANY = "export the model without it, or pass plugins= if a plugin provides it"

@@ -1,4 +1,4 @@
-"""A slot on a GPU: a stream, contexts, graphs, and a pair of buffers for each tensor.
+"""A slot on a GPU: a stream, contexts, graphs, and a tensor of buffers for each tensor.
 
 A stream may have a second slot, which has pinned buffers of its own and shares all the rest. One
 is filled and launched while the other runs, and the stream keeps their work apart.
@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
-from asynctrt.backends.profiles import Profiles
 from asynctrt.backends.protocol import Carry, Route
 from asynctrt.backends.tensorrt.buffers import SlotBuffers
 from asynctrt.backends.tensorrt.cache_lock import Compiling
@@ -19,9 +18,8 @@ from asynctrt.backends.tensorrt.detour import Detour
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.graphs import Captured, Graphs
 from asynctrt.backends.tensorrt.late_graphs import LateGraphs
-from asynctrt.backends.tensorrt.pair import Pair
-from asynctrt.backends.tensorrt.sizing import Survey
-from asynctrt.backends.tuning import LONE_PROFILE
+from asynctrt.backends.tensorrt.survey import Survey
+from asynctrt.backends.tensorrt.tensor_buffers import TensorBuffers
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import HOLDS_WORK_BACK, EventTimer, Stream, is_idle
@@ -32,7 +30,9 @@ from asynctrt.memory.blocks import DEBUG_BYTE, debug_fill
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.fence import Fence
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.scheduling.policy import POLICY
+from asynctrt.planning.profiles import Profiles
+from asynctrt.planning.tuning import ONE_ROW_PROFILE
+from asynctrt.policy import POLICY
 from asynctrt.spec import FREE, Array, Shapes
 
 Run = Callable[[Stream], object]
@@ -77,7 +77,7 @@ class GpuSlot:
         self._plain_stack = own(ExitStack())
         for number in survey.valid:
             self._plain_context(number)
-        self._late = LateGraphs(self.graphs.usual)
+        self._late = LateGraphs(self.graphs.main)
         stack.callback(self._late.drop)
         self._graph_stack = own(ExitStack())
         self._graph_contexts: dict[int, Context] = {}
@@ -87,8 +87,8 @@ class GpuSlot:
             for buffer in (self._activations, *self._io.on_device.values()):
                 self._work.fill(buffer, DEBUG_BYTE)
         # Padding rows are never uploaded, so they must start as something harmless.
-        for pair in self._inputs:
-            self._work.fill(pair.device, 0)
+        for tensor in self._inputs:
+            self._work.fill(tensor.device, 0)
 
     def make_second(self, stack: ExitStack) -> "GpuSlot":
         own, second = stack.enter_context, copy.copy(self)
@@ -102,15 +102,15 @@ class GpuSlot:
         self._shapes = shapes
         self._check_idle()
         if shapes != self._staged[0]:
-            self._staged = shapes, list(map(Pair.array, self._inputs, shapes))
+            self._staged = shapes, list(map(TensorBuffers.array, self._inputs, shapes))
         return self._staged[1]
 
     def launch_is_quick(self, route: Route | None, carry: Carry | None = None) -> bool:
-        captured = self.graphs.usual.get(self._shapes)
+        captured = self.graphs.main.get(self._shapes)
         is_pinned = self._io.are_pinned if carry is None else self._io.are_pinned_for_steps
         quick = captured is not None and is_pinned and not (reclaim.stalls or self._slow)
         if quick and captured is not None and route is not None:
-            size = sum(map(Pair.size, self._outputs, captured.output_shapes))
+            size = sum(map(TensorBuffers.size, self._outputs, captured.output_shapes))
             quick = route.is_quick(self._device, size)
         if not quick:
             self._slow.add(id(self))
@@ -131,7 +131,7 @@ class GpuSlot:
             self._slow.discard(id(self))
 
     def has_graph(self, shapes: Shapes) -> bool:
-        return shapes in self.graphs.usual
+        return shapes in self.graphs.main
 
     def has_read_inputs(self) -> bool:
         return self._sent is None or self._sent.done()
@@ -145,7 +145,7 @@ class GpuSlot:
 
     def outputs(self) -> Sequence[Array]:
         self._check_idle()
-        return list(map(Pair.array, self._outputs, self._output_shapes))
+        return list(map(TensorBuffers.array, self._outputs, self._output_shapes))
 
     def warm_up(self, valid: Mapping[int, Shapes]) -> None:
         for number, shapes in valid.items():
@@ -169,18 +169,18 @@ class GpuSlot:
         self._prepare_capture(shapes, self._choose(shapes))
 
     def capture(self) -> None:
-        self.graphs.usual[self._shapes] = self._capture(self._choose(self._shapes))
+        self.graphs.main[self._shapes] = self._capture(self._choose(self._shapes))
 
-    def capture_lone(self, shapes: Shapes) -> None:
-        self._prepare_capture(shapes, LONE_PROFILE)
-        self.graphs.lone[shapes] = self._capture(LONE_PROFILE)
+    def capture_one_row(self, shapes: Shapes) -> None:
+        self._prepare_capture(shapes, ONE_ROW_PROFILE)
+        self.graphs.one_row[shapes] = self._capture(ONE_ROW_PROFILE)
 
     def time_a_replay(self, shapes: Shapes) -> float:
         """In seconds on the GPU's own clock, which other processes hardly disturb."""
         with closing(EventTimer(self._stream)) as timer:
             self._work.lock(*self._buffers)
             with timer:
-                self.graphs.usual[shapes].run.launch(self._stream)
+                self.graphs.main[shapes].run.launch(self._stream)
             self._work.synchronize()
             return timer.seconds()
 
@@ -256,7 +256,7 @@ class GpuSlot:
 
     def _capture_late(self, context: Context) -> None:
         if graph := self._late.capture(self._shapes, context):
-            self.graphs.usual[self._shapes] = self._describe(context, graph, None)
+            self.graphs.main[self._shapes] = self._describe(context, graph, None)
 
     def _run_carrying(self, run: Run, carry: Carry, stream: Stream) -> None:
         carry.bring(self._work, self._io.on_device)
@@ -278,7 +278,9 @@ class GpuSlot:
     def _describe(self, context: Context, run: Graph, with_copies: Graph | None) -> Captured:
         rows, sizes = self._signature.rows(self._shapes), self._row_sizes()
         fewest = rows - POLICY.small_tensor / max(self._io.row_size_apart(sizes), 1)
-        is_large = max(map(Pair.size, self._outputs, self._output_shapes)) >= POLICY.large_output
+        is_large = (
+            max(map(TensorBuffers.size, self._outputs, self._output_shapes)) >= POLICY.large_output
+        )
         return Captured(
             run, with_copies, self._output_shapes, context.values, fewest, is_large, sizes
         )
@@ -300,10 +302,10 @@ class GpuSlot:
     def _plain_run(self, context: Context) -> Run:
         """Set the context to the staged shapes, and return what launches it."""
         self._output_shapes = context.set_shapes(self._shapes)
-        for pair, shape in zip(self._outputs, self._output_shapes, strict=True):
-            if FREE not in shape and pair.size(shape) > pair.device.size:
+        for tensor, shape in zip(self._outputs, self._output_shapes, strict=True):
+            if FREE not in shape and tensor.size(shape) > tensor.device.size:
                 raise InputError(
-                    f"output {pair.spec.name!r} would have shape {shape}, larger than at any "
+                    f"output {tensor.spec.name!r} would have shape {shape}, larger than at any "
                     "corner of the inputs' range; make these inputs the opt shapes in shapes="
                 )
         return partial(self._run_plainly, context)
@@ -320,10 +322,10 @@ class GpuSlot:
                 self._took_detour = self._detour.run(profile, self._shapes, *memory, stream)
 
     def _provide(self, name: str, size: int) -> int:
-        pair = next(pair for pair in self._outputs if pair.spec.name == name)
-        pair.grow(size)
-        self._work.lock(pair.device)
-        return pair.device.address
+        tensor = next(tensor for tensor in self._outputs if tensor.spec.name == name)
+        tensor.grow(size)
+        self._work.lock(tensor.device)
+        return tensor.device.address
 
     def _record(self, context: Context, enqueue: Callable[[], object]) -> Graph:
         graph = self._graph_stack.enter_context(closing(context.capture(self._stream, enqueue)))
@@ -341,13 +343,13 @@ class GpuSlot:
 
     def _enqueue_routed(self, run: Run, route: Route) -> None:
         route.check(self._output_shapes)
-        route.send(self._work, ports := list(map(Pair.port, self._inputs, self._shapes)))
+        route.send(self._work, ports := list(map(TensorBuffers.port, self._inputs, self._shapes)))
         self._sent = self._work.mark()
         self._work.lock(*self._buffers)
         for number in self._io.checked:
             self._work.copy(ports[number].host, ports[number].device)
         run(self._stream)
-        route.fetch(self._work, list(map(Pair.port, self._outputs, self._output_shapes)))
+        route.fetch(self._work, list(map(TensorBuffers.port, self._outputs, self._output_shapes)))
 
     def _check_idle(self) -> None:
         if self._work.holds_locks:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import anyio
 
 from asynctrt import Buckets, InputError, Pool, RequestCancelledError, State, Stream, Tensor
-from asynctrt.cli.comparing import error
+from asynctrt.cli.comparison import error
 from asynctrt.cli.self_test import models
 from asynctrt.cli.self_test.models import WIDTH
 from asynctrt.cli.self_test.trial import CheckFailed, Trial, expect

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctrt.backends.onnx_file import require
+from asynctrt.graph.onnx_file import require
 from asynctrt.spec import Array
 
 WIDTH = 64

@@ -9,7 +9,7 @@ from asynctrt.cli.self_test.processes import Result
 from asynctrt.cuda import inventory
 from asynctrt.cuda.driver import OR_THE_CPU
 from asynctrt.errors import DeviceError
-from asynctrt.model import describing
+from asynctrt.planning import tables
 
 
 def choose_device(wanted: str) -> tuple[str, str | None]:
@@ -54,7 +54,7 @@ class Report(NamedTuple):
             rows += [(status, result.name, took, first), *(("", "", "", line) for line in more)]
         counts = Counter(result.status for result in self.results)
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
-        lines = [*describing.table(rows), "", f"On {self.device}: {summary}."]
+        lines = [*tables.table(rows), "", f"On {self.device}: {summary}."]
         if self.why_no_gpu:
             lines.append(f"No GPU was tested: {self.why_no_gpu}")
         if any(result.is_failure for result in self.results):

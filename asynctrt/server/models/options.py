@@ -10,7 +10,7 @@ from asynctrt.server.schema import InstanceGroup
 Declared = Mapping[str, tuple[int, ...]]
 """The shapes of an ONNX graph's inputs. An engine has none to give."""
 
-_USUAL_ROWS = 32
+_DEFAULT_ROWS = 32
 
 
 def pool_options(config: Config, flags: Mapping[str, Any], declared: Declared) -> dict[str, Any]:
@@ -69,6 +69,6 @@ def _shapes(message: Any, most_rows: int, declared: Declared) -> dict[str, Any] 
         has_no_rank = not graphs and shape not in ((), (1,))
         is_narrowed = -1 in graphs[1:] or (graphs[:1] == (-1,) and shape[:1] != (-1,))
         if shape and -1 not in shape[1:] and (is_narrowed or has_no_rank):
-            firsts = (1, most_rows or _USUAL_ROWS) if shape[0] < 0 else shape[:1] * 2
+            firsts = (1, most_rows or _DEFAULT_ROWS) if shape[0] < 0 else shape[:1] * 2
             shapes[name] = [(first, *shape[1:]) for first in firsts]
     return shapes or None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import anyio
 
 from asynctrt.server.models.catalog import Catalog, no_such_model
-from asynctrt.server.models.loading import Loads
+from asynctrt.server.models.loads import Loads
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.records import UNLOADED, Entry, Found, Host, Record
 from asynctrt.server.models.served import ServedModel
@@ -91,11 +91,13 @@ class Repository(Catalog):
         found = super().index(only_ready)
         for entry in self._entries.values():
             if not entry.versions and (self._loads_on_demand(entry) or not only_ready):
-                usual = (
+                reason = (
                     "it loads at its first request" if self._policy.is_lazy else "it is not loaded"
                 )
                 state = "LOADING" if entry.loading else "UNAVAILABLE"
-                found.append({"name": entry.name, "state": state, "reason": entry.failure or usual})
+                found.append(
+                    {"name": entry.name, "state": state, "reason": entry.failure or reason}
+                )
         return sorted(found, key=lambda own: own["name"])
 
     async def refresh(self) -> None:

@@ -27,8 +27,8 @@ from asynctrt.server.models.sources import Sources
 from asynctrt.server.processes import arena
 from asynctrt.server.processes.children import inherited_socket, listen_for_signals
 from asynctrt.server.processes.peer import Peer
+from asynctrt.server.processes.spinner import SingleClient
 from asynctrt.server.processes.tickets import TicketHandler
-from asynctrt.server.processes.waking import LoneClient
 from asynctrt.server.service import LocalService
 
 logger = logging.getLogger(__name__)
@@ -69,11 +69,11 @@ class _Door:
         self._door = inherited_socket(door)
         self.has_linked = asyncio.Event()
 
-    async def serve(self, service: Service, lone_client: LoneClient) -> NoReturn:
+    async def serve(self, service: Service, single_client: SingleClient) -> NoReturn:
         while True:
             await anyio.wait_readable(self._door)
             [descriptor] = socket.recv_fds(self._door, 1, 1)[1]
-            link = TicketHandler(service, self.inputs, self._outputs, lone_client)
+            link = TicketHandler(service, self.inputs, self._outputs, single_client)
             await link.connect(inherited_socket(descriptor))
             try:
                 await link.tell("greeting")
@@ -107,10 +107,10 @@ class _Process(Operations):
             self._supervisor.ask if settings.allows_shared_memory else None,
         )
         self._supervisor.tell("models_are_up")
-        starting, lone_client = repository.start(), LoneClient()
+        starting, single_client = repository.start(), SingleClient()
         async with anyio.create_task_group() as tasks:
             for door in self._doors:
-                tasks.start_soon(door.serve, service, lone_client)
+                tasks.start_soon(door.serve, service, single_client)
             tasks.start_soon(self._start_and_poll, starting)
             tasks.start_soon(self._watch_for_faults)
             await self._supervisor.lost.wait()

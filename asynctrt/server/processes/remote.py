@@ -10,7 +10,7 @@ from asynctrt.server.calls import Answer, Call
 from asynctrt.server.processes import link
 from asynctrt.server.processes.arena import Arena, Spot, look_up
 from asynctrt.server.processes.peer import Peer
-from asynctrt.server.processes.waking import LoneClient, Spinner
+from asynctrt.server.processes.spinner import SingleClient, Spinner
 from asynctrt.server.refusals import Outage
 
 _DURING_AN_OUTAGE = {"ready": False, "model_ready": False, "metrics": b""}
@@ -80,7 +80,7 @@ class _ModelsLink(Peer):
         if type(ticket) is not link.Answered:
             return super().received(ticket)
         if ticket.expects_more:
-            self._spinner.spin(LoneClient.FRONT_SPINS_FOR)
+            self._spinner.spin(SingleClient.FRONT_SPINS_FOR)
         if spots := look_up(ticket.answer.outputs, self._outputs):
             for tensor in ticket.answer.outputs:
                 tensor.data = bytes(tensor.data)

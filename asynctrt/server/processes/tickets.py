@@ -7,16 +7,16 @@ from asynctrt.server.calls import Call, Service
 from asynctrt.server.processes import link
 from asynctrt.server.processes.arena import Arena, look_up
 from asynctrt.server.processes.peer import Peer
-from asynctrt.server.processes.waking import LoneClient
+from asynctrt.server.processes.spinner import SingleClient
 
 
 class TicketHandler(Peer):
     def __init__(
-        self, service: Service, inputs: memoryview, outputs: memoryview, lone_client: LoneClient
+        self, service: Service, inputs: memoryview, outputs: memoryview, single_client: SingleClient
     ) -> None:
         super().__init__(service.ask)
         self._service, self._inputs, self._outputs = service, inputs, Arena(outputs)
-        self._lone_client = lone_client
+        self._single_client = single_client
 
     def received(self, ticket: link.Ticket) -> None:
         if type(ticket) is link.Infer:
@@ -37,10 +37,10 @@ class TicketHandler(Peer):
             self._reply(link.Answered(number, answer))
 
     def _begin(self, number: int, work: Coroutine[Any, Any, None]) -> None:
-        self._lone_client.began()
+        self._single_client.began()
         Peer._begin(self, number, work)
 
     def _finish(self, reply: link.Reply) -> None:
-        if self._lone_client.ended() and type(reply) is link.Answered:
+        if self._single_client.ended() and type(reply) is link.Answered:
             reply.expects_more = True
         self.send(reply, len(self._tasks))

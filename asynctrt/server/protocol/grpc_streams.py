@@ -24,7 +24,7 @@ from asynctrt.server.protocol.grpc_waits import uninterrupted
 from asynctrt.server.refusals import Outage, refusal_for
 
 _Infer: TypeAlias = Callable[[Any, int], Awaitable[Any]]
-_Line: TypeAlias = tuple[str, Any, Any]
+_Lane: TypeAlias = tuple[str, Any, Any]
 """A model, and a sequence or else a priority."""
 
 # With this many unanswered, or this many bytes of them, a stream is not read.
@@ -63,7 +63,7 @@ class _Stream:
     def __init__(self, infer: _Infer, service: Service, context: Any, patience: float) -> None:
         self._infer, self._service = infer, service
         self._context, self._patience = context, patience
-        self._last: dict[_Line | None, asyncio.Event] = {}
+        self._last: dict[_Lane | None, asyncio.Event] = {}
         self._writing, self._has_room = asyncio.Lock(), asyncio.Event()
         self._ahead = self._bytes_ahead = 0
         self._reading, self.why_it_ends = anyio.CancelScope(), ""
@@ -88,16 +88,16 @@ class _Stream:
             await self._has_room.wait()
         if not self._has_room.is_set():
             with suppress(Outage):
-                await self._service.ask("turn_away", [line[:2] for line in self._last if line])
+                await self._service.ask("turn_away", [lane[:2] for lane in self._last if lane])
 
     async def _answer(self, data: bytes, whole: anyio.CancelScope) -> None:
         reply = schema.StreamResponse()
-        line, before, sent = None, None, asyncio.Event()
+        lane, before, sent = None, None, asyncio.Event()
         try:
             message = grpc_bodies.parse(data, schema.InferRequest)
             reply.infer_response.id = message.id
-            line = _line_of(message)
-            before, self._last[line] = self._last.get(line), sent
+            lane = _lane_of(message)
+            before, self._last[lane] = self._last.get(lane), sent
             reply.infer_response.CopyFrom(await self._infer(message, len(data)))
         except Exception as error:
             reply.error_message = refusal_for(error).message
@@ -114,14 +114,14 @@ class _Stream:
                 self.end("the answers were not read")
                 whole.cancel()
         sent.set()
-        if self._last.get(line) is sent:
-            del self._last[line]
+        if self._last.get(lane) is sent:
+            del self._last[lane]
         self._ahead -= 1
         self._bytes_ahead -= len(data)
         self._has_room.set()
 
 
-def _line_of(message: Any) -> _Line:
+def _lane_of(message: Any) -> _Lane:
     own, model = message.parameters, message.model_name
     if "sequence_id" in own and (sequence := grpc_bodies.value_of(own["sequence_id"])):
         return model, sequence, None

@@ -1,4 +1,4 @@
-"""Refitting."""
+"""Refitter."""
 
 import ctypes
 

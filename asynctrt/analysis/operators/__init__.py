@@ -1,5 +1,0 @@
-"""A rule for each ONNX operator, which gives its outputs' symbols from its inputs'."""
-
-from asynctrt.analysis.operators import elementwise, indexing, layers, movement, reductions
-
-__all__ = ["elementwise", "indexing", "layers", "movement", "reductions"]

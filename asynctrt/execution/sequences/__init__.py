@@ -1,0 +1,1 @@
+"""Sequences: their places, the order of their steps, and the state that a batch carries."""

@@ -1,0 +1,53 @@
+"""A model in onnx-ir's form, which the analysis and the passes work on."""
+
+import copy
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+
+def read(proto: Any) -> ir.Model:
+    """With its functions inlined and its nodes in order, so that they can be told by number."""
+    if any(_maps(proto)):  # onnx-ir cannot read their types.
+        for value in _maps(proto := copy.deepcopy(proto)):
+            value.ClearField("type")
+    model = ir.from_proto(proto)
+    assert isinstance(model, ir.Model)
+    if model.functions:
+        passes.InlinePass()(model)
+    model.graph.sort()
+    return model
+
+
+def write(model: ir.Model) -> Any:
+    names = set()
+    for number, node in enumerate(model.graph.all_nodes()):
+        if node.name in names:  # TensorRT wants them distinct across branches too.
+            node.name = f"{node.name}_{number}"
+        names.add(node.name)
+    passes.NameFixPass()(model)
+    return ir.to_proto(model)
+
+
+def sent_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Those that have no initializer."""
+    return [value for value in graph.inputs if not value.is_initializer()]
+
+
+def graphs_in(node: ir.Node) -> list[ir.Graph]:
+    """Its branches, or its body."""
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def describe(node: ir.Node) -> str:
+    """onnx-ir names an unnamed node, but the file's reader knows it by its output."""
+    name = node.name or ""
+    if not name or name.startswith(f"node_{node.op_type}_"):
+        return f"the {node.op_type} node that makes {node.outputs[0].name!r}"
+    return f"node {name!r} ({node.op_type})"
+
+
+def _maps(proto: Any) -> list[Any]:
+    values = (*proto.graph.output, *proto.graph.value_info)
+    return [value for value in values if value.type.sequence_type.elem_type.HasField("map_type")]

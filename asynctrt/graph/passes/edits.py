@@ -1,0 +1,105 @@
+"""Reading a model into onnx-ir, and carrying out `Edits`."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from asynctrt.findings import Edits
+from asynctrt.graph.passes.nodes import Nodes
+from asynctrt.spec import is_axis_name
+
+_ROWS = "asynctrt_rows"
+
+
+def edit(model: ir.Model, edits: Edits) -> None:
+    graph = model.graph
+    inputs = {value.name: value for value in graph.inputs}
+    if edits.unzips:
+        _unzip(model)
+    for name in edits.optional:
+        graph.initializers.pop(name).const_value = None
+    for name, rank in edits.ranks.items():
+        inputs[name].shape = ir.Shape([None] * rank)
+    if edits.freed:
+        _free_rows(model, edits)
+    if edits.untied:
+        forget_shapes(model)
+    for number, group in enumerate(edits.untied):
+        for name, axis in group:
+            _name_axis(inputs[name], axis, f"asynctrt_axis_{number}")
+
+
+def unname_unknown_axes(model: ir.Model) -> None:
+    """Exporters call any unknown length "?" or the like, and TensorRT would hold those equal."""
+    for value in (*model.graph.inputs, *(v for node in model.graph for v in node.outputs)):
+        for axis, length in enumerate(value.shape or ()):
+            if not isinstance(length, int) and length.value and not is_axis_name(length.value):
+                _name_axis(value, axis, None)
+
+
+def forget_shapes(model: ir.Model) -> None:
+    """What the file says of computed tensors may no longer hold. Outputs keep their rank."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and value in model.graph.outputs:
+                value.shape = ir.Shape([n if isinstance(n, int) else None for n in value.shape])
+            else:
+                value.shape = None
+
+
+def zipped_outputs(model: ir.Model) -> dict[ir.Value, tuple[ir.Value | None, list[Any]]]:
+    """For each output that is a list of maps: the array that it is made from, and the keys."""
+    found = {}
+    for value in model.graph.outputs:
+        node = value.producer()
+        while node is not None and node.op_type == "Identity" and node.inputs[0] is not None:
+            node = node.inputs[0].producer()
+        if node is not None and node.op_type == "ZipMap":
+            found[value] = node.inputs[0], [k for a in node.attributes.values() for k in a.value]
+    return found
+
+
+def _unzip(model: ir.Model) -> None:
+    """Labels that are text are left out, since a pool has no tensors of text."""
+    graph = model.graph
+    for zipped, (array, classes) in zipped_outputs(model).items():
+        output = ir.val(zipped.name, ir.DataType.FLOAT, [None, len(classes)])
+        graph.append(ir.node("Identity", [array], outputs=[output]))
+        graph.outputs[graph.outputs.index(zipped)] = output
+    graph.outputs[:] = [value for value in graph.outputs if value.dtype != ir.DataType.STRING]
+    model.opset_imports.setdefault("", 13)
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def _free_rows(model: ir.Model, edits: Edits) -> None:
+    graph, nodes = model.graph, list(model.graph.all_nodes())
+    inputs = {value.name: value for value in graph.inputs}
+    forget_shapes(model)
+    for value in graph.outputs:
+        if value.shape is not None and value.producer() is not None:
+            value.shape = ir.Shape([None if n == 1 else n for n in value.shape])
+    for name, axis in edits.freed.items():
+        _name_axis(inputs[name], axis, _ROWS)
+    if not edits.repairs:
+        return
+    added = Nodes()
+    add, integers = added.add, partial(added.constant, dtype=np.int64)
+    name, axis = next(iter(edits.freed.items()))
+    rows, one = add("Gather", add("Shape", inputs[name]), integers([axis])), integers([1])
+    factors = {
+        (axis, rank): add("Concat", *(rows if n == axis else one for n in range(rank)), axis=0)
+        for axis, rank in sorted({(repair.axis, repair.rank) for repair in edits.repairs})
+    }
+    graph.insert_before(graph[0], added)
+    for repair in edits.repairs:
+        node = nodes[repair.node]
+        operands = [node.inputs[repair.operand], factors[repair.axis, repair.rank]]
+        node.prepend(scaled := ir.node(repair.operator, operands))
+        node.replace_input_with(repair.operand, scaled.outputs[0])
+
+
+def _name_axis(value: ir.Value, axis: int, name: str | None) -> None:
+    value.shape = ir.Shape([name if n == axis else d for n, d in enumerate(value.shape or ())])

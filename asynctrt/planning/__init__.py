@@ -1,0 +1,1 @@
+"""From a graph and options to plans. Nothing here touches a device or a runtime."""

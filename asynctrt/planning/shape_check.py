@@ -1,0 +1,73 @@
+"""Asking a model's graph which shapes it takes, which is far quicker than a build.
+
+It needs onnx-ir, so it is imported only where it is used.
+"""
+
+import copy
+import functools
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asynctrt.graph import ir_model
+from asynctrt.graph.analysis.evaluation import Evaluator
+from asynctrt.graph.analysis.symbols import Misfit, Symbols
+from asynctrt.planning.ranges import DeclaredInput
+from asynctrt.spec import Shape
+
+logger = logging.getLogger(__name__)
+
+_CACHED = 256
+
+_Items = tuple[tuple[str, Shape], ...]
+
+
+class Verdict(NamedTuple):
+    misfit: str = ""
+    """Where the shapes go wrong. Past a node that cannot be followed, nothing is found."""
+    followed: int = 0
+    """How many tensors were worked out."""
+    output_bytes: int = 0
+
+
+class Graph:
+    def __init__(self, outline: Any, declared: Mapping[str, DeclaredInput]) -> None:
+        self.convolves = any("Conv" in node.op_type for node in outline.graph.node)
+        try:
+            evaluator = Evaluator(ir_model.read(copy.deepcopy(outline)), lambda: None)
+        except Exception as error:  # onnx-ir has no one class for a malformed graph.
+            logger.info("only builds can try a range, as the graph cannot be read: %s", repr(error))
+            evaluator = None
+        self._run = functools.lru_cache(_CACHED)(functools.partial(_run, evaluator, declared))
+
+    def judge(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> Verdict:
+        """The inputs in `values` hold those numbers, and the others anything."""
+        return self._run(tuple(shapes.items()), tuple(values.items()))
+
+    def shape_tensors(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> list[str]:
+        """Those of these inputs without whose values the graph cannot be followed as far."""
+        whole = self.judge(shapes, values).followed
+        others = {name: {n: own for n, own in values.items() if n != name} for name in values}
+        return [name for name in values if self.judge(shapes, others[name]).followed < whole]
+
+
+def _run(
+    evaluator: Evaluator | None,
+    declared: Mapping[str, DeclaredInput],
+    shapes: _Items,
+    values: _Items,
+) -> Verdict:
+    if evaluator is None:
+        return Verdict()
+    feed = {name: evaluator.unknown(name, shape) for name, shape in shapes}
+    for name, own in values:
+        feed[name] = Symbols.of(np.reshape(own, declared[name].shape), declared[name].dtype)
+    try:
+        found = evaluator.run(feed).values
+    except Misfit as misfit:
+        return Verdict(str(misfit))
+    outputs = [found[value] for value in evaluator.outputs.values() if value in found]
+    return Verdict("", len(found), sum(math.prod(t.shape) * t.dtype.itemsize for t in outputs))

@@ -1,0 +1,123 @@
+"""Small shapes on which a graph runs: to study it, and to suggest ranges that it takes."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from asynctrt.backends.naming import terms
+from asynctrt.findings import Member
+from asynctrt.graph.analysis.evaluation import Evaluator
+from asynctrt.graph.analysis.probe import Probe
+from asynctrt.graph.analysis.symbols import Symbols
+from asynctrt.planning import axes
+from asynctrt.planning.profiles import Profile, Profiles
+from asynctrt.planning.ranges import (
+    SUGGESTED_RANGE,
+    DeclaredInput,
+    MissingRange,
+    data_inputs,
+    missing_ranges,
+)
+from asynctrt.spec import FREE, is_axis_name
+
+_LENGTH = 64  # A convolutional model takes it, and half of it.
+_MOST_NAMES_RELATED = 4
+
+
+class Trials:
+    def __init__(self, inputs: Sequence[DeclaredInput]) -> None:
+        self._inputs = inputs
+        self._names = {tensor.name: tensor.axis_names for tensor in inputs}
+
+    def probe(self, evaluator: Evaluator, profiles: Profiles) -> Probe | None:
+        """On small shapes that the model takes. A shape tensor is unknown, where it can be."""
+        profile = profiles.widest
+        rows, names = max(profile.row_limits[0], 1), [spec.name for spec in profile.data]
+        free = free_axes(profile, with_rows=False)
+        modest = {
+            (spec.name, axis): min(max(_LENGTH, spec.min_shape[axis]), spec.max_shape[axis])
+            for spec in profile.data
+            for axis in range(len(spec.shape))
+            if (spec.name, axis) in free
+        }
+        unknown = {s.name: evaluator.unknown(s.name, s.shape) for s in profiles.valued}
+        given = {
+            spec.name: Symbols.of(np.reshape(spec.opt_values or (), spec.shape), spec.dtype)
+            for spec in profile.inputs
+            if spec.name in unknown
+        }
+        shapes = dict(zip(names, profile.tuned(rows), strict=False))
+        tuned = Probe(evaluator, shapes, unknown, profiles.findings.batch_axes)
+        small = tuned.with_lengths(modest.items())
+        related = (small.with_lengths(self._members(free, sums)) for sums in self._sums(free))
+        for probe in itertools.chain([small], related, [tuned]):
+            if given and not (probe.fits() and not probe.run().lost):
+                probe = replace(probe, values=given)
+            if probe.fits():
+                return probe
+        return None
+
+    def label(self, member: Member) -> str:
+        return self._names[member[0]][member[1]]
+
+    def _sums(self, free: Sequence[Member]) -> Iterator[dict[str, tuple[str, ...]]]:
+        """Ways in which one name may be the sum of two others, as with a mask and a cache."""
+        labels = [label for label in dict.fromkeys(map(self.label, free)) if is_axis_name(label)]
+        plain = [label for label in labels if len(terms(label)) == 1]
+        if len(plain) < len(labels):
+            yield {}
+        for total in plain if len(plain) <= _MOST_NAMES_RELATED else ():
+            for pair in itertools.combinations([name for name in plain if name != total], 2):
+                yield {total: pair}
+
+    def _members(
+        self, free: Sequence[Member], sums: Mapping[str, tuple[str, ...]]
+    ) -> Iterator[tuple[Member, int]]:
+        for member in free:
+            parts = sums.get(label := self.label(member)) or terms(label)
+            yield member, sum(int(part) if part.isdecimal() else _LENGTH // 4 for part in parts)
+
+    def suggestion(
+        self, evaluator: Evaluator, given: axes.BatchAxes, missing: Sequence[Member]
+    ) -> MissingRange:
+        """Ranges that agree with one another, since TensorRT tries their ends."""
+        data, ranges = data_inputs(self._inputs), dict[str, tuple[int, int]]()
+        choice = axes.choices(data, given)[0]
+        free = [
+            (t.name, axis)
+            for t in data
+            for axis, length in enumerate(t.shape)
+            if length == FREE and axis != choice[t.name]
+        ]
+        if len(data) == len(self._inputs):
+            shapes = {t.name: tuple(1 if n == FREE else n for n in t.shape) for t in data}
+            probe = Probe(evaluator, shapes, {}, choice)
+            ways = [{}, *self._sums(free)]
+            sums = next((s for s in ways if probe.with_lengths(self._members(free, s)).fits()), {})
+            for label in map(self.label, free):
+                is_cache = all(
+                    self._is_cache(evaluator, n) for n, a in free if self.label((n, a)) == label
+                )
+                ranges[label] = (0 if is_cache else SUGGESTED_RANGE[0], SUGGESTED_RANGE[1])
+            for total, (a, b) in sums.items():
+                ranges[total] = (ranges[a][0] + ranges[b][0], ranges[a][1] + ranges[b][1])
+        return missing_ranges(self._inputs, missing, ranges)
+
+    def _is_cache(self, evaluator: Evaluator, name: str) -> bool:
+        """Something is only ever appended to it, so it may begin empty."""
+        uses = evaluator.inputs[name].uses()
+        return len(self._inputs) > 2 and all(
+            node.op_type == "Shape" or (node.op_type == "Concat" and not place)
+            for node, place in uses
+        )
+
+
+def free_axes(profile: Profile, *, with_rows: bool) -> list[Member]:
+    return [
+        (spec.name, axis)
+        for spec, own in zip(profile.data, profile.signature.inputs, strict=True)
+        for axis, length in enumerate(spec.shape)
+        if length == FREE and (with_rows or axis != own.batch)
+    ]
