@@ -1,35 +1,23 @@
 """`asynctrt.build`: from ONNX to an engine file."""
 
+import functools
 import os
 import traceback
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 
-from asynctrt.backends.options import Options
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cache import write_atomically
 from asynctrt.cuda.captures import disturbing
 from asynctrt.cuda.device import get_device
 from asynctrt.errors import DeviceError, InputError, ModelError
-from asynctrt.graph.source import Model, Source, identify
-from asynctrt.graph.weight_files import check_unchanged, held
-from asynctrt.planning.engine_name import as_changed_or_not
-from asynctrt.planning.links import check_links
+from asynctrt.graph.source import Model, Source, read
+from asynctrt.model.devices import ordinal_of
+from asynctrt.options import DECLARATIONS, Options, checks
+from asynctrt.planning.candidates import first_that_works, plans
+from asynctrt.planning.plan import Plan
 from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
-from asynctrt.pool.options import (
-    AxesOption,
-    BatchAxesOption,
-    BucketsOption,
-    CacheOption,
-    PluginsOption,
-    ProfilesOption,
-    ShapesOption,
-    StepsOption,
-    check_flag,
-    check_options,
-)
 from asynctrt.spec import State
 
 
@@ -39,19 +27,19 @@ def build(
     *,
     device: str = "auto",
     max_batch: int | None = None,
-    shapes: ShapesOption | None = None,
-    profiles: ProfilesOption | None = None,
-    axes: AxesOption | None = None,
-    batch_axes: BatchAxesOption | None = None,
-    buckets: BucketsOption = None,
-    before: StepsOption | None = None,
-    after: StepsOption | None = None,
+    shapes: checks.ShapesOption | None = None,
+    profiles: checks.ProfilesOption | None = None,
+    axes: checks.AxesOption | None = None,
+    batch_axes: checks.BatchAxesOption | None = None,
+    buckets: checks.BucketsOption = None,
+    before: checks.StepsOption | None = None,
+    after: checks.StepsOption | None = None,
     state: State | None = None,
     precision: str | None = None,
     refittable: bool = False,
     workspace: int | str | None = None,
-    plugins: PluginsOption = (),
-    cache: CacheOption = True,
+    plugins: checks.PluginsOption = (),
+    cache: checks.CacheOption = True,
     progress: bool = True,
 ) -> bytes:
     """Build an ONNX model into an engine, return it, and write it to `output` if that is given.
@@ -59,66 +47,47 @@ def build(
     It blocks, and Ctrl-C stops it. The other arguments are those of `open_pool`. Standard TensorRT
     builds for the GPU that `device` names. TensorRT-RTX needs one only for a refittable engine.
     """
-    options = check_options(
-        device=device,
-        max_batch=max_batch,
-        shapes=shapes,
-        profiles=profiles,
-        axes=axes,
-        batch_axes=batch_axes,
-        buckets=buckets,
-        before=before,
-        after=after,
-        state=state,
-        precision=precision,
-        refittable=refittable,
-        workspace=workspace,
-        plugins=plugins,
-        cache=cache,
+    options = Options.of(
+        **{name: value for name, value in locals().items() if name in DECLARATIONS}
     )
-    if options.device == "cpu":
+    if options.device == ("cpu",) or len(options.device) > 1:
         raise InputError("an engine runs on a GPU, so device must be 'auto' or name one")
-    source = identify(model)
+    source = read(model)
     if not source.is_onnx:
         raise ModelError(f"{source} is an engine already; build takes ONNX")
     target = None if output is None else _check_output(output, source)
-    shown = check_flag("progress", progress)
-    plan = options.progress.run(lambda: _build(source, options), shown=shown)
+    engine = options.progress.run(functools.partial(_build, source, options))
     if target is not None:
         try:
-            write_atomically(target, plan)
+            write_atomically(target, engine)
         except OSError as error:
             raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from error
-    return plan
+    return engine
 
 
 def _build(source: Source, options: Options) -> bytes:
     library = load_library()
     library.require_builder()
     try:
-        device = get_device(options.ordinal)
+        device = get_device(ordinal_of(options.device[0]))
     except DeviceError:
-        if options.device != "auto" or not library.is_rtx:
+        if options.device != ("auto",) or not library.is_rtx:
             raise
         if options.refittable:
             raise DeviceError(f"{library} needs a GPU to build a refittable engine") from None
         device = None
 
-    def plan(source: Source, options: Options) -> bytes:
-        check_links(source, options)
+    def attempt(plan: Plan) -> bytes:
         try:
-            return bytes(build_engine(library, source, source.read(), options, device)[0])
+            return bytes(build_engine(library, plan, device))
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # They hold the builder.
+            traceback.clear_frames(error.__traceback__)  # The frames hold the builder.
             raise
 
     with device or nullcontext(), disturbing():
         library.plugins.load(options.plugins)
         # Whoever opens the engine may send that many rows with batching off.
-        options = replace(options, fewest_rows=DEFAULT_MAX_BATCH)
-        built = as_changed_or_not(source := held(source), options, plan)
-    check_unchanged(source)
-    return built
+        return first_that_works(plans(source, options, DEFAULT_MAX_BATCH), attempt)
 
 
 def _check_output(output: object, source: Source) -> Path:
@@ -131,7 +100,7 @@ def _check_output(output: object, source: Source) -> Path:
         problem = "its folder does not exist"
     elif path.exists() and not path.is_file():
         problem = "it is not a regular file"
-    elif path.exists() and isinstance(source.content, Path) and path.samefile(source.content):
+    elif path.exists() and source.path and path.samefile(source.path):
         problem = "it is the model itself"
     elif not os.access(path.parent, os.W_OK):
         problem = "its folder is read-only"

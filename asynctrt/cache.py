@@ -18,7 +18,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from asynctrt.backends.options import Options
 from asynctrt.runtime.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -28,9 +27,8 @@ DEFAULT_LIMIT = 10 << 30
 _MAGIC = b"asynctrt cache 1\n"
 _SUBFOLDER = "v1"
 # Only files with such names are ever deleted, whatever folder the user has chosen.
-_KINDS = "engine|runtime|timing|findings|steps"
+_KINDS = "plan|engine|runtime|timing|range|findings|steps"  # The last two are no longer written.
 _OURS = re.compile(rf"[0-9a-f]{{64}}\.({_KINDS})(?P<partial>\.[0-9a-f]+\.part)?")
-_FEWEST_NODES = 64  # What follows from a smaller graph is as soon worked out again.
 _ABANDONED_AFTER = 3600
 _LOCK_PATIENCE = 0.1
 
@@ -45,9 +43,14 @@ def default_folder() -> Path:
     return Path(base).expanduser() / "asynctrt"
 
 
+def digest_of(*key: object) -> str:
+    """A value that is not JSON counts by its `digest` if it has one, or else by its `repr`."""
+    text = json.dumps(key, skipkeys=True, default=lambda v: getattr(v, "digest", None) or repr(v))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def entry_name(kind: str, *key: object) -> str:
-    text = json.dumps(key, sort_keys=True, default=repr)
-    return f"{hashlib.sha256(text.encode()).hexdigest()}.{kind}"
+    return f"{digest_of(*key)}.{kind}"
 
 
 def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
@@ -65,7 +68,7 @@ def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
 
 class Cache:
     def __init__(self, folder: Path, limit: int) -> None:
-        self._folder = folder / _SUBFOLDER
+        self.root, self._folder = folder, folder / _SUBFOLDER
         self._limit = limit
         self._has_warned = False
         self._damaged: set[str] = set()
@@ -153,12 +156,6 @@ class Cache:
         if not self._has_warned:
             self._has_warned = True
             logger.warning("the cache cannot be used (%s); move it with ASYNCTRT_CACHE", str(error))
-
-
-def cache_for_graph(options: Options, outline: Any) -> Cache | None:
-    if options.cache is None or len(outline.graph.node) < _FEWEST_NODES:
-        return None
-    return Cache(options.cache, options.cache_limit)
 
 
 def _digest(head: bytes, payload: bytes | memoryview) -> bytes:

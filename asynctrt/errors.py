@@ -29,6 +29,18 @@ class RequestCancelledError(AsyncTRTError):
     """The result was asked of a request that `Request.cancel()` had ended."""
 
 
+class OutOfMemory(AsyncTRTError):
+    """Private. With fewer streams or smaller batches, the same thing might succeed."""
+
+
+class DeviceFullError(DeviceError, OutOfMemory):
+    """The GPU or the host has too little free memory."""
+
+
+class ModelTooLargeError(ModelError, OutOfMemory):
+    """The model does not fit in `memory_limit`, or TensorRT has no room to build it."""
+
+
 def pip_install(extra: str) -> str:
     """The command that adds an extra. Double quotes suit every shell, Windows' included."""
     return f'pip install "asynctrt[{extra}]"'

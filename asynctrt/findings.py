@@ -3,12 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from asynctrt.spec import Shape
+from asynctrt.spec import Decision, Shape
 
-VERSION = 2
-_READABLE = (1, VERSION)  # Version 1 lacks the last two fields.
+VERSION = 3
 SMALL_CONSTANT = 64 << 10
 """The study of a graph reads constants of up to this many bytes."""
 HIDDEN_BELOW = -1e4
@@ -18,9 +17,42 @@ Member: TypeAlias = tuple[str, int]
 """An input's name, and one of its axes."""
 
 
+Kind: TypeAlias = Literal[
+    "proven",  # The graph shows that the answer stays the same.
+    "open",  # The graph shows neither that nor the opposite, so samples are to decide.
+    "sampled",  # Samples did, and found no change.
+    "allowed",  # The user said so.
+    "declined",  # The user said no.
+    "unproven",  # Nothing shows that it stays the same, and samples are not enough.
+    "refuted",  # The answer changes, or the model cannot run that way.
+    "ranked",  # A `top_k` step could choose the padding, which no option allows.
+    "faulty",  # The graph shows that it stays the same, and the engine's samples do not.
+]
+RANKED = "top_k could choose the padding"
+
+
+class Verdict(NamedTuple):
+    """On merging rows, or on padding. Code reads the kind, and only people read the reason."""
+
+    kind: Kind = "open"
+    reason: str = ""
+
+    @property
+    def allows(self) -> bool:
+        return self.kind in ("proven", "open", "sampled", "allowed")
+
+    @property
+    def is_proven(self) -> bool:
+        return self.kind == "proven"
+
+    @property
+    def decision(self) -> Decision:
+        return Decision(self.allows, self.reason)
+
+
 class PaddedAxis(NamedTuple):
     members: tuple[Member, ...]
-    """They have one length in a request."""
+    """These axes have one length in a request."""
     lengths: tuple[int, ...] = ()
     """If there are none, they are chosen from the range."""
 
@@ -33,17 +65,15 @@ class PaddingPlan:
     """Whether it came from `Buckets`, and is not the pool's own idea."""
     exact: bool = True
     trim: Mapping[str, tuple[int, ...]] | None = None
-    proven: bool = False
+    verdict: Verdict = field(default_factory=Verdict)
     masks: tuple[Member, ...] = ()
     """The proof holds only while each of these leaves something in sight."""
-    objection: str = ""
-    """How the graph shows that padding changes the answer, or fails to show that it does not."""
     shortest: int = 1
-    """After an objection to `Buckets`: the length at which the inputs' range is to begin."""
+    """After a verdict against `Buckets`: the length at which the inputs' range is to begin."""
 
     @property
     def applies(self) -> bool:
-        return not (self.exact and self.objection)
+        return self.verdict.allows or not self.exact
 
 
 class Repair(NamedTuple):
@@ -74,7 +104,7 @@ class Edits:
 class Default(NamedTuple):
     shape: Shape
     data: str
-    """Its bytes, in hex."""
+    """The value's bytes, in hex."""
 
 
 class Bound(NamedTuple):
@@ -102,12 +132,8 @@ class Tuning(NamedTuple):
 class Findings:
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
     """For the tensors whose rows are not on the first axis."""
-    mixing: str = ""
-    """Why rows cannot share a launch, if the graph shows that."""
-    proven: bool = False
-    """Whether the graph shows that they can."""
-    gap: str = ""
-    """Why it shows neither."""
+    rows: Verdict = field(default_factory=Verdict)
+    """Whether rows may share a launch, as far as the graph shows."""
     most_rows: int | None = None
     """In place of the default `max_batch`."""
     declared: Mapping[str, Shape] = field(default_factory=dict)
@@ -152,8 +178,11 @@ class Findings:
     def decode(cls, encoded: Mapping[str, Any]) -> "Findings":
         """Raises LookupError, TypeError or ValueError for another version's, or for damage."""
         fields = _with_tuples(encoded)
-        if (version := fields.pop("version")) not in _READABLE:
+        if (version := fields.pop("version")) in (1, 2):
+            _add_verdicts(fields)
+        elif version != VERSION:
             raise ValueError(f"it has version {version!r}")
+        fields["rows"] = Verdict(*fields["rows"])
         fields["defaults"] = {name: Default(*d) for name, d in fields["defaults"].items()}
         fields["tuning"] = Tuning(*fields.get("tuning", ()))
         fields["bounds"] = tuple(Bound(*bound) for bound in fields.get("bounds", ()))
@@ -161,8 +190,21 @@ class Findings:
         fields["edits"] = Edits(**edits | {"repairs": tuple(Repair(*r) for r in edits["repairs"])})
         if plan := fields["padding"]:
             axes = tuple(PaddedAxis(*axis) for axis in plan["axes"])
-            fields["padding"] = PaddingPlan(**plan | {"axes": axes})
+            fields["padding"] = PaddingPlan(
+                **plan | {"axes": axes, "verdict": Verdict(*plan["verdict"])}
+            )
         return cls(**fields)
+
+
+def _add_verdicts(fields: dict[str, Any]) -> None:
+    """Versions 1 and 2 stored a flag and sentences in their place, so the words must tell."""
+    mixing, gap, is_proven = map(fields.pop, ("mixing", "gap", "proven"))
+    fields["rows"] = ("refuted", mixing) if mixing else ("proven" if is_proven else "open", gap)
+    if plan := fields["padding"]:
+        reason, kind = plan.pop("objection"), "proven" if plan.pop("proven") else "open"
+        openings = {"padding changes": "refuted", RANKED: "ranked", "": "unproven"}
+        against = next(kind for opening, kind in openings.items() if reason.startswith(opening))
+        plan["verdict"] = (against if reason else kind, reason)
 
 
 def _with_tuples(value: Any) -> Any:

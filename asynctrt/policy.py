@@ -150,7 +150,7 @@ class Policy:
     wake_early_from_nap: float = 50e-6
     """Waking from a nap is quicker."""
     watch_past: float = 100e-6
-    """It then polls closely until at least this long after the expected end."""
+    """The pacer then polls closely until at least this long after the expected end."""
     close_interval: float = 25e-6
     """Polling closely means this often, or without pause for a batch that runs alone."""
     backoff: float = 1 / 16

@@ -1,13 +1,12 @@
 """Pools' statistics as Prometheus metrics, named after Triton's where it has the same."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeAlias, get_args
+from typing import Protocol, TypeAlias, get_args, runtime_checkable
 
-from asynctrt.blocking import BlockingPool
 from asynctrt.errors import InputError, pip_install
-from asynctrt.pool.health import State
-from asynctrt.pool.pool import Pool
+from asynctrt.pool.health import Health, State
 from asynctrt.pool.statistics import Statistics, Timing
+from asynctrt.spec import MemoryPlan
 
 try:
     from prometheus_client.core import (
@@ -60,16 +59,31 @@ _STATES = get_args(State)
 _BATCH_SIZES = [*(1 << power for power in range(11)), float("inf")]
 
 
+@runtime_checkable
+class _Counted(Protocol):
+    """A `Pool`, a `BlockingPool`, or any other model that the server has."""
+
+    @property
+    def devices(self) -> tuple[str, ...]: ...
+
+    @property
+    def memory(self) -> MemoryPlan: ...
+
+    @property
+    def health(self) -> Health: ...
+
+    def statistics(self) -> Statistics: ...
+
+
 class PoolCollector(Collector):
     """Reports pools by name: `REGISTRY.register(PoolCollector({"resnet50": pool}))`.
 
     The mapping is read at each scrape, so pools may be added to it and removed later.
     """
 
-    def __init__(self, pools: Mapping[str, Pool | BlockingPool]) -> None:
+    def __init__(self, pools: Mapping[str, _Counted]) -> None:
         if not isinstance(pools, Mapping) or not all(
-            isinstance(name, str) and isinstance(pool, Pool | BlockingPool)
-            for name, pool in pools.items()
+            isinstance(name, str) and isinstance(pool, _Counted) for name, pool in pools.items()
         ):
             raise InputError(
                 "PoolCollector takes a mapping from names to open pools, such as "
@@ -84,7 +98,7 @@ class PoolCollector(Collector):
         return _families({_label(name): pool for name, pool in dict(self._pools).items()})
 
 
-def _families(pools: Mapping[str, Pool | BlockingPool]) -> Iterator[Metric]:
+def _families(pools: Mapping[str, _Counted]) -> Iterator[Metric]:
     seen = {model: pool.statistics() for model, pool in pools.items()}
     health = {model: pool.health for model, pool in pools.items()}
     for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
@@ -107,13 +121,13 @@ def _families(pools: Mapping[str, Pool | BlockingPool]) -> Iterator[Metric]:
         GaugeMetricFamily,
         "gpu_memory_used_bytes",
         "GPU memory in the pool's plan, over all its devices.",
-        {(m,): p.memory.total * len(p.devices) * (p.device != "cpu") for m, p in pools.items()},
+        {(m,): p.memory.total * len(p.devices) * (p.devices != ("cpu",)) for m, p in pools.items()},
     )
     yield _family(
         GaugeMetricFamily,
         "pinned_memory_used_bytes",
         "Pinned host memory in the pool's plan.",
-        {(m,): p.memory.pinned * p.streams * len(p.devices) for m, p in pools.items()},
+        {(m,): p.memory.pinned * p.memory.streams * len(p.devices) for m, p in pools.items()},
     )
     yield _family(
         GaugeMetricFamily,

@@ -1,16 +1,22 @@
 """Values that every layer shares."""
 
+import fnmatch
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from asynctrt.errors import ModelError
+
+T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Shapes: TypeAlias = tuple[Shape, ...]
 """One shape for each output; or for each data input, followed by each shape tensor's values."""
+AxisRange: TypeAlias = tuple[int, int | None, int]
 
 FREE = -1
 """The length of an axis that the model does not fix."""
@@ -23,6 +29,27 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: Shape
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    """For a shape tensor, this is a range of values."""
+
+    min: Shape
+    opt: Shape | None
+    max: Shape
+
+
+@dataclass(frozen=True)
+class DeclaredTensor(TensorSpec):
+    """A tensor as found in an ONNX model, or in an engine, whose inputs have profiles."""
+
+    axis_names: tuple[str, ...] = ()
+    profiles: tuple[ShapeRange, ...] = ()
+    is_shape_tensor: bool | None = None
+    """None where TensorRT has not been asked."""
+    has_rank: bool = True
+    """Without one, the shape looks like a scalar's."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +155,24 @@ class MemoryPlan:
             **({"pinned on the host, for each slot": self.pinned} if self.pinned else {}),
         }
         return "\n".join(f"{label:<34}{format_size(size):>12}" for label, size in rows.items())
+
+
+def matched(option: str, given: Mapping[str, T], names: Sequence[str], kind: str) -> dict[str, T]:
+    """A key may be a pattern. An exact name wins, and then the earliest pattern."""
+    found = {name: value for name, value in given.items() if name in names}
+    for key in [key for key in given if key not in names]:
+        matches = [name for name in names if fnmatch.fnmatchcase(name, str(key))]
+        if not matches:
+            raise ModelError(f"{option} names {key!r}, but the model's {kind} are {list(names)}")
+        found = dict.fromkeys(matches, given[key]) | found
+    return found
+
+
+def as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
 
 
 def is_axis_name(name: str) -> bool:

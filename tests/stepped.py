@@ -73,7 +73,8 @@ class SteppedBackend:
         self.on_apply = self.on_wait = lambda: None
         self.offset = 1
 
-    def load(self, model, options):
+    def load(self, plan, device):
+        options = plan.options
         self.on_load()
         dtype, largest = np.dtype(np.float32), (options.max_batch, 1 << 22)
         self.profiles = Profiles(
@@ -130,4 +131,6 @@ def counted_batch(rows, now):
     """As much of a batch as the metrics read."""
     slot = SimpleNamespace(has_graph=lambda shapes: False)
     entered = {"gathering": now}
-    return SimpleNamespace(slot=slot, rows=rows, launched_rows=rows, shapes=(), entered=entered)
+    return SimpleNamespace(
+        slot=slot, rows=rows, launched_rows=rows, launch_shapes=(), entered=entered
+    )

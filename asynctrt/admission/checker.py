@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from numbers import Real
 from typing import Any, Protocol, TypeAlias
@@ -28,7 +27,7 @@ from asynctrt.model.padding import Padded
 from asynctrt.planning.profiles import Profiles
 from asynctrt.policy import POLICY
 from asynctrt.runtime import clock
-from asynctrt.spec import Decision, InputSpec, Shape, Shapes, format_range
+from asynctrt.spec import Decision, InputSpec, Shape, Shapes, as_float, format_range
 
 
 class _HasDLPack(Protocol):
@@ -253,13 +252,6 @@ class Checker:
 @functools.lru_cache(64)
 def _is_mapping(kind: type) -> bool:
     return issubclass(kind, Mapping)
-
-
-def as_float(value: Any) -> float:
-    try:
-        return float(value)
-    except OverflowError:
-        return math.inf if value > 0 else -math.inf
 
 
 def _number(name: str, value: object) -> float:

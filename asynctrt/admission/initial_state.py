@@ -15,24 +15,24 @@ from asynctrt.memory import operations
 from asynctrt.memory.pages import StateTensor
 from asynctrt.memory.region import Region
 from asynctrt.memory.tensor import wrap
-from asynctrt.model.state import Stepping
+from asynctrt.model.state import ModelState
 from asynctrt.policy import POLICY
 from asynctrt.spec import FREE, Array, InputSpec, TensorSpec, format_range
 
 
 class InitialState:
-    """It is checked as it is made, and copies nothing until it is told to."""
+    """The start of a sequence, which is checked as it is made and copies nothing until told to."""
 
     def __init__(
-        self, steps: Stepping, gpus: Sequence[Device], constants: object, initial: object
+        self, state: ModelState, gpus: Sequence[Device], constants: object, initial: object
     ) -> None:
-        self._steps, self._intake = steps, Intake(gpus)
-        self._specs = {spec.name: spec for spec in steps.profiles.inputs}
+        self._state, self._intake = state, Intake(gpus)
+        self._specs = {spec.name: spec for spec in state.tensors.profiles.inputs}
         self._constants = {
             name: self._constant(name, value)
             for name, value in _as_mapping("constants", constants).items()
         }
-        self.initial = self._state(_as_mapping("initial", initial))
+        self.initial = self._given_state(_as_mapping("initial", initial))
         self.length = self._length()
         values = (*self._constants.values(), *self.initial.values())
         found = {value.device for value in values if isinstance(value, Region)} - {None}
@@ -48,7 +48,7 @@ class InitialState:
         copies: dict[str, Any] = {}
         for name, value in self._constants.items():
             spec = self._specs[name]
-            has_rows = self._steps.signature[name].batch is not None
+            has_rows = self._state.tensors.signature[name].batch is not None
             stays = value.nbytes <= (POLICY.small_constant if has_rows else MOST_BYTES)
             if isinstance(value, np.ndarray) and (gpu is None or stays):
                 copies[name] = convert(spec, value)
@@ -59,7 +59,7 @@ class InitialState:
 
     def write_state(self, gpu: Device | None, page: int) -> None:
         """Blocks. What `initial` leaves out is zeros."""
-        pages = self._steps.pages
+        pages = self._state.pages
         for number, tensor in enumerate(pages.layout.tensors):
             target = pages.region(gpu.ordinal if gpu else None, page, number, self.length)
             if (value := self.initial.get(tensor.name)) is None:
@@ -69,15 +69,15 @@ class InitialState:
 
     def _constant(self, name: str, value: object) -> Array | Region:
         if (spec := self._specs.get(name)) is None:
-            advice = "; pass state as initial=" * (name in self._steps.plan.links)
+            advice = "; pass state as initial=" * (name in self._state.plan.links)
             raise InputError(
                 f"constants names {name!r}, but a step's inputs are {list(self._specs)}{advice}"
             )
         source = self._take(spec, value)
         if not self._fits(spec, source):
             ends = [spec.min_shape, spec.max_shape]
-            if self._steps.plan.by_row:
-                ends = [self._steps.signature[name].with_rows(end, 1) for end in ends]
+            if self._state.plan.by_row:
+                ends = [self._state.tensors.signature[name].with_rows(end, 1) for end in ends]
             raise InputError(
                 f"input {name!r}: the constant's shape {source.shape} is outside "
                 f"{format_range(*ends)}"
@@ -86,15 +86,15 @@ class InitialState:
 
     def _fits(self, spec: InputSpec, source: Array | Region) -> bool:
         """Padding may bring a short one into range, so each step checks the rest."""
-        batch = self._steps.signature[spec.name].batch if self._steps.plan.by_row else None
+        batch = self._state.tensors.signature[spec.name].batch if self._state.plan.by_row else None
         lengths = enumerate(zip(source.shape, spec.shape, spec.max_shape, strict=False))
         return len(source.shape) == len(spec.shape) and all(
             n == 1 if axis == batch else n <= most and declared in (n, FREE)
             for axis, (n, declared, most) in lengths
         )
 
-    def _state(self, initial: Mapping[str, object]) -> dict[str, Array | Region]:
-        plan, found = self._steps.plan, {}
+    def _given_state(self, initial: Mapping[str, object]) -> dict[str, Array | Region]:
+        plan, found = self._state.plan, {}
         by_output = dict(zip(plan.links.values(), plan.tensors, strict=True))
         tensors: dict[str, StateTensor] = by_output | {t.name: t for t in plan.tensors}
         for name, value in initial.items():
@@ -116,12 +116,12 @@ class InitialState:
     def _length(self) -> int:
         lengths = {
             tensor.name: self.initial[tensor.name].shape[axis] if tensor.name in self.initial else 0
-            for tensor in self._steps.plan.tensors
+            for tensor in self._state.plan.tensors
             if (axis := tensor.growing_axis) is not None
         }
         if len(set(lengths.values())) > 1:
             raise InputError(f"initial state must have one length, but has {lengths}")
-        length, most = max(lengths.values(), default=0), self._steps.pages.layout.capacity
+        length, most = max(lengths.values(), default=0), self._state.pages.layout.capacity
         if length > most:
             raise InputError(
                 f"initial state has length {length}, but the most is {most}; open with wider axes="

@@ -37,7 +37,7 @@ class Intake:
         return self.take_array(source, spec.dtype, held) if pins.pins else source
 
     def take_array(self, array: Array, dtype: np.dtype[Any], held: list[pins.Pin]) -> Source:
-        """It is read in place if it is pinned, contiguous, and of this dtype."""
+        """The array is read in place if it is pinned, contiguous, and of this dtype."""
         if array.dtype.hasobject:
             return array
         if is_packed := array.flags.c_contiguous:

@@ -40,7 +40,7 @@ class Layouts:
         self._profiles = profiles
         self._specs = profiles.data
         self._batching = batching
-        self._bucketing, self._advice_on_shapes = buckets.bucketer, buckets.advice
+        self._bucketer, self._advice_on_shapes = buckets.bucketer, buckets.advice
         self._keys: set[Shapes] = set()
         self._ties = profiles.tied_axes()
         self._rows_may_differ = len({profiles.tie(*axis) for axis in profiles.row_axes()}) > 1
@@ -52,7 +52,7 @@ class Layouts:
         self, shapes: Shapes, values: Shapes = (), shared: int | None = None, pads: bool = True
     ) -> Layout:
         """The pool's own padding gives way, if a request cannot be padded or would then not fit."""
-        bucketer = self._bucketing
+        bucketer = self._bucketer
         if bucketer is not None and bucketer.plan.asked:
             return self._check(*bucketer.round_up(shapes), values, shared)
         if bucketer is not None and pads:

@@ -66,7 +66,7 @@ class Produced(ABC):
         """Compute it on the host, in a thread. An InputError fails only its request."""
 
     def undo(self) -> bool:
-        """It was in a step that did not happen, and is in no slot. False if it has left a mark."""
+        """The source was in a step that did not happen. False if it has left a mark."""
         return True
 
     @abstractmethod

@@ -11,24 +11,24 @@ from asynctrt.admission.selection import Selection, Selector
 from asynctrt.admission.state import RequestState
 from asynctrt.errors import InputError
 from asynctrt.model.buckets import Bucketer, Padding
-from asynctrt.model.loader import LoadedModel
+from asynctrt.model.loaded import LoadedModel
 from asynctrt.model.padding import Padded
-from asynctrt.model.state import Past, Stepping
+from asynctrt.model.state import ModelState, Past
 from asynctrt.planning.profiles import Profiles
 from asynctrt.spec import Decision, Shapes
 
 
 class SequenceChecker(Checker):
-    def __init__(self, model: LoadedModel, steps: Stepping) -> None:
-        self.steps = steps
+    def __init__(self, model: LoadedModel, state: ModelState) -> None:
+        self.state = state
         super().__init__(model.backend, model.batching, model.buckets)
         names = [spec.name for spec in model.backend.outputs]
-        self.selector = _StepSelector(names, steps, on_gpu=bool(self.gpus))
+        self.selector = _StepSelector(names, state, on_gpu=bool(self.gpus))
 
     def serve(self, profiles: Profiles, batching: Decision, buckets: Padded) -> None:
         """The arguments are the whole model's."""
-        view, bucketer = self.steps.profiles, buckets.steps
-        if not self.steps.plan.by_row and batching:
+        view, bucketer = self.state.tensors.profiles, buckets.step_bucketer
+        if not self.state.plan.by_row and batching:
             batching = Decision(False, "some state has no rows")
         if own := buckets.bucketer:
             bucketer = Bucketer(view, own.plan, own.trims)
@@ -60,12 +60,12 @@ class SequenceChecker(Checker):
         request.room = request.room if request.whole else room
 
     def _layouts(self) -> Callable[..., Layout]:
-        self._step_layouts = _StepLayouts(self.steps, self.batching, self.buckets)
+        self._step_layouts = _StepLayouts(self.state, self.batching, self.buckets)
         return self._step_layouts.of
 
     def _in_order(self, inputs: Any) -> Sequence[object]:
         for name in inputs if isinstance(inputs, Mapping) else ():
-            if name in self.steps.plan.filled_names:
+            if name in self.state.plan.filled_names:
                 raise InputError(
                     f"input {name!r} is filled by the sequence, so a step cannot give it; "
                     f"a step's inputs are {self._names}"
@@ -76,16 +76,16 @@ class SequenceChecker(Checker):
 
 
 class _StepLayouts(Layouts):
-    def __init__(self, steps: Stepping, batching: Decision, buckets: Padded) -> None:
-        super().__init__(steps.profiles, batching, buckets)
-        self._steps, self._pads_state = steps, buckets.pads_state
+    def __init__(self, state: ModelState, batching: Decision, buckets: Padded) -> None:
+        super().__init__(state.tensors.profiles, batching, buckets)
+        self._state, self._pads_state = state, buckets.pads_state
         self._at = functools.lru_cache(CACHED)(self._find)
 
     def after(self, key: Shapes, length: int) -> tuple[Shapes, int]:
         """The key and the room of a step that follows a state of this length."""
         found, room, most = self._at(key, None if self._pads_state else length)
         if length > most:
-            plan = self._steps.plan
+            plan = self._state.plan
             raise InputError(
                 f"the sequence's state has length {length}, and the most that takes a step of "
                 f"length {plan.step_length(key)} is {most}; begin a new sequence, or open with "
@@ -98,7 +98,7 @@ class _StepLayouts(Layouts):
     def _check(
         self, shapes: Shapes, padding: Padding | None, values: Shapes, shared: int | None
     ) -> Layout:
-        layout, plan = super()._check(shapes, padding, values, shared), self._steps.plan
+        layout, plan = super()._check(shapes, padding, values, shared), self._state.plan
         if plan.by_row and (rows := self._profiles.signature.rows(shapes)) != 1:
             raise InputError(f"a step has one row, not {rows}; open a sequence for each")
         key: Any = (*layout.key, Past(None, layout.whole))
@@ -108,31 +108,31 @@ class _StepLayouts(Layouts):
         return layout._replace(key=key, room=layout.room if layout.whole else room)
 
     def _find(self, key: Shapes, length: int | None) -> tuple[Shapes, int, int]:
-        steps = self._steps
-        key = self._same_object(steps.at_length(key, length))
-        most = steps.plan.longest_before(steps.plan.step_length(key))
+        state = self._state
+        key = self._same_object(state.at_length(key, length))
+        most = state.plan.longest_before(state.plan.step_length(key))
         if length is not None:
-            return key, steps.room(key), most
-        lengths = steps.lengths(key)
-        rooms = [steps.room(steps.at_length(key, own)) for own in lengths]
+            return key, state.room(key), most
+        lengths = state.lengths(key)
+        rooms = [state.room(state.at_length(key, own)) for own in lengths]
         return key, min(rooms, default=0), max(lengths, default=most)
 
     def _misfit(self, key: Shapes, length: int) -> str:
-        if length < (least := self._steps.plan.shortest) and not self._pads_state:
+        if length < (least := self._state.plan.shortest) and not self._pads_state:
             return (
                 f"the sequence's state has length {length}, but the model takes {least} or more; "
                 "pass initial=, or open with axes= that begin at 0"
             )
-        shapes = self._steps.models_key(self._steps.at_length(key, length))
+        shapes = self._state.models_key(self._state.at_length(key, length))
         return f"with its state, the step has the shapes {shapes}, which fit none of the profiles"
 
 
 class _StepSelector(Selector):
     """State that is asked for is read from its page, so a batch has only the other outputs."""
 
-    def __init__(self, names: Sequence[str], steps: Stepping, *, on_gpu: bool) -> None:
+    def __init__(self, names: Sequence[str], state: ModelState, *, on_gpu: bool) -> None:
         super().__init__(names, on_gpu=on_gpu)
-        self._by_default = tuple(name for name, _ in steps.outputs)
+        self._by_default = tuple(name for name, _ in state.tensors.outputs)
 
     def _check(
         self, outputs: tuple[str, ...] | None, on_device: bool | tuple[str, ...]

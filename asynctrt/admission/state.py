@@ -30,7 +30,7 @@ MOVES: Mapping[Phase, set[Phase]] = {
 
 
 class RequestState:
-    """It is the scheduler's `Ticket` too. A new field needs a line in state.pxd."""
+    """This is the scheduler's `Ticket` too. A new field needs a line in state.pxd."""
 
     __slots__ = (
         *("key", "rows", "room", "priority", "place", "deadline", "in_bulk", "taken", "turn"),
@@ -68,9 +68,9 @@ class RequestState:
         self.taken = self.readers = 0  # The readers are the batches that still need its inputs.
         self.is_late = False
         self.error: BaseException | None = None
-        self.outputs: dict[str, Any] = {}  # Its batches fill this.
+        self.outputs: dict[str, Any] = {}  # The request's batches fill this.
 
-        # If it is a step. Its SequenceState writes these.
+        # If it is a step. Its SequenceRecord writes these.
         self.sequence: Any = None
         self.to_undo: Sequence[Produced] = ()
         self.is_over = False  # Whether it has been committed or withdrawn.

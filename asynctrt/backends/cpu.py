@@ -1,7 +1,6 @@
 """The pool's backend on the CPU, over ONNX Runtime."""
 
 import ctypes
-import dataclasses
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,17 +9,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from asynctrt.backends.options import Options
-from asynctrt.backends.protocol import Route, Slot, run_blocking
+from asynctrt.backends.protocol import Carry, Route, Slot, run_blocking
 from asynctrt.cuda.device import Device
-from asynctrt.errors import DeviceError, InputError, ModelError
-from asynctrt.findings import Findings
-from asynctrt.graph import onnx_file, weight_files
-from asynctrt.graph.source import Source, WeightFiles
+from asynctrt.errors import DeviceError, DeviceFullError, InputError, ModelError
+from asynctrt.graph import onnx_file
+from asynctrt.graph.source import WeightFile
 from asynctrt.graph.weights import not_refittable, with_new_weights
-from asynctrt.planning.axes import assumed
 from asynctrt.planning.memory import check_early, input_sizes, plan_memory
-from asynctrt.planning.ranges import DeclaredInput, resolve_profiles
+from asynctrt.planning.plan import Plan
 from asynctrt.planning.state import plan_state
 from asynctrt.spec import FREE, Array, Decision, Shapes, TensorSpec
 
@@ -46,7 +42,8 @@ _LOG_NOTHING = 4  # Failures reach the caller as exceptions; ONNX Runtime would 
 
 
 class CpuBackend:
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, plan: Plan) -> None:
+        source, options = plan.source, plan.options
         if not source.is_onnx:
             raise ModelError(
                 f"{source} is a TensorRT engine, which runs only on a GPU; "
@@ -55,21 +52,16 @@ class CpuBackend:
         self._runtime = onnx_file.require("onnxruntime", "running on the CPU")
         self._name = str(source)
         options.progress.begin("Loading the model")
-        self._model = onnx_file.with_weights(source, source.read()) if options.refittable else None
-        findings = options.findings or Findings()
-        # ONNX Runtime does not hold like-named axes equal, so they need no names of their own.
-        edits = dataclasses.replace(findings.edits, untied=())
-        self._rewriter = onnx_file.Rewriter(edits, None, guards=findings.divides)
-        check_early(options, weights := weight_files.total_size(source), None)
-        data = source.read()
-        if self._rewriter.is_needed:
-            data = self._rewriter.rewrite(onnx_file.parse(source, data))
+        self._model = source.parsed(with_external=True) if options.refittable else None
+        self._rewriter = plan.rewriter(for_gpu=False)
+        check_early(options, source.size, None)
+        data = self._rewriter.rewritten(source)
         if source.weight_files and not hasattr(self._runtime.SessionOptions, _FILES_IN_MEMORY):
-            with weight_files.private_copy(source, data) as path:
+            with source.private_copy(data) as path:
                 self._session = self._load(str(path))
         else:
             self._session = self._load(data, source.weight_files)
-        self.metadata = {**self._session.get_modelmeta().custom_metadata_map, **findings.metadata}
+        self.metadata = plan.metadata
         self.growing_outputs: Sequence[str] = ()  # The check for batching finds them by running.
         self.device = "cpu"
         self.gpu: Device | None = None
@@ -84,16 +76,15 @@ class CpuBackend:
         self.second_slots: Mapping[Slot, Slot] = {}
         self.survives_bad_values = True
         declared = [_describe(tensor) for tensor in self._session.get_inputs()]
-        described = [_describe(tensor) for tensor in self._session.get_outputs()]
-        self.profiles = resolve_profiles(declared, assumed(declared, described, options))
-        self.outputs = [TensorSpec(t.name, t.dtype, t.shape) for t in described]
+        self.outputs = [_describe(tensor) for tensor in self._session.get_outputs()]
+        self.profiles = plan.profiles
         self._needs_own_values = any(t.dtype in _NOT_NUMPYS for t in (*declared, *self.outputs))
         state = plan_state(options, self.profiles, self.outputs)
         # ONNX Runtime allocates activations and outputs as it runs, so they cannot be planned.
         self.memory = plan_memory(
             options,
             DEFAULT_STREAMS,
-            weights=weights,
+            weights=source.size,
             activations=None,
             buffers=sum(input_sizes(self.profiles)),
             pinned=0,
@@ -113,7 +104,7 @@ class CpuBackend:
             shapes = {name: array.shape for name, array in feed.items()}
             if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
                 problem = f"ONNX Runtime has too little memory for inputs {shapes}: {error}"
-                raise DeviceError(problem) from MemoryError()
+                raise DeviceFullError(problem) from MemoryError()
             if type(error).__name__ == "InvalidArgument" or _NODE_REFUSED in str(error):
                 problem = f"the model cannot run on these inputs {shapes}: {error}"
                 raise InputError(problem) from None
@@ -149,14 +140,14 @@ class CpuBackend:
         self._session = self._model = None
         self.slots = []
 
-    def _load(self, model: bytes | str, files: WeightFiles | None = None) -> Any:
+    def _load(self, model: bytes | str, files: Mapping[str, WeightFile] | None = None) -> Any:
         settings = self._runtime.SessionOptions()
         settings.log_severity_level = _LOG_NOTHING
         # Spinning workers would burn the CPU in an idle pool, and crowd out the event loop.
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             if files:
-                held = [path.read_bytes() for path, _ in files.values()]
+                held = [file.path.read_bytes() for file in files.values()]
                 getattr(settings, _FILES_IN_MEMORY)(list(files), held, list(map(len, held)))
             # Users may have put our own session in place of `onnxruntime.InferenceSession`.
             real = self._runtime.capi.onnxruntime_inference_collection.InferenceSession
@@ -195,7 +186,7 @@ class CpuSlot:
         try:
             self._buffers = [np.empty(size, np.uint8) for size in input_sizes(backend.profiles)]
         except (MemoryError, ValueError) as error:
-            raise DeviceError(
+            raise DeviceFullError(
                 f"cannot allocate a slot's inputs ({error}); lower max_batch= or shapes="
             ) from None
         self._staged: list[Array] = []
@@ -211,10 +202,16 @@ class CpuSlot:
         ]
         return self._staged
 
-    def launch_is_quick(self, route: Route | None) -> bool:
+    def launch_is_quick(self, route: Route | None, carry: Carry | None = None) -> bool:
         return False
 
-    def launch(self, rows: int | None, route: Route | None, is_alone: bool = False) -> None:
+    def launch(
+        self,
+        rows: int | None,
+        route: Route | None,
+        is_alone: bool = False,
+        carry: Carry | None = None,
+    ) -> None:
         if rows is not None:  # As padding, zeros or stale rows might be invalid values.
             inputs = self._backend.profiles.signature.inputs
             for axes, array in zip(inputs, self._staged, strict=True):
@@ -238,9 +235,8 @@ class CpuSlot:
         return self._outputs
 
 
-def _describe(tensor: Any) -> DeclaredInput:
+def _describe(tensor: Any) -> TensorSpec:
     if tensor.type not in _DTYPES:
         raise ModelError(f"tensor {tensor.name!r} has the unsupported type {tensor.type}")
     shape = tuple(n if isinstance(n, int) and n >= 0 else FREE for n in tensor.shape)
-    names = tuple(n if isinstance(n, str) else "" for n in tensor.shape)
-    return DeclaredInput(tensor.name, _DTYPES[tensor.type], shape, names)
+    return TensorSpec(tensor.name, _DTYPES[tensor.type], shape)

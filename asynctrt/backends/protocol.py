@@ -43,14 +43,16 @@ class Route(Protocol):
 class Carry(Protocol):
     """What moves a batch's state between the arena and a slot's tensors, which are by name."""
 
-    def bring(self, work: LockingStream, tensors: Mapping[str, Buffer]) -> None: ...
+    def gather_state(self, work: LockingStream, tensors: Mapping[str, Buffer]) -> None: ...
 
-    def keep(self, work: LockingStream, tensors: Mapping[str, Buffer], outputs: Shapes) -> None: ...
+    def scatter_state(
+        self, work: LockingStream, tensors: Mapping[str, Buffer], outputs: Shapes
+    ) -> None: ...
 
 
 class Slot(Protocol):
     place: int | None
-    """Its GPU's number."""
+    """The slot's GPU's number."""
     gives_away: Sequence[int]
     """The last launch's outputs that lie in memory of their own, and so need no copy."""
 
@@ -58,17 +60,23 @@ class Slot(Protocol):
         """The data inputs' buffers in these shapes, to fill. A launch does not change them, except
         that those of the findings' `checked_inputs` get what its route has sent."""
 
-    def launch_is_quick(self, route: Route | None) -> bool:
+    def launch_is_quick(self, route: Route | None, carry: Carry | None = None) -> bool:
         """Whether `launch` on the staged shapes may be called on the event loop.
 
         After a no, `launch` must follow: until it has, the other slot on its stream says no too.
         """
 
-    def launch(self, rows: int | None, route: Route | None, is_alone: bool = False) -> None:
+    def launch(
+        self,
+        rows: int | None,
+        route: Route | None,
+        is_alone: bool = False,
+        carry: Carry | None = None,
+    ) -> None:
         """Start a run. With `rows`, only that many were filled, and the rest are padding.
 
-        Only a slot on a GPU is given a route. With `is_alone`, none of the backend's other slots
-        is running, or will be launched before this returns.
+        Only a slot on a GPU is given a route or a carry. With `is_alone`, no other slot of
+        the backend is running, or will be launched before this returns.
         """
 
     def has_graph(self, shapes: Shapes) -> bool: ...

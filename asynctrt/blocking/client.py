@@ -19,9 +19,9 @@ from asynctrt.errors import InputError
 from asynctrt.graph.source import Model
 from asynctrt.memory.tensor import Tensor
 from asynctrt.model.weights import Weights, borrowed_weights
+from asynctrt.options import checks
 from asynctrt.pool.health import Health
 from asynctrt.pool.open import open_pool
-from asynctrt.pool.options import check_flag
 from asynctrt.pool.pool import Outputs, Pool
 from asynctrt.pool.preparers import Prepare
 from asynctrt.pool.statistics import Statistics
@@ -228,7 +228,7 @@ class BlockingPool:
             prepare=prepare,
             workers=workers,
         )
-        keys = Keys(ordered=ordered) if check_flag("with_items", with_items) else None
+        keys = Keys(ordered=ordered) if checks.flag("with_items", with_items) else None
         return self._mapping(run, items, keys, are_inputs=prepare is None)
 
     def sequence(

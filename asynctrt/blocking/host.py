@@ -63,7 +63,7 @@ class Host:
             raise self._errors.pop()
 
     def ask_to_close(self, *, finish: bool) -> None:
-        """It takes no lock, so a finaliser may call it."""
+        """This takes no lock, so a finaliser may call it."""
         if os.getpid() == self._process:
             with suppress(RuntimeError):  # The loop has ended.
                 self._loop.call_soon_threadsafe(self._leave.set if finish else self._abandon)

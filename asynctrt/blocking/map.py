@@ -118,7 +118,7 @@ class Results:
                 chunk.append(item)
                 if not more:
                     break
-        except Exception as error:  # It is raised after the results of the items before it.
+        except Exception as error:  # The error is raised after the results of the items before it.
             self._source_end = error
         finally:
             self._portal.post(wanted.set)

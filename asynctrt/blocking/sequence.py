@@ -31,7 +31,7 @@ class BlockingSequence:
         constants: Mapping[str, Input] | None,
         initial: Mapping[str, Input] | None,
     ) -> None:
-        """It keeps `owner` alive, and with it the pool."""
+        """The sequence keeps `owner` alive, and with it the pool."""
         self._owner, self._pool, self._portal = owner, pool, portal
         given = [
             borrowed(pool, own) if isinstance(own, Mapping) else own for own in (constants, initial)

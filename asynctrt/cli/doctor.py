@@ -10,14 +10,14 @@ import typer
 
 from asynctrt.admission.state import IS_COMPILED
 from asynctrt.backends.tensorrt.library import Library, load_library
-from asynctrt.cli import arguments
+from asynctrt.cli import flags
 from asynctrt.cli.output import FAILED, explaining_failure, show
 from asynctrt.cli.self_test.processes import default_jobs, run_checks
 from asynctrt.cli.self_test.report import Report, choose_device
 from asynctrt.cuda import inventory
 from asynctrt.errors import DeviceError, pip_install
+from asynctrt.options import Options, checks
 from asynctrt.planning import tables
-from asynctrt.pool.options import check_cache
 
 _OLDEST_GPU = (7, 5)
 _TIMEOUT = 180
@@ -31,11 +31,13 @@ class Finding(NamedTuple):
 
 
 def command(
-    as_json: arguments.AsJson = False,
+    as_json: flags.AsJson = False,
     self_test: Annotated[
         bool, typer.Option("--self-test", help="Also run small exact models, for about a minute.")
     ] = False,
-    device: arguments.Device = None,
+    device: Annotated[
+        str | None, flags.checked_flag(checks.devices, "auto, cpu, cuda or cuda:N.")
+    ] = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="How many checks run at once. By default, up to 4.")
     ] = None,
@@ -157,9 +159,9 @@ def _onnx() -> Finding:
 
 
 def _cache() -> Finding:
-    folder = check_cache(True)
-    if folder is None:
+    if (cache := Options.of().cache) is None:
         return Finding("cache", "ok", "off")
+    folder = cache.root
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return Finding("cache", "ok", str(folder))

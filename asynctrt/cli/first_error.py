@@ -1,44 +1,44 @@
 """Finding the first tensor at which an engine parts from ONNX Runtime."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
-from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.protocol import Backend, run_blocking
-from asynctrt.backends.steps import Steps
 from asynctrt.cli.comparison import error
 from asynctrt.cli.samples import Sample
 from asynctrt.errors import AsyncTRTError
+from asynctrt.findings import Tuning
 from asynctrt.graph import onnx_file
-from asynctrt.graph.source import identify
+from asynctrt.graph.source import Source
 from asynctrt.graph.steps import with_steps
 from asynctrt.model.devices import load_backend
-from asynctrt.spec import Array
+from asynctrt.options import Options
+from asynctrt.planning.plan import Plan
+from asynctrt.planning.ranges import classified
+from asynctrt.spec import Array, ShapeRange
 
 _AT_A_TIME = 48  # Each round builds an engine with this many more outputs.
 
 
 def first_wrong_tensor(
-    path: Path, backend: Backend, sample: Sample, options: Options, tolerance: float
+    source: Source, backend: Backend, sample: Sample, options: Options, tolerance: float
 ) -> tuple[str | None, str]:
-    """Its name, and a sentence that says so or says why there is none."""
+    """The tensor's name, and a sentence that says so or says why there is none."""
     try:
         onnx_file.require("onnx_ir", "finding the first wrong tensor")
         from asynctrt.graph.passes import inner_outputs
 
-        source = with_steps(identify(path), options)
-        options = replace(options, steps=Steps())
-        model = onnx_file.with_weights(source, source.read())
+        model = with_steps(source, options.before, options.after).parsed(with_external=True)
         suspects, found = inner_outputs.computed_floats(model), None
         while suspects:
             step = -(-len(suspects) // _AT_A_TIME)
             names = list(suspects)
             chosen = names[::-1][::step][::-1]
-            data = onnx_file.serialize(inner_outputs.with_outputs(model, chosen), "finding it")
-            ours = _run(data, backend, sample, options)
-            theirs = _run(data, backend, sample, replace(options, device="cpu"))
+            opened = Source(
+                onnx_file.serialize(inner_outputs.with_outputs(model, chosen), "finding it")
+            )
+            plan = _for_one_launch(opened, backend, sample, options)
+            ours, theirs = (_run(plan, d, backend, sample) for d in (backend.device, "cpu"))
             errors = {name: error(ours[name], theirs[name]) for name in chosen}
             first = next((name for name in chosen if errors[name] > tolerance), None)
             if first is None:
@@ -53,14 +53,19 @@ def first_wrong_tensor(
     return found[0], f"the first tensor that goes wrong, {found[1]}"
 
 
-def _run(data: bytes, backend: Backend, sample: Sample, options: Options) -> dict[str, Array]:
-    profiles = backend.profiles
-    names: Sequence[str] = [spec.name for spec in (*profiles.data, *profiles.valued)]
-    exactly = {n: ShapeRange(s, s, s) for n, s in zip(names, sample.shapes, strict=True)}
-    findings = replace(profiles.findings, padding=None, declared={})
-    fixed = replace(options, profiles=(exactly,), axes={}, max_batch=None, findings=findings)
-    with closing(load_backend(data, replace(fixed, streams=1, graphs=False, cache=None))) as opened:
-        given = dict(zip(names, sample.arrays, strict=False))
+def _for_one_launch(source: Source, backend: Backend, sample: Sample, options: Options) -> Plan:
+    """The backend's plan, fixed at the sample's shapes."""
+    specs = (*backend.profiles.data, *backend.profiles.valued)
+    exactly = {t.name: ShapeRange(s, s, s) for t, s in zip(specs, sample.shapes, strict=True)}
+    fixed = replace(options, shapes=exactly, profiles=None, axes={}, max_batch=None, cache=None)
+    findings = replace(backend.profiles.findings, padding=None, declared={}, tuning=Tuning())
+    inputs = classified(source.tensors(findings)[0], fixed)
+    return Plan(source, replace(fixed, streams=1, graphs=False), findings, inputs)
+
+
+def _run(plan: Plan, device: str, backend: Backend, sample: Sample) -> dict[str, Array]:
+    given = {spec.name: a for spec, a in zip(backend.profiles.data, sample.arrays, strict=True)}
+    with closing(load_backend(plan, device)) as opened:
         arrays = [given[spec.name] for spec in opened.profiles.data]
         outputs = run_blocking(opened.slots[0], arrays, sample.values)
         return dict(zip((spec.name for spec in opened.outputs), outputs, strict=True))

@@ -1,140 +1,118 @@
 """`asynctrt inspect`."""
 
 import dataclasses
-from collections.abc import Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import anyio
 
-from asynctrt.backends.options import Options
-from asynctrt.cli import arguments, axis_flags, step_flags
+from asynctrt.cli import flags
 from asynctrt.cli.output import explaining_failure, in_flags, show
 from asynctrt.errors import DeviceError, ModelError
-from asynctrt.graph import onnx_file
-from asynctrt.graph.source import Source, identify
+from asynctrt.graph.source import Model, Source, read
 from asynctrt.graph.steps import with_steps
+from asynctrt.options import Options
 from asynctrt.planning import tables
+from asynctrt.planning.candidates import plans
+from asynctrt.planning.choices import Choice, choices
 from asynctrt.planning.ranges import MissingRange
 from asynctrt.pool.open import open_pool
-from asynctrt.pool.options import check_steps
-from asynctrt.pool.pool import signature_of
+from asynctrt.pool.pool import dispatcher_of
+from asynctrt.signature import Signature
 from asynctrt.spec import InputSpec, TensorSpec
 
 _ON_THE_CPU = "This is the model on the CPU. Graphs and a GPU's memory show with --device cuda."
+_FIELDS = (
+    *("tensors", "metadata", "profiles", "plan", "device", "device_name", "max_batch", "batching"),
+    *("batch_axes", "buckets", "graphs", "memory", "not_opened"),
+)
+
+Report = tuple[dict[str, Any], str]
 
 
-def command(
-    model: arguments.Model,
-    min_shapes: arguments.MinShapes = None,
-    opt_shapes: arguments.OptShapes = None,
-    max_shapes: arguments.MaxShapes = None,
-    max_batch: arguments.MaxBatch = None,
-    axes: axis_flags.Axes = None,
-    batch_axes: axis_flags.BatchAxes = None,
-    buckets: axis_flags.Lengths = None,
-    pad: axis_flags.Pad = None,
-    pad_axes: axis_flags.PadAxes = None,
-    inexact: axis_flags.Inexact = False,
-    before: step_flags.Before = None,
-    after: step_flags.After = None,
-    state: axis_flags.Links = None,
-    mask: axis_flags.Mask = None,
-    positions: axis_flags.Positions = None,
-    max_sequences: axis_flags.MaxSequences = None,
-    precision: arguments.Precision = None,
-    plugins: arguments.Plugins = None,
-    allow_engine_code: arguments.AllowEngineCode = False,
-    device: arguments.Device = None,
-    as_json: arguments.AsJson = False,
-) -> None:
-    """Show a model's tensors, profiles and metadata, and how a pool would serve it.
+@flags.with_pool_flags(without=["max_queue"])
+def command(model: flags.Model, pool: flags.PoolFlags, as_json: flags.AsJson = False) -> None:
+    """Show a model's tensors, its plan with the reason for each choice, and how it is served.
 
-    ONNX is opened on the CPU unless --device says otherwise. An engine needs a GPU.
+    The plan for ONNX needs no device. The rest is as on the CPU, unless --device says otherwise.
+    An engine needs a GPU.
     """
-    profiles = arguments.profiles_from(min_shapes, opt_shapes, max_shapes)
-    by_axis = axis_flags.axis_options(axes, batch_axes, buckets, pad, pad_axes, inexact)
-    steps = step_flags.step_options(before, after)
-    by_axis["state"] = axis_flags.state_option(state, mask, positions)
     with explaining_failure(as_json):
-        source = identify(model)
-        opening = partial(
-            open_pool,
-            model,
-            device=device or ("cpu" if source.is_onnx else "cuda"),
-            max_batch=max_batch,
-            profiles=profiles,
-            **by_axis,
-            **steps,
-            max_sequences=max_sequences,
-            precision=precision,
-            plugins=plugins or (),
-            allow_engine_code=allow_engine_code,
-            progress=bool(device) or not source.is_onnx,
-        )
+        source = read(model)
+        given = {"device": "cpu" if source.is_onnx else "cuda"} | pool
+        given["progress"] = "device" in pool or not source.is_onnx
+        options = Options.of(**given)
         try:
-            fields, text = anyio.run(_opened, opening)
+            fields, text = anyio.run(_opened, source, given, options)
         except (ModelError, DeviceError) as error:
-            chosen = device or profiles or max_batch or plugins or any(by_axis.values())
-            if not source.is_onnx or (chosen and not isinstance(error, MissingRange)):
+            if not source.is_onnx or ("device" in pool and not isinstance(error, MissingRange)):
                 raise
-            source = with_steps(source, Options(steps=check_steps(**steps)))
-            fields, text = _declared(source, in_flags(str(error)))
-        show(as_json, fields, text)
+            fields, text = _unopened(source, options, error)
+        show(as_json, dict.fromkeys(_FIELDS) | fields, text)
 
 
-async def _opened(opening: Any) -> tuple[dict[str, Any], str]:
-    async with opening() as pool:
-        memory = pool.memory
-        fields = {
-            "tensors": _tensors(pool.inputs.values(), pool.outputs.values()),
-            "metadata": dict(pool.metadata),
-            "profiles": [{name: _range(s) for name, s in p.items()} for p in pool.profiles],
-            "device": pool.device,
-            "device_name": pool.device_name,
-            "max_batch": pool.max_batch,
-            "batching": dataclasses.asdict(pool.batching),
-            "batch_axes": {
-                name: signature_of(pool)[name].batch for name in (*pool.inputs, *pool.outputs)
-            },
-            "buckets": dataclasses.asdict(pool.buckets),
-            "graphs": dataclasses.asdict(pool.graphs),
-            "memory": vars(memory) | {"per_slot": memory.per_slot, "total": memory.total},
-            "not_opened": None,
-        }
-        _, _, text = str(pool).partition("\n")
-        return fields, f"{text}\n{_ON_THE_CPU}" if pool.device == "cpu" else text
+async def _opened(source: Source, given: Mapping[str, Any], options: Options) -> Report:
+    """The plan is the one that the pool has taken."""
+    async with open_pool(cast(Model, source), **given) as pool:
+        profiles, memory = dispatcher_of(pool).model.profiles, pool.memory
+        chosen = choices(profiles, options, is_onnx=source.is_onnx)
+        specs = pool.inputs.values(), pool.outputs.values()
+        fields = _described(*specs, pool.metadata) | _planned(
+            chosen, pool.profiles, profiles.signature, [*pool.inputs, *pool.outputs]
+        )
+        fields |= {name: getattr(pool, name) for name in ("device", "device_name", "max_batch")}
+        for name in ("batching", "buckets", "graphs"):
+            fields[name] = dataclasses.asdict(getattr(pool, name))
+        fields["memory"] = vars(memory) | {"per_slot": memory.per_slot, "total": memory.total}
+        text = [str(pool).partition("\n")[2], tables.sections(("Plan", tables.table(chosen)))]
+        return fields, "\n".join(text + [_ON_THE_CPU] * (pool.device == "cpu"))
 
 
-def _declared(source: Source, reason: str) -> tuple[dict[str, Any], str]:
-    """What the file itself says, for a model that cannot be opened as it stands."""
-    graph = onnx_file.outline(source, source.read())
-    onnx_file.external_files(source, graph)
-    tensors, metadata = onnx_file.declared_tensors(graph), onnx_file.metadata(graph)
-    unknown: tuple[str, ...] = (
-        "profiles",
-        "device",
-        "device_name",
-        "max_batch",
-        "batching",
-        "graphs",
-        "memory",
-    )
-    unknown += ("batch_axes", "buckets")
-    fields = {"tensors": _tensors(*tensors), "metadata": metadata, **dict.fromkeys(unknown)}
+def _unopened(source: Source, options: Options, error: Exception) -> Report:
+    """The plan alone; or if that needs a range, what the file itself says."""
+    reason, planned, sections = in_flags(str(error)), {}, []
+    if isinstance(error, MissingRange):
+        inputs, outputs = with_steps(source, options.before, options.after).tensors()
+        title = "Profiles, batching and memory are not known"
+    else:
+        plan = next(plans(source, options))
+        (inputs, outputs), profiles = plan.source.tensors(plan.findings), plan.profiles
+        ranges = [{spec.name: spec for spec in profile.inputs} for profile in profiles]
+        names = [tensor.name for tensor in (*inputs, *outputs)]
+        planned = _planned(plan.choices, ranges, profiles.signature, names)
+        planned["max_batch"] = profiles.max_rows
+        sections = [("Profiles", tables.profile_lines(ranges)), ("Plan", str(plan).splitlines())]
+        title = "It was not opened on the CPU"
     text = tables.sections(
-        ("Tensors", tables.tensor_lines(*tensors)),
-        ("Metadata", tables.metadata_lines(metadata)),
-        ("Profiles, batching and memory are not known", reason.splitlines()),
+        ("Tensors", tables.tensor_lines(inputs, outputs)),
+        ("Metadata", tables.metadata_lines(source.metadata)),
+        *sections,
+        (title, reason.splitlines()),
     )
-    return fields | {"not_opened": reason}, text
+    return _described(inputs, outputs, source.metadata) | planned | {"not_opened": reason}, text
 
 
-def _tensors(inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
-    return [
+def _planned(
+    chosen: Sequence[Choice],
+    profiles: Iterable[Mapping[str, InputSpec]],
+    signature: Signature,
+    names: Iterable[str],
+) -> dict[str, Any]:
+    return {
+        "plan": [choice._asdict() for choice in chosen],
+        "profiles": [{name: _range(spec) for name, spec in own.items()} for own in profiles],
+        "batch_axes": {name: signature[name].batch for name in names},
+    }
+
+
+def _described(
+    inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec], metadata: Mapping[str, Any]
+) -> dict[str, Any]:
+    tensors = [
         {"index": i, "name": s.name, "direction": way, "dtype": str(s.dtype), "shape": s.shape}
         for i, (way, s) in enumerate(tables.directed(inputs, outputs))
     ]
+    return {"tensors": tensors, "metadata": dict(metadata)}
 
 
 def _range(spec: InputSpec) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from asynctrt import errors
+import asynctrt
 from asynctrt.cuda.driver import OR_THE_CPU
 from asynctrt.errors import AsyncTRTError
 
@@ -89,7 +89,11 @@ def explaining_failure(as_json: bool, *, takes_cpu: bool = False) -> Iterator[No
 
 
 def _public_class(error: Exception) -> type:
-    return next(c for c in type(error).__mro__ if c.__module__ in (errors.__name__, "builtins"))
+    return next(
+        c
+        for c in type(error).__mro__
+        if c.__module__ == "builtins" or c.__name__ in asynctrt.__all__
+    )
 
 
 class _Formatter(logging.Formatter):

@@ -5,9 +5,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from asynctrt.backends.naming import terms
-from asynctrt.graph import onnx_file
-from asynctrt.graph.source import identify
+from asynctrt.graph.source import read
+from asynctrt.planning.axis_names import terms
 
 _FOR_BUILDING = ("axes", "profiles", "precision", "workspace")
 
@@ -18,13 +17,12 @@ def with_own_ranges(flags: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
     Any other flag that names a tensor changes answers, so a model that lacks it is refused.
     """
     others = {name: value for name, value in flags.items() if name not in _FOR_BUILDING}
-    if not (source := identify(path)).is_onnx:
+    if not (source := read(path)).is_onnx:
         return others
     if "axes" not in flags and "profiles" not in flags:
         return flags
-    inputs = onnx_file.sent_inputs(onnx_file.outline(source, source.read()))
-    names = [own.name for own in inputs]
-    axes = [dim.dim_param for own in inputs for dim in own.type.tensor_type.shape.dim]
+    inputs, _ = source.tensors()
+    names, axes = [t.name for t in inputs], [name for t in inputs for name in t.axis_names]
     axes += [term for axis in axes for term in terms(axis)]
     own = {
         "axes": _among(flags.get("axes", {}), list(filter(None, axes))),
@@ -34,10 +32,8 @@ def with_own_ranges(flags: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
 
 
 def declared_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    if not (source := identify(path)).is_onnx:
-        return {}
-    inputs, _ = onnx_file.declared_tensors(onnx_file.outline(source, source.read()))
-    return {spec.name: spec.shape for spec in inputs}
+    source = read(path)
+    return {spec.name: spec.shape for spec in source.tensors()[0]} if source.is_onnx else {}
 
 
 def _among(given: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

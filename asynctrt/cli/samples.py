@@ -8,9 +8,9 @@ import numpy as np
 from asynctrt.admission.checker import Checker
 from asynctrt.backends.protocol import Backend, Slot, run_blocking
 from asynctrt.errors import InputError
-from asynctrt.memory.dtypes import integer_limits, is_float
 from asynctrt.model.buckets import Bucketer, Padding
 from asynctrt.model.padding import Padded
+from asynctrt.model.samples import sample
 from asynctrt.planning.profiles import Profiles
 from asynctrt.signature import Signature
 from asynctrt.spec import Array, Decision, InputSpec, Shape, Shapes
@@ -133,11 +133,7 @@ def read_inputs(path: Path) -> dict[str, Array]:
 
 
 def _random(random: np.random.Generator, spec: InputSpec, shape: Shape) -> Array:
-    if is_float(spec.dtype):
-        return np.asarray(random.random(shape, np.float32)).astype(spec.dtype)
-    # Wide integers are often indices or masks, and a kernel need not check its bounds.
-    low, high = integer_limits(spec.dtype) if spec.dtype.itemsize == 1 else (0, 1)
-    values = np.asarray(random.integers(low, high, shape, endpoint=True)).astype(spec.dtype)
-    if spec.dtype.itemsize > 1 and len(shape) > 1:
+    values = sample(random, "unit", spec, shape)
+    if spec.dtype.kind in "iu" and spec.dtype.itemsize > 1 and len(shape) > 1:
         values[..., :1] = 1  # A mask that hides everything has no right answer.
     return values

@@ -10,19 +10,21 @@ from typing import Annotated, Any
 
 import typer
 
-from asynctrt.cli import arguments, axis_flags, step_flags
+from asynctrt.cli import flags
 from asynctrt.cli.output import explaining_failure, show
 from asynctrt.cli.own_ranges import declared_shapes, with_own_ranges
 from asynctrt.cuda import fault
 from asynctrt.errors import InputError
-from asynctrt.pool.options import check_size, in_bytes
+from asynctrt.options import checks
 
 
 def _port(text: str) -> Any:
     return typer.Option(min=0, max=65535, help=f"For {text}. With 0, any free one.")
 
 
+@flags.with_pool_flags(without=["refittable"])
 def command(
+    pool: flags.PoolFlags,
     models: Annotated[
         list[Path] | None,
         typer.Argument(
@@ -45,7 +47,7 @@ def command(
     ] = False,
     memory_budget: Annotated[
         str | None,
-        arguments.size_option("With --lazy implied, evict idle models to stay within this"),
+        flags.checked_flag(checks.size, "Evict idle models to stay within this. Implies --lazy."),
     ] = None,
     poll: Annotated[
         float | None,
@@ -62,7 +64,7 @@ def command(
     strict_readiness: Annotated[
         bool, typer.Option(help="Be ready only while no model has failed to load.")
     ] = True,
-    max_body: Annotated[str, arguments.size_option("The largest request")] = "64MiB",
+    max_body: Annotated[str, flags.checked_flag(checks.size, "The largest request.")] = "64MiB",
     max_connections: Annotated[
         int, typer.Option(min=1, help="For each front and protocol.")
     ] = 1024,
@@ -72,37 +74,6 @@ def command(
     grace: Annotated[
         float, typer.Option(metavar="SECONDS", help="For accepted requests to finish, on SIGTERM.")
     ] = 30,
-    device: arguments.Devices = None,
-    streams: Annotated[int | None, typer.Option(min=1, help="Batches that run at once.")] = None,
-    max_batch: arguments.MaxBatch = None,
-    max_queue: Annotated[
-        int | None,
-        typer.Option(min=0, help="Waiting requests for a model, past which it answers 429."),
-    ] = None,
-    batching: Annotated[
-        bool | None,
-        typer.Option(help="Merge requests. By default, where that is safe.", show_default=False),
-    ] = None,
-    memory_limit: arguments.MemoryLimit = None,
-    min_shapes: arguments.MinShapes = None,
-    opt_shapes: arguments.OptShapes = None,
-    max_shapes: arguments.MaxShapes = None,
-    axes: axis_flags.Axes = None,
-    batch_axes: axis_flags.BatchAxes = None,
-    buckets: axis_flags.Lengths = None,
-    pad: axis_flags.Pad = None,
-    pad_axes: axis_flags.PadAxes = None,
-    inexact: axis_flags.Inexact = False,
-    before: step_flags.Before = None,
-    after: step_flags.After = None,
-    state: axis_flags.Links = None,
-    mask: axis_flags.Mask = None,
-    positions: axis_flags.Positions = None,
-    max_sequences: axis_flags.MaxSequences = None,
-    precision: arguments.Precision = None,
-    workspace: arguments.Workspace = None,
-    plugins: arguments.Plugins = None,
-    allow_engine_code: arguments.AllowEngineCode = False,
 ) -> None:
     """Serve models over HTTP and gRPC, to clients of Triton and KServe."""
     if not models and model_repository is None:
@@ -110,24 +81,6 @@ def command(
     for flag, seconds in (("--poll", poll), ("--idle-timeout", idle_timeout), ("--grace", grace)):
         if seconds is not None and not 0 < seconds < math.inf:
             raise typer.BadParameter(f"{flag} must be a number above 0")
-    given = {
-        "device": device[0] if device and len(device) == 1 else device,
-        "streams": streams,
-        "max_batch": max_batch,
-        "max_queue": max_queue,
-        "batching": batching,
-        "memory_limit": in_bytes(memory_limit),
-        "profiles": arguments.profiles_from(min_shapes, opt_shapes, max_shapes),
-        **axis_flags.axis_options(axes, batch_axes, buckets, pad, pad_axes, inexact),
-        **step_flags.step_options(before, after),
-        "state": axis_flags.state_option(state, mask, positions),
-        "max_sequences": max_sequences,
-        "precision": precision,
-        "workspace": arguments.workspace_from(workspace),
-        "plugins": plugins,
-        "allow_engine_code": allow_engine_code,
-    }
-    flags = {name: value for name, value in given.items() if value not in (None, {}, [])}
     is_one = model_repository is None and len(models or ()) == 1
 
     with explaining_failure(False, takes_cpu=True):
@@ -142,9 +95,9 @@ def command(
         except ImportError as error:
             raise InputError(str(error)) from None
 
-        budget = check_size("--memory-budget", in_bytes(memory_budget))
+        budget = checks.size("--memory-budget", checks.in_bytes(memory_budget))
         policy = Policy(
-            partial(_same_flags if is_one else with_own_ranges, flags),
+            partial(_same_flags if is_one else with_own_ranges, pool),
             declared_shapes,
             _gpu_has_faulted,
             is_strict=strict_readiness,
@@ -154,7 +107,7 @@ def command(
             patience=idle_timeout,
         )
         limits = Limits(
-            check_size("--max-body", in_bytes(max_body)) or 0, max_connections, idle_timeout
+            checks.size("--max-body", checks.in_bytes(max_body)) or 0, max_connections, idle_timeout
         )
         sources = Sources(models or (), model_repository)
         run.run(
@@ -166,8 +119,8 @@ def command(
 # These are pickled by their names, for the models' process.
 
 
-def _same_flags(flags: Mapping[str, Any], _: Path) -> Mapping[str, Any]:
-    return flags
+def _same_flags(given: Mapping[str, Any], _: Path) -> Mapping[str, Any]:
+    return given
 
 
 def _gpu_has_faulted() -> bool:

@@ -17,7 +17,7 @@ def can_batch() -> bool:
 
 
 def copy_batch(copies: Sequence[Copy], stream: Stream, *, reads_now: bool) -> None:
-    """Their targets must not overlap. Without `reads_now`, the sources are read in stream order."""
+    """No two targets may overlap. Without `reads_now`, the sources are read in stream order."""
     driver = api()
     targets, sources, sizes = zip(*copies, strict=True)
     pointers = [list(map(driver.CUdeviceptr, addresses)) for addresses in (targets, sources)]

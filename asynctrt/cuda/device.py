@@ -54,7 +54,7 @@ class Device:
         if status := driver.cuCtxPushCurrent(self._context)[0]:
             check("cuCtxPushCurrent", status)
         status, mode = driver.cuThreadExchangeStreamCaptureMode(self._mode)
-        _earlier.modes.append(None if status else mode)  # It may fail after a fault.
+        _earlier.modes.append(None if status else mode)  # The exchange may fail after a fault.
 
     def __exit__(self, *exc_info: object) -> None:
         driver = api()

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from asynctrt.cuda import fault
-from asynctrt.errors import DeviceError
+from asynctrt.errors import DeviceError, DeviceFullError
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,8 @@ def check(name: str, status: Any) -> None:
         remedy = _REMEDIES.get(status.name.removeprefix("CUDA_ERROR_"), _DEFAULT_REMEDY)
         if remedy is _RESTART:
             fault.seen.add(status.name)
-        raise DeviceError(f"{name} failed with {status.name} ({int(status)}): {remedy}")
+        kind = DeviceFullError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+        raise kind(f"{name} failed with {status.name} ({int(status)}): {remedy}")
 
 
 def call(name: str, *arguments: object) -> Any:

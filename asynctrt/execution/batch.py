@@ -2,19 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 from asynctrt.admission.selection import Selection
 from asynctrt.admission.state import RequestState, Spot
-from asynctrt.backends.protocol import Slot
+from asynctrt.backends.protocol import Route, Slot
 from asynctrt.errors import ModelError
 from asynctrt.execution.rows import survey
-from asynctrt.execution.sequences.batch import StepSlot
-from asynctrt.model.loader import LoadedModel
-from asynctrt.model.state import Stepping
+from asynctrt.model.loaded import LoadedModel
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
-from asynctrt.spec import Shape, Shapes
+from asynctrt.spec import Array, Shape, Shapes
 
 Phase: TypeAlias = Literal[
     "gathering", "launching", "running", "scattering", "recovering", "done", "abandoned"
@@ -34,7 +32,7 @@ MOVES: Mapping[Phase, set[Phase]] = {
 class Batch:
     def __init__(
         self,
-        model: LoadedModel | Stepping,
+        model: LoadedModel,
         slot: Slot,
         parts: list[Part[RequestState]],
         rows: int,
@@ -45,15 +43,9 @@ class Batch:
         """`size` is the `rows` of the parts, with any padding up to a graph. With `key`, they run
         in those shapes and not in their own."""
         first, start, stop = parts[0]
-        self.key = key or first.key
-        if first.sequence is not None:
-            model = (model.steps if isinstance(model, LoadedModel) else None) or model
-            slot = steps = StepSlot(cast(Stepping, model), slot, parts, self.key)
-            self.key = steps.key
-        self.model, self.slot, self.parts = model, slot, parts
+        self.model, self.slot, self.parts, self.key = model, slot, parts, key or first.key
         self.rows = None if first.whole else rows
-        self.shapes: Shapes
-        self.shapes, self.launched_rows = model.launch_for(self.key, size)
+        self._lay_out(size)
         # Such a request gets the outputs as they are, whether they have its rows or not.
         self.is_one_request = first.whole or stop - start == first.rows == self.launched_rows
         self.has_single_rows = len(parts) == self.rows
@@ -76,7 +68,7 @@ class Batch:
             self.selections = [request.selection for request in special if request.selection]
         elif (
             first.spots
-            and model.signature.has_rows_first
+            and self.tensors.signature.has_rows_first
             and not (self.has_cut_request or self.padding or sources)
         ):
             spots = [request.spots for request in requests]
@@ -90,6 +82,24 @@ class Batch:
         self.entered: dict[Phase, float] = {}
         self.reading: Sequence[RequestState] = ()  # Those whose inputs it still needs.
         self.failure = ""
+
+    def stage(self) -> Sequence[Array]:
+        """The buffers that the requests' inputs go into."""
+        return self.slot.stage(self.launch_shapes)
+
+    def launch_is_quick(self, route: Route | None) -> bool:
+        return self.slot.launch_is_quick(route)
+
+    def launch(self, route: Route | None, is_alone: bool = False) -> None:
+        self.slot.launch(self.rows, route, is_alone)
+
+    def outputs(self) -> Sequence[Array]:
+        return self.slot.outputs()
+
+    @property
+    def gives_away(self) -> Sequence[int]:
+        """As the slot's, among the `outputs`."""
+        return self.slot.gives_away
 
     def keep_sources_in_place(self) -> None:
         """None takes the place of what has been gathered, so that no caller's memory is held."""
@@ -107,15 +117,21 @@ class Batch:
         return [...] if self.is_one_request else [axes.span(*span) for span in self.spans()]
 
     def check_outputs(self, shapes: Shapes) -> None:
-        for (name, axes), shape in zip(self.model.outputs, shapes, strict=True):
+        for (name, axes), shape in zip(self.tensors.outputs, shapes, strict=True):
             if not self.is_one_request and axes.rows(shape) != self.launched_rows:
                 raise _not_by_row(name, f"shape {shape} for {self.launched_rows} rows")
+
+    def _lay_out(self, size: int) -> None:
+        self.tensors = self.model.tensors
+        self.launch_shapes, self.launched_rows = self.model.launch_for(self.key, size)
+        self.shapes = self.launch_shapes
+        """Those of `tensors`, among the launch's."""
 
     def _cut(self, part: Part[RequestState]) -> Sequence[Any]:
         request, start, stop = part
         if stop - start == request.rows:
             return request.sources
-        inputs: Any = zip(self.model.signature.inputs, request.sources, strict=True)
+        inputs: Any = zip(self.tensors.signature.inputs, request.sources, strict=True)
         return [s if axes.batch is None else s[axes.span(start, stop)] for axes, s in inputs]
 
 

@@ -18,7 +18,7 @@ class CompletionPoller:
 
     def add(self, batch: Batch) -> None:
         # A batch takes longer the more company it has on the GPU.
-        kind, now = (batch.shapes, len(self.running)), clock.now()
+        kind, now = (batch.launch_shapes, len(self.running)), clock.now()
         self.running[batch] = self._pacer.start(kind, now)
         if batch.reading and not batch.awaits_masks:
             self._reading[batch] = self._pacer.start((*kind, "reading"), now)

@@ -24,6 +24,23 @@ from asynctrt.runtime.threads import Post, Then, Threads
 Gathered: TypeAlias = Callable[[Batch, Exception | None], None]
 
 
+class CopyLoad:
+    """Recent CPU time in copying, which fades."""
+
+    def __init__(self) -> None:
+        self._spent = self._spent_at = 0.0
+
+    def add(self, seconds: float) -> None:
+        now = clock.now()
+        fading = math.exp((self._spent_at - now) / POLICY.copy_load_window)
+        self._spent, self._spent_at = self._spent * fading + seconds, now
+
+    def share(self) -> float:
+        """Of one core."""
+        self.add(0)
+        return self._spent / POLICY.copy_load_window
+
+
 class CopyWorkers:
     def __init__(self, gpu: Device | None, gathered: Gathered, post: Post, patience: float) -> None:
         """`gathered` is called on the loop, once nothing reads a batch's host inputs."""
@@ -32,12 +49,12 @@ class CopyWorkers:
         self.on_the_loop: deque[tuple[Batch, list[Piece], Then]] = deque()
         self._copier = HostCopier(gpu) if gpu and not IS_COMPILED else None
         self._gathered, self._post = gathered, post
-        self._spent = self._spent_at = 0.0  # Recent CPU time in copying, which fades.
+        self._load = CopyLoad()
 
     def gather(self, batch: Batch) -> None:
         is_tiny = (
             not batch.computed
-            and batch.model.input_size(batch.shapes) * STRIDED_COST <= POLICY.share
+            and batch.tensors.input_size(batch.shapes) * STRIDED_COST <= POLICY.share
         )
         cost, needs_thread = 0 if is_tiny else copy_cost(chain.from_iterable(batch.sources)), False
         if batch.computed:
@@ -50,7 +67,7 @@ class CopyWorkers:
             return self._gathered(batch, error)
         count = math.ceil(cost / POLICY.share)
         is_too_much = len(self.on_the_loop) + count > POLICY.most_shares
-        if needs_thread or is_too_much or self._load() > POLICY.copy_load:
+        if needs_thread or is_too_much or self._load.share() > POLICY.copy_load:
             shares = in_shares(work, min(math.ceil(cost / POLICY.worker_share), self.threads.most))
             copied = self._counter(batch, len(shares))
             for share in shares:
@@ -75,29 +92,19 @@ class CopyWorkers:
         errors: list[Exception | None] = []
 
         def copied(spent: float | None, error: Exception | None) -> None:
-            self._spend(spent or 0)
+            self._load.add(spent or 0)
             errors.append(error)
             if len(errors) == shares:
                 self._gathered(batch, next((error for error in errors if error is not None), None))
 
         return copied
 
-    def _load(self) -> float:
-        """The share of a core that copying has lately taken."""
-        self._spend(0)
-        return self._spent / POLICY.copy_load_window
-
-    def _spend(self, seconds: float) -> None:
-        now = clock.now()
-        fading = math.exp((self._spent_at - now) / POLICY.copy_load_window)
-        self._spent, self._spent_at = self._spent * fading + seconds, now
-
 
 def _gather_at_once(batch: Batch) -> None:
     is_plain = not (batch.in_place or batch.computed or batch.padding or batch.rows is None)
-    is_small = batch.model.input_size(batch.shapes) < POLICY.smallest_streamed
-    buffers = batch.slot.stage(batch.shapes)
-    if not (is_plain and is_small and join_all(buffers, batch.model.batch_axes, batch.sources)):
+    is_small = batch.tensors.input_size(batch.shapes) < POLICY.smallest_streamed
+    buffers = batch.stage()
+    if not (is_plain and is_small and join_all(buffers, batch.tensors.batch_axes, batch.sources)):
         copy(batch, pieces(batch, buffers))
 
 

@@ -44,7 +44,7 @@ class DeviceCopies:
         self._batch = batch
         self._sources = batch.sources or [[None] * len(batch.shapes)] * len(batch.parts)
         self._selections = [selection for selection in batch.selections if selection.routed]
-        axes = batch.model.signature.inputs
+        axes = batch.tensors.signature.inputs
         self._is_strided = bool(batch.in_place and (batch.padding or any(a.batch for a in axes)))
         self._spans = [(0, 1)] if batch.is_one_request else batch.spans()
 
@@ -71,8 +71,10 @@ class DeviceCopies:
             work.allocate(0)  # This makes the heap, so that the next launch is quick.
         produced: dict[type[Produced], tuple[list[Produced], list[Buffer], list[RequestState]]]
         produced = defaultdict(lambda: ([], [], []))
-        for index, (axes, port) in enumerate(zip(batch.model.signature.inputs, ports, strict=True)):
-            if axes.batch is None and batch.rows is not None:  # It is shared, and was gathered.
+        for index, (axes, port) in enumerate(
+            zip(batch.tensors.signature.inputs, ports, strict=True)
+        ):
+            if axes.batch is None and batch.rows is not None:  # A shared input was gathered.
                 work.copy(port.device, port.host)
                 continue
             row, base, padding = self._row_size(axes, port), port.device.address, batch.padding
@@ -116,7 +118,7 @@ class DeviceCopies:
     def fetch(self, work: LockingStream, ports: Sequence[Port]) -> None:
         reclaim.catch_up()
         batch = self._batch
-        for (name, axes), port in zip(batch.model.outputs, ports, strict=True):
+        for (name, axes), port in zip(batch.tensors.outputs, ports, strict=True):
             row = self._row_size(axes, port)
             if not self._selections:
                 work.copy(port.host, port.device, None if row is None else self._spans[-1][1] * row)
@@ -165,7 +167,7 @@ class DeviceCopies:
             if stop - start == request.rows:
                 request.outputs[name] = kept = device_region(work, shape, port.dtype)
                 return kept
-            if joined is None:  # Its other rows run on other streams, and setdefault is atomic.
+            if joined is None:  # Other rows run on other streams, and setdefault is atomic.
                 fresh = device_region(work, shape, port.dtype)
                 fresh.buffer.block.fences.add(work.point())
                 joined = request.outputs.setdefault(name, fresh)

@@ -23,7 +23,7 @@ from asynctrt.execution.executor import Executor
 from asynctrt.execution.metrics import Metrics
 from asynctrt.execution.submitter import Submitter
 from asynctrt.execution.tracer import Tracer
-from asynctrt.model.loader import LoadedModel
+from asynctrt.model.loaded import LoadedModel
 from asynctrt.policy import POLICY
 from asynctrt.runtime import clock
 from asynctrt.runtime.failures import for_caller, unchain
@@ -57,11 +57,11 @@ class Dispatcher:
         self.on_too_many_shapes: Callback = lambda: None
         self._max_queue = max_queue
         self._overloaded = self._swaps = 0
-        self._scheduler: Scheduler[RequestState, LoadedModel]
-        self._scheduler = Scheduler(model, POLICY, max_queue, watchdog)
-        self._table = RequestTable(self._scheduler)
+        self.scheduler: Scheduler[RequestState, LoadedModel]
+        self.scheduler = Scheduler(model, POLICY, max_queue, watchdog)
+        self._table = RequestTable(self.scheduler)
         self._metrics = Metrics()
-        self._executor = Executor(model, self._table, self._metrics, tracer, self._post, watchdog)
+        self.executor = Executor(model, self._table, self._metrics, tracer, self._post, watchdog)
         # One thread for a refit or a swap, and one to wait for the slots after a stop.
         self._background = Threads(2, "asynctrt-change", watchdog)
         self._state_copies = Threads(POLICY.state_copiers, "asynctrt-state", watchdog)
@@ -70,12 +70,12 @@ class Dispatcher:
         self._on_drained: Callable[[], None] | None = None
         self._on_stuck: Callable[[], None] | None = None
         self._next_stage = _COLLECT
-        self._ticks = Wakeups(loop, partial(self._guard, self._tick))
+        self.ticks = Wakeups(loop, partial(self._guard, self._tick))
         self.submitter = Submitter(
             loop,
             self._table,
-            self._scheduler,
-            self._ticks,
+            self.scheduler,
+            self.ticks,
             self.check_open,
             None if max_queue is None else self._make_room,
             partial(self._guard, self._start_at_once),
@@ -83,7 +83,7 @@ class Dispatcher:
 
     @property
     def model(self) -> LoadedModel:
-        return self._scheduler.model
+        return self.scheduler.model
 
     # Requests
 
@@ -106,20 +106,20 @@ class Dispatcher:
         """Returns False if it had already ended."""
         if self.is_disowned or not self._table.fail(request, RequestCancelledError(why)):
             return False
-        if self._on_drained or self.refusal:  # It may be what those were waiting for.
-            self._ticks.soon()
+        if self._on_drained or self.refusal:  # The request may be what those were waiting for.
+            self.ticks.soon()
         return True
 
     def _make_room(self) -> None:
         """A burst arrives before the next tick. It is no overload while streams stand idle."""
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         self._guard(self._expire, clock.now())
         while (
             scheduler.is_full()
             and scheduler.has_idle_stream()
             and self._guard(self._start, clock.now())
         ):
-            self._ticks.soon()
+            self.ticks.soon()
         self.check_open()
         if not scheduler.has_room():
             self._overloaded += 1
@@ -133,9 +133,9 @@ class Dispatcher:
     def advance(self, turns: Turns) -> bool:
         """As the scheduler's."""
         self._table.report_arrivals()
-        has_moved = self._scheduler.advance(turns)
+        has_moved = self.scheduler.advance(turns)
         if has_moved and turns.current is not None:
-            self._ticks.soon()
+            self.ticks.soon()
         return has_moved
 
     def change_held(self, step: RequestState, change: Callable[[RequestState], None]) -> None:
@@ -150,13 +150,13 @@ class Dispatcher:
 
     def _tick(self, waited: float) -> None:
         """Answer one batch, start one, and copy one share. A long tick gives way between these."""
-        scheduler, executor = self._scheduler, self._executor
+        scheduler, executor = self.scheduler, self.executor
         stage, self._next_stage, now = self._next_stage, _COLLECT, clock.now()
         give_way_at = now + max(POLICY.tick_time, waited * POLICY.tick_share)
         may_collect = stage == _COLLECT and executor.polled
         if may_collect and executor.collect(may_spin=not scheduler.waiting):
             if executor.polled:  # Another may have ended too.
-                self._ticks.soon()
+                self.ticks.soon()
             elif scheduler.expects_single_caller and self._on_drained is None:
                 return None
             if (now := clock.now()) > give_way_at:
@@ -173,42 +173,42 @@ class Dispatcher:
 
     def _give_way(self, stage: int) -> None:
         self._next_stage = stage
-        self._ticks.soon()
+        self.ticks.soon()
 
     def _expire(self, now: float) -> None:
-        if expired := self._scheduler.expired(now):
+        if expired := self.scheduler.expired(now):
             self._table.time_out(expired)
 
     def _start(self, now: float) -> bool:
         self._expire(now)
-        launch = self._scheduler.schedule(now, is_gathering=bool(self._executor.shares))
+        launch = self.scheduler.schedule(now, is_gathering=bool(self.executor.shares))
         if launch is not None:
-            self._executor.start(launch)
+            self.executor.start(launch)
         return launch is not None
 
     def _start_at_once(self, launch: Launch[RequestState, LoadedModel]) -> None:
-        self._executor.start(launch)
+        self.executor.start(launch)
         self._plan()
 
     def _plan(self) -> None:
         if self._on_drained is not None or self.refusal is not None:
             self._tell_waiters()
         gil = self._gil
-        in_threads = self._executor.has_work_in_threads() or self._state_copies.unfinished
+        in_threads = self.executor.has_work_in_threads() or self._state_copies.unfinished
         when = gil.pause_if_starved() if in_threads else gil.reset()
-        if self._ticks.is_due:
+        if self.ticks.is_due:
             return
-        if self._executor.shares or (when := min(when, self._scheduler.next_time())) <= clock.now():
-            self._ticks.soon()
+        if self.executor.shares or (when := min(when, self.scheduler.next_time())) <= clock.now():
+            self.ticks.soon()
         else:
-            poll, nap = self._executor.next_poll()
-            self._ticks.by(min(when, poll), nap)
+            poll, nap = self.executor.next_poll()
+            self.ticks.by(min(when, poll), nap)
 
     def _tell_waiters(self) -> None:
-        if self._scheduler.stuck:
+        if self.scheduler.stuck:
             self._table.emptied.notify()
-        then = self._on_stuck if self._scheduler.stuck else None
-        if self._scheduler.is_drained:
+        then = self._on_stuck if self.scheduler.stuck else None
+        if self.scheduler.is_drained:
             then = self._on_drained
         if then is not None:
             self._on_drained = self._on_stuck = None
@@ -242,7 +242,7 @@ class Dispatcher:
                 self._guard(callback)
                 if self.model.backend.has_too_many_shapes and self.refusal is None:
                     self._guard(self.on_too_many_shapes)
-                if not self._ticks.is_due:
+                if not self.ticks.is_due:
                     self._guard(self._plan)
 
         self.loop.call_from_thread(on_the_loop)
@@ -256,21 +256,26 @@ class Dispatcher:
 
     def pause(self, at_rest: Callback, stuck: Callback) -> None:
         """Begin no request until `resume`. One of the two is called, once those under way end."""
-        self._scheduler.drain(None)
+        self.scheduler.drain(None)
         self._on_drained, self._on_stuck = at_rest, stuck
-        self._ticks.soon()
+        self.ticks.soon()
 
     def switch(self, model: LoadedModel, drained: Callback) -> None:
         """Begin requests on this model. Call `resume` once the old one has `drained`."""
-        self._scheduler.drain(model)
+        self.scheduler.drain(model)
         self._on_drained = drained
         self._swaps += 1
-        self._ticks.soon()
+        self.ticks.soon()
+
+    @property
+    def is_draining(self) -> bool:
+        """After a `pause` or a `switch`, until the batches that were under way have ended."""
+        return self._on_drained is not None
 
     def resume(self) -> None:
-        self._scheduler.end_drain()
+        self.scheduler.end_drain()
         self._on_drained = self._on_stuck = None
-        self._ticks.soon()
+        self.ticks.soon()
 
     def requeue(self, change: Callable[[RequestState], None]) -> None:
         self._table.requeue(change)
@@ -279,23 +284,23 @@ class Dispatcher:
 
     @property
     def queued(self) -> int:
-        return self._scheduler.waiting + len(self._table.arrivals) + len(self._scheduler.held)
+        return self.scheduler.waiting + len(self._table.arrivals) + len(self.scheduler.held)
 
     def health(self) -> tuple[Any, str]:
         """A state, and its reason."""
         refusal = self.refusal
         if refusal is not None and not isinstance(refusal, PoolClosedError):
             return "broken", str(refusal)
-        if not self.is_stopped and self._scheduler.stuck:
+        if not self.is_stopped and self.scheduler.stuck:
             return "stuck", self.complaint
         if refusal is not None:
             return "closed" if self.is_stopped else "closing", ""
-        failures = self._executor.failures()
+        failures = self.executor.failures()
         return ("recovering", failures[0]) if failures else ("ok", "")
 
     def statistics(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         """The counts and the timings, by their public names."""
-        running = [] if self.is_stopped else self._scheduler.running
+        running = [] if self.is_stopped else self.scheduler.running
         counts = {
             **self._table.counts(),
             **self._metrics.counts(),
@@ -320,7 +325,7 @@ class Dispatcher:
     async def finish(self) -> None:
         """Refuse new requests, and wait until the accepted ones have ended or never will."""
         self._refuse(self.refusal or PoolClosedError("the pool is closed"))
-        scheduler, table = self._scheduler, self._table
+        scheduler, table = self.scheduler, self._table
         table.report_arrivals()
         await table.emptied.wait_until(self.loop, lambda: not table or scheduler.is_stalled)
         for launch in scheduler.stuck:
@@ -334,21 +339,21 @@ class Dispatcher:
         self.is_stopped = True
         self._refuse(reason)
         self.on_too_many_shapes = lambda: None
-        self._ticks.close()
-        is_reading = self._executor.abandon()
+        self.ticks.close()
+        is_reading = self.executor.abandon()
         self._table.fail_all(reason)
         while self._listeners:
             self._listeners.popitem()[0](reason)
         if is_reading:
-            self._background.start(self._executor.wait_for_slots)
+            self._background.start(self.executor.wait_for_slots)
 
     def time_to_rest(self) -> float:
         """After `stop`: how long until all that still runs should have ended."""
-        return self._scheduler.due() - clock.now()
+        return self.scheduler.due() - clock.now()
 
     def wait_for_slots(self) -> None:
         """After `stop`. Blocks."""
-        self._executor.wait_for_slots()
+        self.executor.wait_for_slots()
 
     def wait_for_changes(self) -> None:
         """After `stop`. Blocks."""
@@ -359,13 +364,13 @@ class Dispatcher:
         """Something has not ended in time, and the process is not to wait for it at exit."""
         self._refuse(reason)
         self._background.patience = self._state_copies.patience = 0
-        self._executor.stop_waiting_at_exit()
+        self.executor.stop_waiting_at_exit()
 
     def disown(self, reason: AsyncTRTError) -> None:
         """Stop without touching the loop, a thread or the GPU, none of which may be there."""
         self.is_disowned = self.is_stopped = True
         self._refuse(reason)
-        self._ticks.halt()
+        self.ticks.halt()
 
     def _refuse(self, reason: AsyncTRTError) -> None:
         self.refusal, self.submitter.is_open = reason, False

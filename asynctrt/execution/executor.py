@@ -21,8 +21,9 @@ from asynctrt.execution.copy_workers import CopyWorkers
 from asynctrt.execution.device_copies import route_for
 from asynctrt.execution.metrics import Metrics
 from asynctrt.execution.recovery import answer, recover
+from asynctrt.execution.sequences.batch import SequenceBatch
 from asynctrt.execution.tracer import Tracer
-from asynctrt.model.loader import LoadedModel
+from asynctrt.model.loaded import LoadedModel
 from asynctrt.runtime import clock
 from asynctrt.runtime.failures import attempt, clear_frames
 from asynctrt.runtime.threads import Post, Threads
@@ -46,25 +47,26 @@ class Executor:
         self._poller = CompletionPoller(self._release)
         gpu, slots = model.backend.gpu, sum(len(slots) for _, slots in model.streams)
         self._sparing = sparing_captures() if gpu else nullcontext()
-        self._copy_workers = CopyWorkers(gpu, self._gathered, post, patience)
+        self.copy_workers = CopyWorkers(gpu, self._gathered, post, patience)
         self._threads = Threads(2 * slots, "asynctrt-slot", patience)  # A swap doubles the slots.
         self._waiting_for_slots = Lock()
         self.polled: Sized = self._poller.running  # The batches to `collect`, as they end.
-        self.shares: Sized = self._copy_workers.on_the_loop  # What `copy_a_share` has yet to do.
+        self.shares: Sized = self.copy_workers.on_the_loop  # What `copy_a_share` has yet to do.
 
     def start(self, launch: Launch[RequestState, LoadedModel]) -> None:
         if not (requests := self._table.begin(launch)):
             self._table.finish(launch, {})
             return
-        batch = Batch(launch.model, launch.slot, launch.parts, launch.rows, launch.size)
+        kind = Batch if requests[0].sequence is None else SequenceBatch
+        batch = kind(launch.model, launch.slot, launch.parts, launch.rows, launch.size)
         batch.entered["gathering"] = launch.started
         self._launches[batch], batch.reading = launch, requests
         if self._tracer:
             self._tracer.moved(batch)
         if batch.spots:  # The slot needs only their shapes.
-            self._gathered(batch, attempt(batch.slot.stage, batch.shapes)[1])
+            self._gathered(batch, attempt(batch.stage)[1])
         else:
-            self._copy_workers.gather(batch)
+            self.copy_workers.gather(batch)
         self._metrics.started(batch)  # After the launch, while the GPU works.
 
     def collect(self, *, may_spin: bool) -> bool:
@@ -74,7 +76,7 @@ class Executor:
         if batch is None:
             return False
         self._move(batch, "scattering")
-        outputs = batch.slot.outputs()
+        outputs = batch.outputs()
         quick, work = scatter.is_quick(batch, outputs), partial(scatter.scatter, batch, outputs)
         if batch.is_read_in_place:
             unpadded = input_checks.wrongly_padded(batch)
@@ -84,14 +86,18 @@ class Executor:
         return True
 
     def copy_a_share(self) -> None:
-        self._copy_workers.copy_a_share()
+        self.copy_workers.copy_a_share()
 
     def next_poll(self) -> tuple[float, float]:
         """When to `collect`, and how long to sleep at a time until then."""
         return self._poller.next_poll(alone=len(self._launches) == 1)
 
+    def phases(self) -> list[Phase]:
+        """Those of the batches under way."""
+        return [batch.phase for batch in self._launches]
+
     def has_work_in_threads(self) -> bool:
-        return bool(self._threads.unfinished or self._copy_workers.threads.unfinished)
+        return bool(self._threads.unfinished or self.copy_workers.threads.unfinished)
 
     def failures(self) -> list[str]:
         """What went wrong with the batches that are recovering. Any thread may ask."""
@@ -103,14 +109,14 @@ class Executor:
         for batch in self._launches:
             self._move(batch, "abandoned")
         while self.shares:  # These are only counted off.
-            self._copy_workers.copy_a_share()
+            self.copy_workers.copy_a_share()
         return any(batch.reading for batch in self._launches)
 
     def wait_for_slots(self) -> None:
         """After `abandon`, in another thread. The GPU may still be reading inputs."""
         with self._waiting_for_slots:
             self._threads.join()
-            self._copy_workers.close()
+            self.copy_workers.close()
             for batch in sorted(self._launches, key=lambda batch: self._launches[batch].is_stuck):
                 with suppress(DeviceError):
                     batch.slot.wait()
@@ -118,7 +124,7 @@ class Executor:
             self._launches = {}
 
     def stop_waiting_at_exit(self) -> None:
-        self._threads.patience = self._copy_workers.threads.patience = 0
+        self._threads.patience = self.copy_workers.threads.patience = 0
 
     def _gathered(self, batch: Batch, error: Exception | None) -> None:
         # Only what a GPU reads in place is needed from here on.
@@ -141,7 +147,7 @@ class Executor:
             else:
                 return self._finish(batch)
             self._move(batch, "launching")
-            is_checked = batch.model.index_limits and not batch.is_read_in_place
+            is_checked = batch.tensors.index_limits and not batch.is_read_in_place
             if is_checked and input_checks.may_have_bad_indices(batch):
                 work = partial(input_checks.refuse_bad_indices, batch)
                 return self._perform(batch, work, self._launch, quick=input_checks.is_quick(batch))
@@ -151,9 +157,9 @@ class Executor:
 
     def _launch(self, batch: Batch) -> None:
         route = route_for(batch)
-        quick = batch.slot.launch_is_quick(route)
+        quick = batch.launch_is_quick(route)
         is_alone = quick and len(self._launches) == 1
-        work = partial(batch.slot.launch, batch.rows, route, is_alone)
+        work = partial(batch.launch, route, is_alone)
         self._perform(batch, work, self._launched, quick=quick)
 
     def _launched(self, batch: Batch) -> None:

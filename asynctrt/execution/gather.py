@@ -33,9 +33,9 @@ def pieces(batch: Batch, buffers: Sequence[Array] | None = None) -> list[Piece]:
     is_plain = not (batch.in_place or batch.computed) and (
         batch.padding is None or batch.rows == len(batch.parts) > 1
     )
-    found, buffers = [], buffers or batch.slot.stage(batch.shapes)
+    found, buffers = [], buffers or batch.stage()
     for index, column in enumerate(zip(*batch.sources, strict=True)):
-        axes, buffer = batch.model.signature.inputs[index], buffers[index]
+        axes, buffer = batch.tensors.signature.inputs[index], buffers[index]
         if axes.batch is None and batch.rows is not None:  # Every request has the same.
             found.append(Piece(index, axes, buffer, column[:1]))
         elif is_plain:
@@ -147,7 +147,7 @@ def _copy_own(batch: Batch, request: RequestState, index: int, target: Array, so
         return
     if request.converts == "unchecked" and not (request.ended or request in batch.errors):
         try:
-            check_values(batch.model.profiles.data[index], source)
+            check_values(batch.tensors.profiles.data[index], source)
         except InputError as error:
             batch.errors.setdefault(request, error)
     if request.ended or request in batch.errors:

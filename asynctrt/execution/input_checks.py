@@ -13,22 +13,20 @@ from asynctrt.policy import POLICY
 
 
 def is_quick(batch: Batch) -> bool:
-    return not batch.model.index_limits or batch.model.input_size(batch.shapes) <= POLICY.share
+    return not batch.tensors.index_limits or batch.tensors.input_size(batch.shapes) <= POLICY.share
 
 
 def may_have_bad_indices(batch: Batch) -> bool:
     """For one that has been gathered. It is quick."""
-    limits = batch.model.index_limits
-    return not (
-        is_quick(batch) and are_in_range(limits, batch.slot.stage(batch.shapes), batch.rows)
-    )
+    limits = batch.tensors.index_limits
+    return not (is_quick(batch) and are_in_range(limits, batch.stage(), batch.rows))
 
 
 def refuse_bad_indices(batch: Batch) -> None:
     """A request with one fails alone, and its values are brought into range for the launch."""
-    buffers = batch.slot.stage(batch.shapes)
-    for limit in batch.model.index_limits:
-        axes, buffer = batch.model.signature.inputs[limit.input], buffers[limit.input]
+    buffers = batch.stage()
+    for limit in batch.tensors.index_limits:
+        axes, buffer = batch.tensors.signature.inputs[limit.input], buffers[limit.input]
         is_merged = axes.batch is not None and batch.rows is not None
         if limit.holds(buffer[axes.span(0, batch.rows or 0)] if is_merged else buffer):
             continue
@@ -49,8 +47,8 @@ def wrongly_padded(batch: Batch) -> list[int]:
     """The parts whose masks, once the host could read them, did not allow their padding."""
     if not batch.awaits_masks:
         return []
-    buffers, found = batch.slot.stage(batch.shapes), []
-    inputs = batch.model.signature.inputs
+    buffers, found = batch.stage(), []
+    inputs = batch.tensors.signature.inputs
     for number, (request, span) in enumerate(zip(batch.requests, batch.spans(), strict=True)):
         if request.in_place and request.padding is not None:
             own = [

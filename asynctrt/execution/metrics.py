@@ -49,7 +49,7 @@ class Metrics:
         rows, now = batch.rows or batch.launched_rows, batch.entered["gathering"]
         self._sizes[rows] += 1
         self._padding_rows += batch.launched_rows - rows
-        self._graph_batches += batch.slot.has_graph(batch.shapes)
+        self._graph_batches += batch.slot.has_graph(batch.launch_shapes)
         # Here, because the GPU has just been given work and no answer is held up.
         if self._unsorted > (_MOST_UNSORTED if now < self._sort_at else _FEWEST_SORTED):
             self._totals, self._unsorted = _sorted(self._totals), 0

@@ -33,7 +33,7 @@ def recover(batch: Batch, error: Exception) -> None:
 
 def answer(batch: Batch, outputs: Sequence[Array], unpadded: Sequence[int]) -> None:
     """Hand out a run's outputs. Then it blocks, to run the parts of these numbers as they came."""
-    if batch.is_read_in_place and batch.model.index_limits:
+    if batch.is_read_in_place and batch.tensors.index_limits:
         refuse_bad_indices(batch)
     scatter(batch, outputs)
     for number in unpadded:
@@ -50,8 +50,8 @@ def _run_unpadded(batch: Batch, number: int) -> None:
     part, sources = batch.parts[number], batch.sources[number]
     request, rows = part[0], part[2] - part[1]
     key = (*(source.shape for source in sources), *request.key[len(sources) :])
-    key = key if request.whole else batch.model.signature.key(key)
-    _run(alone := Batch(batch.model, batch.slot, [part], rows, rows, [sources], key))
+    key = key if request.whole else batch.tensors.signature.key(key)
+    _run(alone := type(batch)(batch.model, batch.slot, [part], rows, rows, [sources], key))
     batch.errors.update(alone.errors)
 
 
@@ -64,31 +64,31 @@ def _can_run_otherwise(batch: Batch) -> bool:
     if batch.rows is None or (batch.in_place and not batch.reading):
         return False
     unpadded, _ = batch.model.launch_for(batch.key, batch.rows)
-    return len(batch.parts) > 1 or unpadded != batch.shapes
+    return len(batch.parts) > 1 or unpadded != batch.launch_shapes
 
 
 def _each_part_alone(batch: Batch) -> list[Batch]:
     """What was gathered is copied from the slot, because the callers may have reused theirs."""
-    model, staged, batches = batch.model, batch.slot.stage(batch.shapes), []
+    inputs, staged, batches = batch.tensors.signature.inputs, batch.stage(), []
     held = batch.sources or [staged] * len(batch.parts)
     for part, span, given in zip(batch.parts, batch.spans(), held, strict=True):
         sources = [
             source
             if batch.spots or (part[0].in_place and not isinstance(source, np.ndarray))
             else (buffer if axes.batch is None else buffer[axes.span(*span)]).copy()
-            for axes, buffer, source in zip(model.signature.inputs, staged, given, strict=True)
+            for axes, buffer, source in zip(inputs, staged, given, strict=True)
         ]
         rows = span[1] - span[0]
-        batches.append(Batch(model, batch.slot, [part], rows, rows, [sources]))
+        batches.append(type(batch)(batch.model, batch.slot, [part], rows, rows, [sources]))
     return batches
 
 
 def _run(batch: Batch) -> None:
     copy(batch, pieces(batch))
-    if batch.model.index_limits and not batch.is_read_in_place:
+    if batch.tensors.index_limits and not batch.is_read_in_place:
         refuse_bad_indices(batch)
     route = route_for(batch)
-    batch.slot.launch_is_quick(route)  # If it is not, the loop must know to keep off this stream.
-    batch.slot.launch(batch.rows, route)
+    batch.launch_is_quick(route)  # If it is not, the loop must know to keep off this stream.
+    batch.launch(route)
     batch.slot.wait()
-    answer(batch, batch.slot.outputs(), wrongly_padded(batch))
+    answer(batch, batch.outputs(), wrongly_padded(batch))

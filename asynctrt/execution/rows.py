@@ -100,7 +100,7 @@ def _copy_rows(
     for index, request in enumerate(requests):
         if request.padding is not None and (own := request.padding.kept.get(name)):
             if own[:-1] != uncut:
-                return None  # It is cut on another axis than the one after its rows.
+                return None  # The output is cut on another axis than the one after its rows.
             lengths = lengths or [output.shape[axis + 1]] * len(requests)
             lengths[index] = own[-1].stop
     return raw.copy_rows(output, axis, len(requests), lengths)

@@ -28,7 +28,9 @@ def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
         batch.is_one_request or batch.has_cut_request or batch.selections
     )
     given = _not_copied(batch, outputs)
-    for number, ((name, axes), output) in enumerate(zip(batch.model.outputs, outputs, strict=True)):
+    for number, ((name, axes), output) in enumerate(
+        zip(batch.tensors.outputs, outputs, strict=True)
+    ):
         try:
             if is_plain:
                 hand_out(batch.requests, name, axes, output, number not in given)
@@ -45,11 +47,11 @@ def scatter(batch: Batch, outputs: Sequence[Array]) -> None:
 
 def _not_copied(batch: Batch, outputs: Sequence[Array]) -> Sequence[int]:
     """The outputs that the slot gives away, and in which each request's part is contiguous."""
-    if not batch.slot.gives_away or batch.has_cut_request:
+    if not batch.gives_away or batch.has_cut_request:
         return ()
     found = []
-    for index in batch.slot.gives_away:
-        name, axes = batch.model.outputs[index]
+    for index in batch.gives_away:
+        name, axes = batch.tensors.outputs[index]
         kept = batch.padding.kept.get(name, ()) if batch.padding else ()
         is_a_prefix = not kept or (len(kept) == 2 + (axes.batch or 0) and batch.has_single_rows)
         if is_a_prefix and axes.rows_are_contiguous(outputs[index].shape):

@@ -34,7 +34,7 @@ class Uploads:
 
     def fetch(self, work: LockingStream, ports: Sequence[Port]) -> None:
         batch = self._batch
-        for (_, axes), port in zip(batch.model.outputs, ports, strict=True):
+        for (_, axes), port in zip(batch.tensors.outputs, ports, strict=True):
             size = port.device.size
             if batch.rows and not (batch.is_one_request or axes.batch):
                 size = size // batch.launched_rows * batch.rows

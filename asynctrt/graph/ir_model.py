@@ -1,13 +1,17 @@
 """A model in onnx-ir's form, which the analysis and the passes work on."""
 
 import copy
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
+from onnx_ir.passes import common
+
+Pass: TypeAlias = Callable[[ir.Model], None]
+"""A rewrite, which changes a model in place."""
 
 
-def read(proto: Any) -> ir.Model:
+def read(proto: Any, passes: Iterable[Pass] = ()) -> ir.Model:
     """With its functions inlined and its nodes in order, so that they can be told by number."""
     if any(_maps(proto)):  # onnx-ir cannot read their types.
         for value in _maps(proto := copy.deepcopy(proto)):
@@ -15,8 +19,10 @@ def read(proto: Any) -> ir.Model:
     model = ir.from_proto(proto)
     assert isinstance(model, ir.Model)
     if model.functions:
-        passes.InlinePass()(model)
+        common.InlinePass()(model)
     model.graph.sort()
+    for rewrite in passes:
+        rewrite(model)
     return model
 
 
@@ -26,7 +32,7 @@ def write(model: ir.Model) -> Any:
         if node.name in names:  # TensorRT wants them distinct across branches too.
             node.name = f"{node.name}_{number}"
         names.add(node.name)
-    passes.NameFixPass()(model)
+    common.NameFixPass()(model)
     return ir.to_proto(model)
 
 
@@ -36,7 +42,7 @@ def sent_inputs(graph: ir.Graph) -> list[ir.Value]:
 
 
 def graphs_in(node: ir.Node) -> list[ir.Graph]:
-    """Its branches, or its body."""
+    """The node's branches, or its body."""
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 

@@ -1,81 +1,70 @@
-"""Giving a source its steps, so that whatever reads it afterwards sees one model.
+"""The steps of `before=` and `after=`, and the one graph that they make with a model.
 
-Only the outline is parsed. The large weights are copied as bytes, or stay in their files.
+Only the outline is edited. The large weights are copied as bytes, or stay in their files.
 """
 
+import copy
 import hashlib
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
 
-from asynctrt.backends.naming import matched
-from asynctrt.backends.options import Options
-from asynctrt.backends.steps import Chains, OnnxStep
-from asynctrt.cache import cache_for_graph, entry_name
-from asynctrt.errors import AsyncTRTError, ModelError
+from asynctrt.errors import ModelError
 from asynctrt.graph import onnx_file
-from asynctrt.graph.protobuf import with_weights_from, without_weights
 from asynctrt.graph.source import Source
+from asynctrt.spec import matched
+from asynctrt.steps import BuiltIn
 
-_RECIPE = 1  # Raise this when the same model and steps would be composed into another graph.
 _PURPOSE = "adding steps to a model"
 
 
-def with_steps(source: Source, options: Options) -> Source:
-    if not options.steps or source.has_steps:
-        return source
+class OnnxStep:
+    """A step's file is read once, so that a model that is swapped in later gets the same step."""
+
+    def __init__(self, content: Path | bytes) -> None:
+        self._content = content
+
+    def __repr__(self) -> str:
+        return repr(str(self._content)) if isinstance(self._content, Path) else "given as ONNX"
+
+    @cached_property
+    def proto(self) -> Any:
+        try:
+            if not (source := Source(self._content)).is_onnx:
+                raise ModelError("it is an engine; pass the ONNX that it was built from")
+            return source.parsed(with_external=True)
+        except ModelError as error:
+            problem = str(error).replace(f"the model {self}", "it").replace("the model", "it")
+            raise ModelError(f"the step {self} cannot be used: {problem}") from None
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(onnx_file.serialize(self.proto, _PURPOSE)).hexdigest()
+
+
+Chains: TypeAlias = Mapping[str, Sequence[BuiltIn | OnnxStep]]
+"""By a tensor's name or a pattern, the steps in the order in which they run."""
+
+
+def with_steps(source: Source, before: Chains, after: Chains) -> Source:
+    return source.with_outline(outline_with_steps(source, before, after))
+
+
+def outline_with_steps(source: Source, before: Chains, after: Chains) -> bytes:
+    """For `Source.with_outline`. With no steps, it is empty."""
+    if not any([*before.values(), *after.values()]):
+        return b""
     if not source.is_onnx:
         raise ModelError(
             f"{source} is an engine, which is built already; before= and after= apply to ONNX, "
             "so give them to the build, and open the engine without them"
         )
-    data = source.read()
-    outline = onnx_file.parse(source, slim := without_weights(data))
-    onnx_file.external_files(source, outline)
-    inputs = [value.name for value in onnx_file.sent_inputs(outline)]
-    outputs = [value.name for value in outline.graph.output]
-    before = matched("before=", options.steps.before, inputs, "inputs")
-    after = matched("after=", options.steps.after, outputs, "outputs")
+    outline = copy.deepcopy(source.outline)
+    before = matched("before=", before, [v.name for v in onnx_file.sent_inputs(outline)], "inputs")
+    after = matched("after=", after, [value.name for value in outline.graph.output], "outputs")
+    problem = f"cannot add the steps to {source}; are it and they valid ONNX?"
+    with onnx_file.using_onnx_ir(_PURPOSE, problem):
+        from asynctrt.graph.passes.composition import compose
 
-    cache = cache_for_graph(options, outline)
-    name = entry_name("steps", _RECIPE, _digest(slim), _keys(before), _keys(after))
-    if cache and (entry := cache.read(name)):
-        composed = entry[1]
-    else:
-        composed = _composed(source, outline, before, after)
-        if cache:
-            cache.write(name, {}, composed)
-    return replace(source, held=with_weights_from(data, composed), has_steps=True)
-
-
-def _composed(source: Source, outline: Any, before: Chains, after: Chains) -> bytes:
-    onnx_file.require("onnx_ir", _PURPOSE)
-    from asynctrt.graph.passes.composition import Parsed, Step, compose
-
-    def parsed(chains: Chains) -> dict[str, list[Step]]:
-        return {
-            name: [Parsed(str(s), s.proto) if isinstance(s, OnnxStep) else s for s in chain]
-            for name, chain in chains.items()
-        }
-
-    try:
-        return onnx_file.serialize(compose(outline, parsed(before), parsed(after)), _PURPOSE)
-    except (AsyncTRTError, MemoryError):
-        raise
-    except Exception as error:  # onnx-ir has no one class for a malformed graph.
-        raise ModelError(
-            f"cannot add the steps to {source}; are it and they valid ONNX? {error}"
-        ) from error
-
-
-def _keys(chains: Chains) -> dict[str, list[str]]:
-    return {
-        name: [
-            _digest(onnx_file.serialize(s.proto, _PURPOSE)) if isinstance(s, OnnxStep) else repr(s)
-            for s in chain
-        ]
-        for name, chain in chains.items()
-    }
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+        return onnx_file.serialize(compose(outline, before, after), _PURPOSE)

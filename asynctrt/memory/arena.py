@@ -42,7 +42,7 @@ class OutputArena:
 
     def __init__(self, size: int) -> None:
         self.size = _whole_pages(size)
-        self._memory = mmap.mmap(-1, self.size, access=mmap.ACCESS_COPY)  # It is private.
+        self._memory = mmap.mmap(-1, self.size, access=mmap.ACCESS_COPY)  # A private mapping.
         self.address = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._taken: dict[int, int] = {}  # The start and stop of each range that has owners.
         self._taking = threading.Lock()

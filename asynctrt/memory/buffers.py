@@ -14,7 +14,7 @@ _SOLE_OWNER = 2
 
 
 class Buffer:
-    """Its views, its arrays and the stream locks on it are further owners of its block.
+    """A buffer's views, its arrays and the stream locks on it are further owners of its block.
 
     `LockingStream.allocate` makes the stream-ordered kind, and `Region.borrowed` the borrowed.
     """

@@ -60,6 +60,6 @@ class Fence:
 
 def fence_if_busy(device: Device, stream: int, locked: Sequence[object] = ()) -> Fence | None:
     """A fence after a stream's work so far, or None if that has all ended."""
-    if stream == PER_THREAD_STREAM:  # It may be another thread's. The legacy one waits for all.
+    if stream == PER_THREAD_STREAM:  # Perhaps another thread's. The legacy one waits for all.
         return Fence(device, LEGACY_STREAM, locked)
     return None if is_idle(stream) else Fence(device, stream, locked)

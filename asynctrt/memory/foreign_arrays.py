@@ -76,7 +76,7 @@ def _by_dlpack(value: Any, admit: Admit) -> Region | None:
 def _capsule(value: Any, stream: int | None) -> object:
     try:
         return value.__dlpack__(stream=stream, max_version=dlpack.VERSION)
-    except TypeError:  # It predates DLPack 1.0.
+    except TypeError:  # The library predates DLPack 1.0.
         return value.__dlpack__(stream=stream)
 
 

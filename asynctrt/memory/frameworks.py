@@ -53,7 +53,7 @@ def _from_torch(torch: Any, tensor: Any, admit: Admit) -> Produced:
         if name not in BY_NAME:
             raise unsupported(tensor.dtype)
         dtype = _torch_dtypes[tensor.dtype] = BY_NAME[name]
-    if tensor.is_neg():  # Its memory holds the values with the other sign.
+    if tensor.is_neg():  # The tensor's memory holds the values with the other sign.
         tensor = tensor.resolve_neg()
     strides = None
     if not tensor.is_contiguous():

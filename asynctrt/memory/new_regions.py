@@ -29,7 +29,7 @@ def pageable_region(shape: Shape, dtype: DType) -> Region:
 
 
 def pinned_region(device: Device | None, given: ShapeLike, dtype: DType) -> Region:
-    """Its arrays are recognised as pinned wherever they turn up. With no device, it is pageable."""
+    """Arrays of it are known to be pinned wherever they turn up. With no device, it is pageable."""
     shape = as_shape(given)
     if device is None:
         return pageable_region(shape, dtype)

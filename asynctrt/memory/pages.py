@@ -29,7 +29,7 @@ class StateTensor(NamedTuple):
     name: str
     dtype: DType
     shape: Shape
-    """It is FREE on the axis along which it grows."""
+    """The shape is FREE on the axis along which it grows."""
 
     @property
     def growing_axis(self) -> int | None:

@@ -172,6 +172,6 @@ def _in_a_thread() -> ThreadPoolExecutor:
 
 
 async def _ended(future: Future[Any]) -> None:
-    # Its own limiter, because the shared threads may all be waiting for what this unblocks.
+    # A separate limiter, as the shared threads may all be waiting for what this unblocks.
     limiter = anyio.CapacityLimiter(1)
     await anyio.to_thread.run_sync(wait, [future], abandon_on_cancel=True, limiter=limiter)

@@ -156,7 +156,7 @@ def _do_quick_jobs(most: int) -> None:
 def _has_passed(fence: Fence) -> bool:
     try:
         return fence.done()
-    except DeviceError:  # Its stream has died with its context.
+    except DeviceError:  # The fence's stream has died with its context.
         fence.unlock()
         return True
 

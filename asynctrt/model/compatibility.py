@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from asynctrt.errors import ModelError
-from asynctrt.model.loader import LoadedModel
+from asynctrt.model.loaded import LoadedModel
 from asynctrt.planning.profiles import Profile
 from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
 from asynctrt.spec import FREE, TensorSpec, format_range
@@ -15,7 +15,7 @@ def check_replacement(old: LoadedModel, new: LoadedModel, name: object) -> None:
 
 
 def has_other_state(old: LoadedModel, new: LoadedModel) -> bool:
-    return bool(old.steps and new.steps and old.steps.pages is not new.steps.pages)
+    return bool(old.state and new.state and old.state.pages is not new.state.pages)
 
 
 def merges_by_its_graph(model: LoadedModel) -> bool:
@@ -34,12 +34,13 @@ def _problems(old: LoadedModel, new: LoadedModel) -> Iterator[str]:
     """State may differ in all but its names. Whether it can just now is for the pool to say."""
     for kind, *both in (
         ("input", old.profiles.inputs, new.profiles.inputs),
-        ("output", old.output_specs, new.output_specs),
+        ("output", old.backend.outputs, new.backend.outputs),
     ):
         names, new_names = ([spec.name for spec in specs] for specs in both)
         if names != new_names:
             yield f"its {kind}s are {new_names}, not {names}"
-    was, now = (m.steps if m.steps and has_other_state(old, new) else m for m in (old, new))
+    differ = has_other_state(old, new)
+    was, now = (m.state.tensors if m.state and differ else m.tensors for m in (old, new))
     before, after = was.profiles, now.profiles
     yield from _differences("input", before.inputs, after.inputs)
     yield from _differences("output", was.output_specs, now.output_specs)

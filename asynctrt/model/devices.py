@@ -1,70 +1,124 @@
-"""Choosing the backend for a model and a `device=`. Runtimes are imported only from here on."""
+"""Putting a plan on a device: choosing the backend, and reading, finding or building its engine."""
 
+import hashlib
 import logging
+from contextlib import ExitStack, nullcontext
 
 from asynctrt.backends.cpu import CpuBackend
-from asynctrt.backends.options import Options
 from asynctrt.backends.protocol import Backend
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
-from asynctrt.backends.tensorrt.library import Library, load_library
+from asynctrt.backends.tensorrt.build import build_engine
+from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.tensorrt.library import Library, Serialized, load_library
+from asynctrt.cache import entry_name
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import OR_THE_CPU, initialise
 from asynctrt.cuda.inventory import check_bindings
-from asynctrt.errors import DeviceError, ModelError
-from asynctrt.graph.source import Model, Source, identify
-from asynctrt.graph.steps import with_steps
-from asynctrt.graph.weight_files import check_unchanged, held
-from asynctrt.planning.engine_name import studied
-from asynctrt.planning.links import check_links
+from asynctrt.errors import DeviceError, ModelError, ModelTooLargeError
+from asynctrt.graph.weights import not_refittable
+from asynctrt.planning.memory import check_early
+from asynctrt.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 
-def load_backend(model: Model | Source, options: Options) -> Backend:
+def load_backend(plan: Plan, device: str) -> Backend:
     """Load the model, allocate the slots and warm them up. Blocks."""
-    source = with_steps(held(identify(model)), options)
-    backend = _load(source, options)
+    if device == "cpu":
+        return CpuBackend(plan)
     try:
-        check_unchanged(source)
-    except ModelError:
-        backend.close()
-        raise
+        library, gpu = _find_gpu(device, builds=plan.source.is_onnx)
+    except DeviceError as error:
+        if plan.source.is_onnx:
+            raise
+        raise DeviceError(str(error).removesuffix(OR_THE_CPU)) from error.__cause__
+    library.warn_if_unsupported(gpu)
+    library.plugins.load(plan.options.plugins)
+    with gpu, ExitStack() as stack:
+        engine = Engine(library, gpu)
+        stack.callback(engine.close)
+        backend = TensorRTBackend(engine, _load_engine(engine, plan))
+        stack.pop_all()
     return backend
 
 
-def _load(source: Source, options: Options) -> Backend:
-    options = studied(source, options)
-    check_links(source, options)
-    for plugin in options.plugins:
-        if not plugin.is_file():
-            raise ModelError(f"the plugin library {str(plugin)!r} is missing")
-    if options.device == "cpu":
-        return CpuBackend(source, options)
+def settled(device: str, *, warns: bool = False) -> str:
+    """Where ONNX would run. Raises DeviceError for a GPU that is asked for in vain."""
     try:
-        library, device = find_gpu(options, builds=source.is_onnx)
+        return device if device == "cpu" else str(_find_gpu(device, builds=True)[1])
     except DeviceError as error:
-        if not source.is_onnx:
-            raise DeviceError(_reason(error)) from error.__cause__
-        if options.device != "auto":
+        if device != "auto":
             raise
-        warn_of_fallback(error)
-        return CpuBackend(source, options)
-    return TensorRTBackend(library, device, source, options)
+        if warns:
+            reason = str(error).removesuffix(OR_THE_CPU)
+            logger.warning("running on the CPU, because the GPU cannot be used: %s", reason)
+        return "cpu"
 
 
-def find_gpu(options: Options, *, builds: bool) -> tuple[Library, Device]:
+def _find_gpu(device: str, *, builds: bool) -> tuple[Library, Device]:
     initialise()
     check_bindings()
     library = load_library()
     if builds:
         library.require_builder()
     # Last, because a context holds GPU memory for good, even if the CPU is then used.
-    return library, get_device(options.ordinal)
+    return library, get_device(ordinal_of(device))
 
 
-def warn_of_fallback(error: DeviceError) -> None:
-    logger.warning("running on the CPU, because the GPU cannot be used: %s", _reason(error))
+def ordinal_of(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
 
 
-def _reason(error: DeviceError) -> str:
-    return str(error).removesuffix(OR_THE_CPU)
+def _load_engine(engine: Engine, plan: Plan) -> Plan:
+    """Returns the plan with what the engine says of itself."""
+    source, options, stack = plan.source, plan.options, engine.library.stack(engine.device)
+    if source.is_onnx:
+        data, plan = _load_built(engine, plan), plan.as_declared(engine.inputs)
+    else:
+        data = _load(engine, plan, source.data, str(source))
+        if engine.is_stripped():
+            raise ModelError(
+                f"{source} is a weight-stripped engine; open the ONNX model that it was "
+                "built from, or rebuild it without --stripWeights"
+            )
+        if options.refittable and not engine.is_refittable:
+            raise not_refittable()
+        plan = plan.of_engine(engine.name, engine.inputs, engine.outputs)
+    if options.cache and engine.library.is_rtx:
+        # The options decide what is captured, and a kernel compiled for one row can fail on more.
+        key = stack, hashlib.sha256(data).hexdigest(), options.having("plan")
+        engine.keep_kernels_in(options.cache, entry_name("runtime", *key))
+    return plan
+
+
+def _load_built(engine: Engine, plan: Plan) -> Serialized:
+    cache, tried = plan.options.cache, set[bytes]()
+
+    def from_cache() -> Serialized | None:
+        if cache and (entry := cache.read(name)) and entry[1] not in tried:
+            try:
+                return _load(engine, plan, entry[1], "a cached engine")
+            except ModelTooLargeError:
+                raise
+            except ModelError as error:
+                logger.warning("rebuilding, because %s", str(error))
+                tried.add(entry[1])
+        return None
+
+    name = entry_name("engine", engine.library.stack(engine.device), plan.digest) if cache else ""
+    if found := from_cache():
+        return found
+    with cache.locked(name, plan.options.progress) if cache else nullcontext():
+        if found := from_cache():
+            return found
+        built = build_engine(engine.library, plan, engine.device)
+        if cache:
+            cache.write(name, {}, built)
+    return _load(engine, plan, built, f"the engine built from {plan.source}")
+
+
+def _load(engine: Engine, plan: Plan, data: Serialized, label: str) -> Serialized:
+    check_early(plan.options, len(data), plan.profiles if plan.inputs else None)
+    plan.options.progress.begin("Loading the engine")
+    engine.load(data, label, allow_code=plan.options.allow_engine_code)
+    return data

@@ -12,13 +12,13 @@ import numpy as np
 
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.errors import InputError, ModelError
+from asynctrt.findings import RANKED
 from asynctrt.memory.pages import PageLayout
 from asynctrt.model import samples
 from asynctrt.model.buckets import Bucketer
 from asynctrt.model.padding import Padded
-from asynctrt.model.state import Stepping
+from asynctrt.model.state import ModelState
 from asynctrt.model.trims import Trim
-from asynctrt.planning.axes import RANKED
 from asynctrt.spec import Array, Decision, Shapes
 
 logger = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ class _Changes(Exception):
     """How padding changes a sample's answer."""
 
 
-def page_layout(backend: Backend, steps: Stepping) -> PageLayout:
+def page_layout(backend: Backend, state: ModelState) -> PageLayout:
     """Blocks, and uses the first slot. It also checks that the outputs fit what they feed."""
-    plan, capacity = steps.plan, steps.plan.longest
+    plan, capacity = state.plan, state.plan.longest
     for count in dict.fromkeys(plan.step_range):
         for profile in backend.profiles:
             rows, length = max(profile.row_limits[0], 1), plan.longest_before(count)
@@ -43,14 +43,14 @@ def page_layout(backend: Backend, steps: Stepping) -> PageLayout:
                 if profile.fits(shapes := plan.launch_of(step, rows, length)):
                     with suppress(InputError):  # Each launch is checked too.
                         outputs = backend.output_shapes(shapes)
-                        capacity = max(capacity, _length_after(steps, outputs, rows))
+                        capacity = max(capacity, _length_after(state, outputs, rows))
     return PageLayout(plan.tensors, capacity)
 
 
-def decide_growth(backend: Backend, steps: Stepping, *, is_refused: bool = False) -> Padded:
+def decide_growth(backend: Backend, state: ModelState, *, is_refused: bool = False) -> Padded:
     """Blocks, and uses the first slot."""
-    plan = steps.plan
-    samples = _Samples(backend, steps)
+    plan = state.plan
+    samples = _Samples(backend, state)
     samples.check_positions()
     if is_refused:
         return Padded(Decision(False, "buckets=False was passed"))
@@ -67,21 +67,21 @@ def decide_growth(backend: Backend, steps: Stepping, *, is_refused: bool = False
         return Padded(Decision(False, str(reason)))
     described = f"state is padded to {plan.lengths(plan.step_range[0])}"
     bucketer = None
-    if padding := steps.profiles.padding:
+    if padding := state.tensors.profiles.padding:
         try:
             bucketer = Bucketer(
-                steps.profiles, padding, samples.check_steps(padding.axes[0].lengths)
+                state.tensors.profiles, padding, samples.check_steps(padding.axes[0].lengths)
             )
             described += f", and steps to {list(padding.axes[0].lengths)}"
         except _Changes as reason:
             described += f", but not steps, as {reason}"
     decision = Decision(True, f"{described}; the mask hid the padding from sample inputs")
-    return Padded(decision, pads_state=True, steps=bucketer)
+    return Padded(decision, pads_state=True, step_bucketer=bucketer)
 
 
-def _length_after(steps: Stepping, outputs: Shapes, rows: int) -> int:
+def _length_after(state: ModelState, outputs: Shapes, rows: int) -> int:
     try:
-        return steps.length_after(outputs, rows)
+        return state.length_after(outputs, rows)
     except InputError as error:
         raise ModelError(f"state= does not fit: {error}") from None
 
@@ -89,15 +89,15 @@ def _length_after(steps: Stepping, outputs: Shapes, rows: int) -> int:
 class _Samples:
     """A sample is a state of some length, and a step of some count."""
 
-    def __init__(self, backend: Backend, steps: Stepping) -> None:
-        self._backend, self._steps, self._plan = backend, steps, steps.plan
+    def __init__(self, backend: Backend, state: ModelState) -> None:
+        self._backend, self._state, self._plan = backend, state, state.plan
         self._profile = backend.profiles.widest
         self._rows = max(self._profile.row_limits[0], 1)
         self._least, most = self._plan.step_range
         self._odd = max(min(max(self._least + 1, _FEW), most - 1), self._least)
 
     def check_positions(self) -> None:
-        """They are counted from the state's length, so that must gain each of them."""
+        """Positions are counted from the state's length, so that must gain each of them."""
         plan, count = self._plan, self._least
         length = plan.longest_before(count)
         with suppress(InputError):
@@ -142,7 +142,7 @@ class _Samples:
         bucket = plan.lengths(longer)[0]
         exact = self._run(plan.shortest, count, plan.shortest, count)
         padded, trims = self._run(plan.shortest, count, bucket, longer), {}
-        for spec in self._steps.output_specs:
+        for spec in self._state.tensors.output_specs:
             pairs = list(zip(exact[spec.name][0].shape, padded[spec.name][0].shape, strict=True))
             if own := [Trim(a, 0) for a, pair in enumerate(pairs) if pair == (count, longer)]:
                 trims[spec.name] = own
@@ -157,7 +157,7 @@ class _Samples:
 
     def _gain(self, length: int, count: int) -> int:
         outputs = self._backend.output_shapes(self._shapes(length, count))
-        return _length_after(self._steps, outputs, self._rows) - length
+        return _length_after(self._state, outputs, self._rows) - length
 
     def _run(
         self, length: int, count: int, bucket: int, longer: int, junk: int = 0, shows: bool = False
@@ -183,7 +183,7 @@ class _Samples:
             )
         except InputError as error:
             raise _Changes(f"the model refuses sample inputs: {error}") from None
-        after = _length_after(self._steps, tuple(o.shape for o in outputs), self._rows)
+        after = _length_after(self._state, tuple(o.shape for o in outputs), self._rows)
         if after < bucket + (longer if plan.step_axes else 0):
             raise _Changes(f"a state of length {bucket} does not gain the whole of a step")
         found = {spec.name: [o] for spec, o in zip(self._backend.outputs, outputs, strict=True)}

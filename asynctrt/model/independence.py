@@ -16,10 +16,11 @@ import numpy as np
 
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.errors import InputError, ModelError
+from asynctrt.findings import Verdict
 from asynctrt.model import samples
 from asynctrt.planning.profiles import Profile
 from asynctrt.planning.state import StatePlan
-from asynctrt.spec import FREE, Array, Decision, Shapes
+from asynctrt.spec import FREE, Array, Shapes
 
 _SAMPLE_ROWS = 4
 # Enough for a row not to be degenerate, and small enough for the check to be quick.
@@ -27,7 +28,7 @@ _SAMPLE_LENGTH = 32
 _MOST_CAPTURED_VALUES = 16 << 20
 _ROWS_COMPARED = 8  # At each end of the largest batch, if the graph gave proof.
 
-UNEXPLAINED = (
+_UNEXPLAINED = (
     ", although the graph seems to keep rows apart, so the engine's answers may be wrong; "
     "check them with `asynctrt verify`"
 )
@@ -49,11 +50,11 @@ class _Inconclusive(_Dependent):
 
 def decide_batching(
     backend: Backend, batching: bool | None, state: StatePlan | None = None
-) -> Decision:
+) -> Verdict:
     """Blocks, and uses the first slot."""
     if batching is False:
-        return Decision(False, "batching=False was passed")
-    findings = backend.profiles.findings
+        return Verdict("declined", "batching=False was passed")
+    rows = backend.profiles.findings.rows
     try:
         if backend.growing_outputs:
             name = backend.growing_outputs[0]
@@ -61,20 +62,21 @@ def decide_batching(
         for profile in backend.profiles:
             _check_batch_axes(profile)
         if batching:
-            return Decision(True, "batching=True was passed")
-        if findings.mixing:
-            raise _Dependent(findings.mixing)
-        with suppress(*[_Inconclusive] * (findings.proven and backend.profiles.max_rows > 1)):
-            _check_samples(backend, state, is_proven=findings.proven)
+            return Verdict("allowed", "batching=True was passed")
+        if not rows.allows:
+            return rows
+        with suppress(*[_Inconclusive] * (rows.is_proven and backend.profiles.max_rows > 1)):
+            _check_samples(backend, state, is_proven=rows.is_proven)
     except _Dependent as reason:
         if batching:
             raise ModelError(f"batching=True is impossible: {reason}") from None
-        is_unexplained = findings.proven and isinstance(reason, _Differs)
-        return Decision(False, f"{reason}{UNEXPLAINED * is_unexplained}")
-    if findings.proven:
-        return Decision(True, "the graph keeps rows independent, and no sample showed otherwise")
-    gap = f"; {findings.gap}" if findings.gap else ""
-    return Decision(True, f"rows were independent on sample inputs{gap}")
+        if rows.is_proven and isinstance(reason, _Differs):
+            return Verdict("faulty", f"{reason}{_UNEXPLAINED}")
+        return Verdict("unproven" if isinstance(reason, _Inconclusive) else "refuted", str(reason))
+    if rows.is_proven:
+        return Verdict("proven", "the graph keeps rows independent, and no sample showed otherwise")
+    gap = f"; {rows.reason}" if rows.reason else ""
+    return Verdict("sampled", f"rows were independent on sample inputs{gap}")
 
 
 def find_dependence(backend: Backend, state: StatePlan | None) -> str | None:
@@ -115,7 +117,7 @@ def _check_samples(backend: Backend, state: StatePlan | None, *, is_proven: bool
         )
         for spec in profile.data
     )
-    if state and state.mask:  # Its lengths must add up.
+    if state and state.mask:  # The mask's lengths must add up.
         length = max(state.shortest, min(state.longest_before(state.step_range[0]), _SAMPLE_LENGTH))
         modest = state.tuned(profile, 1, length)[: len(modest)]
     low, high = profile.row_limits
@@ -149,7 +151,7 @@ def _main(sizes: Sequence[int]) -> int:
 
 
 class _Probe:
-    """It holds each tensor with the rows first, wherever the model has them."""
+    """The probe holds each tensor with the rows first, wherever the model has them."""
 
     def __init__(
         self, backend: Backend, profile: Profile, key: Shapes, sizes: Sequence[int], is_proven: bool

@@ -7,11 +7,11 @@ import numpy as np
 
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.errors import InputError
-from asynctrt.findings import PaddingPlan
+from asynctrt.findings import PaddingPlan, Verdict
 from asynctrt.model import samples
 from asynctrt.model.buckets import Bucketer
 from asynctrt.model.trims import Untrimmable, find_trims
-from asynctrt.planning.axes import RANKED
+from asynctrt.planning.choices import padded_lengths
 from asynctrt.planning.lengths import span
 from asynctrt.spec import Decision, Shape
 
@@ -25,7 +25,7 @@ class Padded(NamedTuple):
     """What to say if many shapes arrive."""
     pads_state: bool = False
     """Whether sequences whose states differ in length may merge."""
-    steps: Bucketer | None = None
+    step_bucketer: Bucketer | None = None
     """How their steps are then padded."""
 
 
@@ -37,34 +37,31 @@ def decide_buckets(backend: Backend, *, is_refused: bool = False) -> Padded:
             Decision(False, "buckets=False was passed" if is_refused else "no length varies")
         )
     if not plan.applies:
-        return stopped(plan, plan.objection)
+        return stopped(plan, plan.verdict)
     try:
         bucketer = Bucketer(backend.profiles, plan, find_trims(backend, plan))
     except Untrimmable as error:
         if plan.asked:
             raise
-        return stopped(plan, str(error))
+        return stopped(plan, Verdict("unproven", str(error)))
     if not plan.exact:
         why = "exact=False was passed, so answers may differ"
     elif change := find_change(backend, bucketer):
-        return stopped(plan, change)
-    elif plan.proven:
+        return stopped(plan, Verdict("refuted", change))
+    elif plan.verdict.is_proven:
         why = "the graph shows that this keeps the answer"
     else:
         why = "as buckets= asks, though the graph does not show that this keeps the answer"
-    return Padded(Decision(True, f"{_described(plan)}; {why}"), bucketer)
+    return Padded(Decision(True, f"{padded_lengths(plan)}; {why}"), bucketer)
 
 
-def stopped(plan: PaddingPlan, reason: str) -> Padded:
-    if reason.startswith(RANKED):  # No option pads such an axis.
-        if plan.asked:
-            logger.warning("exact shapes are run in place of buckets, because %s", reason)
-        return Padded(Decision(False, reason))
+def stopped(plan: PaddingPlan, verdict: Verdict) -> Padded:
+    reason, has_remedy = verdict.reason, verdict.kind != "ranked"
     if plan.asked:
-        remedy = "pass Buckets(..., exact=False) to pad anyway"
-        logger.warning("exact shapes are run in place of buckets, because %s; %s", reason, remedy)
-        return Padded(Decision(False, reason))
-    return Padded(Decision(False, reason), None, f"{reason}. If that will do, pass {_line(plan)}")
+        remedy = "; pass Buckets(..., exact=False) to pad anyway" * has_remedy
+        logger.warning("exact shapes are run in place of buckets, because %s%s", reason, remedy)
+    advice = f"{reason}. If that will do, pass {_option(plan)}" * (has_remedy and not plan.asked)
+    return Padded(verdict.decision, None, advice)
 
 
 def find_change(backend: Backend, bucketer: Bucketer) -> str:
@@ -79,7 +76,9 @@ def find_change(backend: Backend, bucketer: Bucketer) -> str:
     shapes = fitting[0]
     count = len(profiles.data)
     padded_shapes, padding = bucketer.pad(shapes[:count], lengths, buckets)
-    for kind in ("unit", "ones") if plan.proven else ("unit", "ones", "negative", "large"):
+    for kind in (
+        ("unit", "ones") if plan.verdict.is_proven else ("unit", "ones", "negative", "large")
+    ):
         arrays = [
             samples.sample(random, kind, *pair) for pair in zip(profiles.data, shapes, strict=False)
         ]
@@ -96,7 +95,7 @@ def find_change(backend: Backend, bucketer: Bucketer) -> str:
         except InputError as error:
             return f"the model refuses a padded sample: {error}"
         for spec, wanted, whole in zip(backend.outputs, exact, found, strict=True):
-            if plan.proven and spec.name in profiles.findings.chosen:
+            if plan.verdict.is_proven and spec.name in profiles.findings.chosen:
                 continue
             part = tuple(map(slice, wanted.shape))
             own = padding.kept.get(spec.name, ()) if plan.trim is None else part[: whole.ndim]
@@ -105,7 +104,7 @@ def find_change(backend: Backend, bucketer: Bucketer) -> str:
                 np.asarray(whole[own])[None],
                 wanted[None],
                 allowed,
-                on_the_whole=plan.proven or bool(backend.gpu),
+                on_the_whole=plan.verdict.is_proven or bool(backend.gpu),
             ):
                 return f"padding changes output {spec.name!r} on sample inputs"
     return ""
@@ -117,16 +116,7 @@ def _short_of(ladder: Shape, least: int) -> tuple[int, int]:
     return min(max(least, (bucket + 1) // 2 | 1), max(bucket - 1, least, 1)), bucket
 
 
-def _described(plan: PaddingPlan) -> str:
-    parts = []
-    for padded in plan.axes:
-        (name, axis), more = padded.members[0], len(padded.members) - 1
-        others = f" and {more} more" if more else ""
-        parts.append(f"axis {axis} of {name!r}{others} is padded to {list(padded.lengths)}")
-    return ", and ".join(parts)
-
-
-def _line(plan: PaddingPlan) -> str:
+def _option(plan: PaddingPlan) -> str:
     """The option that pads these axes whatever that does to the answer."""
     axes = [{axis for _, axis in padded.members} for padded in plan.axes]
     is_even = all(

@@ -1,11 +1,8 @@
-"""A model as a sequence's caller sees it: without its state, its mask and its positions.
-
-Steps are checked, gathered and scattered against this view, just as requests are against the model.
-"""
+"""The state that a model keeps for its sequences, and the keys by which their steps merge."""
 
 import functools
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,48 +10,39 @@ from asynctrt.backends.protocol import Backend
 from asynctrt.errors import InputError, ModelError
 from asynctrt.findings import PaddedAxis, PaddingPlan
 from asynctrt.memory.pages import Pages
-from asynctrt.model.index_limits import index_limits
+from asynctrt.model.tensors import CACHED, Tensors
 from asynctrt.planning.lengths import doublings
 from asynctrt.planning.profiles import Profiles
 from asynctrt.planning.state import StatePlan
 from asynctrt.spec import FREE, Shapes
 
-_CACHED = 1024
 _SHORTEST_PADDED_STEP = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Past:
-    """It ends a step's key, so that steps share batches only with steps."""
+    """This ends a step's key, so that steps share batches only with steps."""
 
     length: int | None
     """The state's. With None, states of any length merge, and are padded to suit the longest."""
     is_whole: bool
 
 
-class Stepping:
+class ModelState:
     pages: Pages
-    """The loader provides this, since it can outlive the model."""
+    """The loader provides these, since they can outlive the model."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        plan: StatePlan,
-        launch_for: Callable[[Shapes, int], tuple[Shapes, int]],
-    ) -> None:
-        self.plan, self._whole_model, self._launch_for = plan, backend.profiles, launch_for
+    def __init__(self, backend: Backend, plan: StatePlan) -> None:
+        self.plan, self._whole_model = plan, backend.profiles
         self._has_few_shapes = backend.prefers_few_shapes
-        self.profiles = _without_state(backend.profiles, plan)
-        self.signature = self.profiles.signature
-        self.output_specs = [backend.outputs[number] for number in plan.shown]
-        self.outputs = [(spec.name, self.signature[spec.name]) for spec in self.output_specs]
-        self.batch_axes = [axes.batch for axes in self.signature.inputs]
-        self.index_limits = index_limits(self.profiles) if backend.gpu else []
+        shown = [backend.outputs[number] for number in plan.shown]
+        profiles = _without_state(backend.profiles, plan)
+        self.tensors = Tensors(profiles, shown, on_gpu=backend.gpu is not None)
+        """A step's, which are without the state, the mask and the positions."""
         self.movers: dict[object, Any] = {}
-        self._count = len(self.profiles.inputs)
-        self.launch_for = functools.lru_cache(_CACHED)(self._view_of_launch)
-        self.lengths = functools.lru_cache(_CACHED)(self._lengths)
-        self.input_size = functools.lru_cache(_CACHED)(self.profiles.input_size)
+        self._count = len(profiles.inputs)
+        self.step_of = functools.lru_cache(CACHED)(plan.step_of)
+        self.lengths = functools.lru_cache(CACHED)(self._lengths)
 
     def models_key(self, key: Any) -> Shapes:
         """The same key for the whole model. Where any length will do, it has the least."""
@@ -103,11 +91,6 @@ class Stepping:
     def _lengths(self, key: Any) -> Sequence[int]:
         lengths = self.plan.lengths(self.plan.step_length(key))
         return [length for length in lengths if self.room(self.at_length(key, length))]
-
-    def _view_of_launch(self, key: Shapes, rows: int) -> tuple[Any, int]:
-        """The step's shapes end in one more item, which is all of the launch's."""
-        shapes, rows = self._launch_for(self.models_key(key), rows)
-        return (*self.plan.step_of(shapes), shapes), rows
 
 
 def is_step(key: Sequence[object]) -> bool:

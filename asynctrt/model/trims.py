@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from asynctrt.backends.naming import matched
 from asynctrt.backends.protocol import Backend
 from asynctrt.errors import InputError, ModelError
 from asynctrt.findings import PaddingPlan
-from asynctrt.spec import FREE, Shape, Shapes
+from asynctrt.spec import FREE, Shape, Shapes, matched
 
 _LARGEST_DIVISOR = 1024
 _MOST_TRIES = 40
@@ -76,7 +75,7 @@ def _output_shapes(backend: Backend, lengths: Shape) -> Shapes | None:
 
 
 class _Fitting:
-    """It varies one padded length, and tries more until the rule that it has found holds."""
+    """A search that varies one padded length, until the rule that it has found holds."""
 
     def __init__(
         self, backend: Backend, plan: PaddingPlan, which: int, given: set[tuple[int, int]] | None

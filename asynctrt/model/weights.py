@@ -39,7 +39,7 @@ def borrowed_weights(weights: Any) -> Any:
             "refit takes a mapping of names to arrays, or the path of a safetensors file, "
             f"not a {type(weights).__name__}"
         )
-    if not isinstance(weights, dict):  # It may read from disk at each look-up.
+    if not isinstance(weights, dict):  # The mapping may read from disk at each look-up.
         return weights
     borrowed = dict(weights)
     for name, value in weights.items():

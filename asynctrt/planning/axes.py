@@ -5,18 +5,16 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from asynctrt.backends.naming import matched
-from asynctrt.backends.options import Options
 from asynctrt.errors import InputError, ModelError
-from asynctrt.findings import Findings, Member, PaddedAxis, PaddingPlan
+from asynctrt.findings import RANKED, Findings, Member, PaddedAxis, PaddingPlan, Verdict
 from asynctrt.memory.dtypes import as_element
+from asynctrt.options import Options
 from asynctrt.planning.profiles import Profiles
-from asynctrt.planning.ranges import DeclaredInput, classified, data_inputs, resolve_profiles
-from asynctrt.spec import FREE, Buckets, TensorSpec, is_axis_name
+from asynctrt.planning.ranges import classified, data_inputs, resolve_profiles
+from asynctrt.spec import FREE, Buckets, DeclaredTensor, TensorSpec, is_axis_name, matched
 
 BatchAxes: TypeAlias = dict[str, int | None]
 
-RANKED = "top_k could choose the padding"
 _BATCH_NAME = re.compile(r"(?i).*batch.*|n|b|bs")
 
 
@@ -34,7 +32,7 @@ def given_batch_axes(
     return given
 
 
-def choices(inputs: Sequence[DeclaredInput], given: BatchAxes) -> list[BatchAxes]:
+def choices(inputs: Sequence[DeclaredTensor], given: BatchAxes) -> list[BatchAxes]:
     """Ways to place the inputs' rows, the likeliest first."""
     firsts = [_label(t, 0) for t in inputs if t.shape[:1] == (FREE,)]
     labels = [_label(t, axis) for t in inputs for axis in _free_axes(t)]
@@ -54,10 +52,10 @@ def choices(inputs: Sequence[DeclaredInput], given: BatchAxes) -> list[BatchAxes
     return _distinct([c for c in found if any(c[t.name] is not None for t in inputs)] or found[-1:])
 
 
-def one_row_choices(inputs: Sequence[DeclaredInput], given: BatchAxes) -> list[BatchAxes]:
+def one_row_choices(inputs: Sequence[DeclaredTensor], given: BatchAxes) -> list[BatchAxes]:
     """The same for an export that is fixed at one row. A state's first axis may be its layers."""
 
-    def axis(tensor: DeclaredInput, is_state: bool, is_setting: bool) -> int | None:
+    def axis(tensor: DeclaredTensor, is_state: bool, is_setting: bool) -> int | None:
         if is_setting and tensor.shape == (1,) and tensor.dtype.kind in "iub":
             return None
         if is_state and len(tensor.shape) == 3 and tensor.shape[1] == 1:
@@ -76,6 +74,16 @@ def one_row_choices(inputs: Sequence[DeclaredInput], given: BatchAxes) -> list[B
     ]
 
 
+def likely_rows(inputs: Sequence[DeclaredTensor], given: BatchAxes) -> dict[str, int]:
+    """The free axes that most likely hold rows, before any study."""
+    choice = choices(inputs, given)[0]
+    return {
+        t.name: axis
+        for t in inputs
+        if (axis := choice[t.name]) is not None and t.shape[axis : axis + 1] == (FREE,)
+    }
+
+
 def output_axes(outputs: Sequence[TensorSpec], lead: str = "") -> BatchAxes:
     """A guess, for outputs that the graph does not lead to. `lead` is the batch axis's name."""
     found: BatchAxes = {}
@@ -87,7 +95,7 @@ def output_axes(outputs: Sequence[TensorSpec], lead: str = "") -> BatchAxes:
 
 
 def planned(
-    inputs: Sequence[DeclaredInput], batch_axes: BatchAxes, options: Options
+    inputs: Sequence[DeclaredTensor], batch_axes: BatchAxes, options: Options
 ) -> PaddingPlan | None:
     """What `Buckets` asks for, if it names its inputs or its lengths are their only range."""
     buckets = options.buckets
@@ -117,9 +125,9 @@ def planned(
 
 
 def _planned_by_lengths(
-    inputs: Sequence[DeclaredInput], batch_axes: BatchAxes, options: Options, buckets: Buckets
+    inputs: Sequence[DeclaredTensor], batch_axes: BatchAxes, options: Options, buckets: Buckets
 ) -> PaddingPlan | None:
-    ranged = matched("shapes=", options.profiles[0], [t.name for t in inputs], "inputs")
+    ranged = matched("shapes=", options.ranges[0], [t.name for t in inputs], "inputs")
     groups: dict[object, list[Member]] = {}
     for tensor in [t for t in inputs if t.name not in ranged and not t.profiles]:
         for axis in _free_axes(tensor):
@@ -162,19 +170,22 @@ def unless_ranked(plan: PaddingPlan | None, findings: Findings) -> PaddingPlan |
     objection = f"{RANKED} along axis {ranked[0][1]} of {ranked[0][0]!r}"
     if not plan.exact:
         raise ModelError(f"{objection}; leave that axis out of the buckets, or leave out the step")
-    return dataclasses.replace(plan, proven=False, objection=objection)
+    return dataclasses.replace(plan, verdict=Verdict("ranked", objection))
 
 
 def placed(
-    inputs: Sequence[DeclaredInput], candidates: Sequence[BatchAxes], options: Options
+    inputs: Sequence[DeclaredTensor],
+    candidates: Sequence[BatchAxes],
+    options: Options,
+    base: Findings,
 ) -> Iterator[Profiles]:
     """The ranges for each choice that the options suit. If none does, the first one's error."""
-    errors, base = [], options.findings or Findings()
+    errors = []
     for choice in candidates:
         try:
             plan = planned(inputs, choice, options)
             findings = dataclasses.replace(base, batch_axes=choice, padding=plan)
-            profiles = resolve_profiles(inputs, dataclasses.replace(options, findings=findings))
+            profiles = resolve_profiles(inputs, options, findings)
         except (InputError, ModelError) as error:
             errors.append(error)
         else:
@@ -184,19 +195,18 @@ def placed(
 
 
 def assumed(
-    inputs: Sequence[DeclaredInput], outputs: Sequence[TensorSpec], options: Options
-) -> Options:
-    """With findings, for a model whose graph is not at hand. Samples must confirm them."""
-    if options.findings is not None:
-        return options
+    inputs: Sequence[DeclaredTensor], outputs: Sequence[TensorSpec], options: Options
+) -> Findings:
+    """For a model whose graph is not at hand. Samples must confirm them."""
     given = given_batch_axes(inputs, outputs, options)
     data = data_inputs(classified(inputs, options))
-    profiles = next(placed(inputs, choices(data, given), options))
+    profiles = next(placed(inputs, choices(data, given), options, Findings()))
     plan = profiles.findings.padding or planned_by_range(profiles, options)
     if plan and not plan.asked:
-        plan = dataclasses.replace(plan, objection="the model's graph is not at hand to check")
+        verdict = Verdict("unproven", "the model's graph is not at hand to check")
+        plan = dataclasses.replace(plan, verdict=verdict)
     batch_axes = output_axes(outputs) | dict(profiles.findings.batch_axes)
-    return dataclasses.replace(options, findings=Findings(batch_axes=batch_axes, padding=plan))
+    return Findings(batch_axes=batch_axes, padding=plan)
 
 
 def _plan(
@@ -221,7 +231,7 @@ def _axes_of(buckets: Buckets) -> Sequence[int]:
     return [buckets.axis] if isinstance(buckets.axis, int) else buckets.axis
 
 
-def _axis_beside(tensor: DeclaredInput, lead: str, is_loose: bool) -> int | None:
+def _axis_beside(tensor: DeclaredTensor, lead: str, is_loose: bool) -> int | None:
     """The axis of that name; or else a free first one, or the only free one if it has no name."""
     free = _free_axes(tensor)
     if lead and (named := [axis for axis in free if _label(tensor, axis) == lead]):

@@ -43,6 +43,14 @@ def doublings(low: int, high: int) -> list[int]:
     return [*(1 << bit for bit in range(high.bit_length()) if low <= 1 << bit < high), high]
 
 
+def power_above(length: int) -> int:
+    return 1 << max(length - 1, 0).bit_length()
+
+
+def power_below(length: int) -> int:
+    return 1 << length.bit_length() >> 1
+
+
 def span(specs: Sequence[InputSpec], members: Sequence[Member]) -> tuple[int, int, int]:
     """The least, the tuned and the greatest length that all these axes take."""
     by_name = {spec.name: spec for spec in specs}
@@ -66,7 +74,7 @@ def _ladder(low: int, high: int) -> list[int]:
 
 
 def _few(low: int, high: int) -> list[int]:
-    """Their combinations multiply, and TensorRT-RTX compiles each."""
+    """The axes' combinations multiply, and TensorRT-RTX compiles each."""
     low, unit = max(low, min(high, _SHORTEST)), math.gcd(high, _ALIGNMENT)
     count = min(math.ceil(math.log(high / low, _STEP)), _MOST_ON_EACH_OF_SEVERAL)
     ratio = min((high / low) ** (1 / max(count, 1)), 2)

@@ -4,25 +4,10 @@ import fnmatch
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from asynctrt.backends.options import Options
-from asynctrt.errors import DeviceError, ModelError
-from asynctrt.graph import onnx_file
-from asynctrt.graph.source import Source
+from asynctrt.errors import ModelError
 from asynctrt.spec import FREE, State, TensorSpec
 
 _MOST_NAMES = 12
-
-
-def check_links(source: Source, options: Options) -> None:
-    """Before a build, which may take minutes. A file that cannot be read is left to the runtime."""
-    if options.state is None or not source.is_onnx:
-        return
-    try:
-        tensors = onnx_file.declared_tensors(onnx_file.outline(source, source.read()))
-    except (DeviceError, ModelError):
-        return
-    if not options.findings or not options.findings.defaults:  # Those are not listed.
-        find_links(options.state, *tensors)
 
 
 def find_links(

@@ -4,9 +4,9 @@ import dataclasses
 import math
 import sys
 
-from asynctrt.backends.options import Options
-from asynctrt.errors import ModelError
+from asynctrt.errors import ModelTooLargeError
 from asynctrt.memory.pages import PageLayout
+from asynctrt.options import Options
 from asynctrt.planning.profiles import Profiles
 from asynctrt.policy import POLICY
 from asynctrt.spec import MemoryPlan
@@ -71,9 +71,9 @@ def _with_state(plan: MemoryPlan, pages: PageLayout, options: Options) -> Memory
     return dataclasses.replace(plan, state=pages.arena_size(count), sequences=count)
 
 
-def _too_large(plan: MemoryPlan, remedy: str) -> ModelError:
+def _too_large(plan: MemoryPlan, remedy: str) -> ModelTooLargeError:
     more = "max_sequences=, " * (plan.sequences > 1)
-    return ModelError(
+    return ModelTooLargeError(
         f"the pool does not fit in memory_limit; {remedy}lower {more}max_batch= or shapes=, "
         f"or raise the limit\n{plan}"
     )

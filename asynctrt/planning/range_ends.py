@@ -5,30 +5,19 @@ are multiples of any usual stride. Doubling keeps whatever else is linear. An ax
 of two others, as a mask is of a cache and a step, is worked out from them.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from asynctrt.backends.naming import terms
 from asynctrt.findings import Member
+from asynctrt.planning.axis_names import Sum, possible_sums, terms
+from asynctrt.planning.lengths import power_above, power_below
 
 Lengths: TypeAlias = dict[Member, int]
 Move: TypeAlias = Callable[[int], int]
-Sum: TypeAlias = tuple[str, Sequence[str]]
-"""An axis's name, and its terms: other names, or numbers."""
 
-_MOST_NAMES_RELATED = 6
 _ROOMY = 128
 _STRIDE = 32
-
-
-def power_above(length: int) -> int:
-    return 1 << max(length - 1, 0).bit_length()
-
-
-def power_below(length: int) -> int:
-    return 1 << length.bit_length() >> 1
 
 
 def roomy(length: int) -> int:
@@ -74,7 +63,7 @@ class RangeEnds:
     def _end(
         self, before: Lengths, moves: Sequence[Move], is_past: Callable[[int, int], bool]
     ) -> Lengths | None:
-        """It takes in both the call and the end as it was. Only the axes that were passed move."""
+        """The new end takes in both the call and the old end. Only axes that were passed move."""
         passed = {m: n for m, n in self._needed.items() if m not in before or is_past(n, before[m])}
         least = before | passed
 
@@ -107,9 +96,7 @@ def _sums(lengths: Mapping[str, int]) -> Iterator[Sum]:
         for name in lengths
         if len(parts := terms(name)) > 1 and all(p in lengths or p.isdecimal() for p in parts)
     ]
-    for total in reversed(list(lengths)) if len(lengths) <= _MOST_NAMES_RELATED else ():
-        others = [name for name in lengths if name != total]
-        ways += [(total, pair) for pair in itertools.combinations(others, 2)]
+    ways += possible_sums(list(lengths)[::-1])
     return (way for way in ways if _added(way[1], lengths) == lengths[way[0]])
 
 

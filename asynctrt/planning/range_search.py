@@ -1,54 +1,55 @@
 """The ranges to try for a call that no pool takes, from the most generous to the call alone."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from asynctrt.backends.naming import matched
-from asynctrt.backends.options import Options
 from asynctrt.errors import InputError
+from asynctrt.graph.source import Source
+from asynctrt.options import Options
 from asynctrt.planning import range_ends
-from asynctrt.planning.axes import choices
+from asynctrt.planning.axes import likely_rows
+from asynctrt.planning.open_range import Range, Sizes
 from asynctrt.planning.range_ends import Lengths, Move, RangeEnds
-from asynctrt.planning.ranges import DeclaredInput
-from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
-from asynctrt.policy import POLICY
-from asynctrt.session.interface import Call, Interface
-from asynctrt.session.providers import settled
-from asynctrt.session.ranges import Range
-from asynctrt.spec import FREE, Shape, is_axis_name
+from asynctrt.planning.tuning import DEFAULT_MAX_BATCH, rows_that_fit
+from asynctrt.spec import FREE, DeclaredTensor, Shape, is_axis_name, matched
 
 if TYPE_CHECKING:
-    from asynctrt.planning.shape_check import Graph, Verdict
+    from asynctrt.planning.shape_check import Fit, ShapeCheck
 
 _FEWEST_ROWS = 2  # With one, a pool cannot tell whether it may split a call.
 _ROOMY_BYTES = 16 << 20
+_MOST_SHAPE_VALUES = 8
 
 
-def _row_axes(
-    interface: Interface, inputs: Sequence[DeclaredInput], options: Options
-) -> dict[str, int]:
-    """The free axes that most likely hold rows. The pool finds out whether they do."""
-    names = [*interface.input_names, *(output.name for output in interface.outputs)]
-    choice = choices(inputs, matched("batch_axes=", options.batch_axes, names, "tensors"))[0]
-    return {
-        t.name: axis
-        for t in inputs
-        if (axis := choice[t.name]) is not None and t.shape[axis : axis + 1] == (FREE,)
-    }
+def might_hold_a_shape(tensor: DeclaredTensor) -> bool:
+    is_small = len(tensor.shape) <= 1 and 0 < math.prod(tensor.shape) <= _MOST_SHAPE_VALUES
+    return tensor.has_rank and is_small and tensor.dtype.name in ("int32", "int64")
 
 
-def needs_a_call(interface: Interface, options: Options) -> bool:
+def needs_a_call(source: Source, options: Options) -> bool:
     """Whether the model leaves more open than its rows."""
-    inputs = list(interface.declared.values())
+    inputs, _ = source.tensors()
     free = sum(tensor.shape.count(FREE) for tensor in inputs)
-    is_open = free > len(_row_axes(interface, inputs, options))
-    return is_open or bool(interface.rankless or interface.settings)
+    is_open = free > len(_row_axes(source, inputs, options))
+    return is_open or any(not t.has_rank or might_hold_a_shape(t) for t in inputs)
+
+
+def _row_axes(source: Source, inputs: Sequence[DeclaredTensor], options: Options) -> dict[str, int]:
+    names = [value.name for value in (*source.outline.graph.input, *source.outline.graph.output)]
+    return likely_rows(inputs, matched("batch_axes=", options.batch_axes, names, "tensors"))
 
 
 class RangeSearch:
-    def __init__(self, interface: Interface, graph: "Graph", options: Options, call: Call) -> None:
+    def __init__(
+        self,
+        source: Source,
+        graph: "ShapeCheck",
+        options: Options,
+        call: Sizes,
+        is_on_cpu: Callable[[], bool],
+    ) -> None:
         """Raises InputError if the graph shows that the model rejects the call."""
         if misfit := graph.judge(call.shapes, call.values).misfit:
             raise InputError(f"the model cannot run on {call}: {misfit}; resize the inputs")
@@ -56,18 +57,17 @@ class RangeSearch:
         deciding = graph.shape_tensors(call.shapes, call.values)
         self._valued = [name for name in deciding if min(call.values[name]) >= 0]
         for name in deciding:  # A range cannot hold a negative value, but the CPU needs no range.
-            if name not in self._valued and settled(options) != "cpu":
+            if name not in self._valued and not is_on_cpu():
                 raise InputError(
                     f"input {name!r} is a shape tensor, whose values cannot be negative on a GPU; "
                     f"pass the lengths that {call.values[name]} stands for"
                 )
         self._point = call.shapes | {name: call.values[name] for name in self._valued}
+        inputs, _ = source.tensors()
         self._data = [
-            replace(tensor, shape=(FREE,) * len(call.shapes[name]))
-            if name in interface.rankless
-            else tensor
-            for name, tensor in interface.declared.items()
-            if name not in self._valued
+            t if t.has_rank else replace(t, shape=(FREE,) * len(call.shapes[t.name]))
+            for t in inputs
+            if t.name not in self._valued
         ]
         self._needed: Lengths = {
             (t.name, axis): call.shapes[t.name][axis]
@@ -81,8 +81,8 @@ class RangeSearch:
             for axis, name in enumerate(t.axis_names)
             if is_axis_name(name)
         }
-        self._rows = _row_axes(interface, self._data, options)
-        self._has_ranks = not interface.rankless
+        self._rows = _row_axes(source, self._data, options)
+        self._has_ranks = all(tensor.has_rank for tensor in inputs)
 
     def ranges(self, before: Range | None, *, is_split: bool) -> Iterator[Range | None]:
         """None stands for the pool's own range, which it tunes.
@@ -163,8 +163,7 @@ class RangeSearch:
     def _batch_size(self, row: Lengths) -> int:
         """As a pool chooses it: by the bytes that its longest rows move."""
         moved = self._input_bytes(row) + self._judge(row).output_bytes
-        fitting = range_ends.power_below(POLICY.most_batch_bytes // max(moved, 1))
-        return min(max(fitting, _FEWEST_ROWS), DEFAULT_MAX_BATCH)
+        return min(max(rows_that_fit(moved), _FEWEST_ROWS), DEFAULT_MAX_BATCH)
 
     def _range(self, low: Lengths, high: Lengths, rows: dict[str, int]) -> Range:
         # A pool captures graphs at opt. Images are not padded, so there only a real size pays.
@@ -179,7 +178,7 @@ class RangeSearch:
             for name, shape in self._point.items()
         }
 
-    def _judge(self, lengths: Lengths) -> "Verdict":
+    def _judge(self, lengths: Lengths) -> "Fit":
         point = self._at(lengths)
         values = {name: point.pop(name) for name in self._valued}
         return self._graph.judge(self._call.shapes | point, self._call.values | values)

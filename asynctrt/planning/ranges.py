@@ -3,17 +3,26 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
 
-from asynctrt.backends.naming import matched, range_of, terms
-from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.errors import ModelError
 from asynctrt.findings import Findings, Member
+from asynctrt.options import Options
+from asynctrt.planning.axis_names import range_of, terms
 from asynctrt.planning.profiles import Profiles
-from asynctrt.planning.tuning import DEFAULT_MAX_BATCH, with_tuned_rows
+from asynctrt.planning.tuning import DEFAULT_MAX_BATCH, with_rows
 from asynctrt.signature import Axes, Signature
-from asynctrt.spec import FREE, InputSpec, Shape, TensorSpec, format_range, is_axis_name
+from asynctrt.spec import (
+    FREE,
+    AxisRange,
+    DeclaredTensor,
+    InputSpec,
+    Shape,
+    ShapeRange,
+    format_range,
+    is_axis_name,
+    matched,
+)
 
 SUGGESTED_RANGE = (1, 256)
 
@@ -26,18 +35,9 @@ class MissingRange(ModelError):
         self.members = members
 
 
-@dataclass(frozen=True)
-class DeclaredInput(TensorSpec):
-    """An input as found in an ONNX model, or in an engine, which has profiles."""
-
-    axis_names: tuple[str, ...] = ()
-    profiles: tuple[ShapeRange, ...] = ()
-    is_shape_tensor: bool | None = None
-    """None where TensorRT has not been asked."""
-
-
-def resolve_profiles(declared: Sequence[DeclaredInput], options: Options) -> Profiles:
-    findings = options.findings or Findings()
+def resolve_profiles(
+    declared: Sequence[DeclaredTensor], options: Options, findings: Findings
+) -> Profiles:
     names = [tensor.name for tensor in declared]
     if not names:
         raise ModelError("the model has no inputs")
@@ -46,7 +46,7 @@ def resolve_profiles(declared: Sequence[DeclaredInput], options: Options) -> Pro
         for t in declared
     ]
     _check_axis_names(declared, options)
-    wanted = [matched("shapes=", given, names, "inputs") for given in options.profiles]
+    wanted = [matched("shapes=", given, names, "inputs") for given in options.ranges]
     declared = classified(declared, options)
     signature = Signature.declared(declared, findings.batch_axes)
     for given in wanted:
@@ -64,22 +64,25 @@ def resolve_profiles(declared: Sequence[DeclaredInput], options: Options) -> Pro
     else:
         varies = any(FREE in tensor.shape or tensor.is_shape_tensor for tensor in declared)
         ranges = {
-            number: _completed(declared, signature, given, options)
+            number: _completed(declared, signature, given, options, findings)
             for number, given in enumerate(wanted if varies else wanted[:1])
         }
     resolved = {
         number: [_resolve(t, signature[t.name], found[t.name], options.max_batch) for t in declared]
         for number, found in ranges.items()
     }
-    profiles = Profiles(_within_max_batch(resolved, signature, options.max_batch), findings)
-    _check_bucket_lengths(profiles)
-    return profiles if declared[0].profiles else with_tuned_rows(profiles)
+    resolved = _within_max_batch(resolved, signature, options.max_batch)
+    if not declared[0].profiles:  # A builder never sees the profiles that max_batch left out.
+        tuned = (with_rows(specs, signature, findings.tuning.rows) for specs in resolved.values())
+        resolved = dict(enumerate(tuned))
+    _check_bucket_lengths(profiles := Profiles(resolved, findings))
+    return profiles
 
 
-def classified(declared: Sequence[DeclaredInput], options: Options) -> list[DeclaredInput]:
+def classified(declared: Sequence[DeclaredTensor], options: Options) -> list[DeclaredTensor]:
     """Without TensorRT, a shape tensor shows by a range that suits its values and not its shape."""
     names = [tensor.name for tensor in declared]
-    wanted = [matched("shapes=", given, names, "inputs") for given in options.profiles]
+    wanted = [matched("shapes=", given, names, "inputs") for given in options.ranges]
     return [
         dataclasses.replace(
             t, is_shape_tensor=any(_gives_values(t, w[t.name]) for w in wanted if t.name in w)
@@ -90,12 +93,12 @@ def classified(declared: Sequence[DeclaredInput], options: Options) -> list[Decl
     ]
 
 
-def data_inputs(inputs: Sequence[DeclaredInput]) -> list[DeclaredInput]:
+def data_inputs(inputs: Sequence[DeclaredTensor]) -> list[DeclaredTensor]:
     return [tensor for tensor in inputs if not tensor.is_shape_tensor]
 
 
 def missing_ranges(
-    declared: Sequence[DeclaredInput],
+    declared: Sequence[DeclaredTensor],
     members: Sequence[Member],
     suggested: Mapping[str, tuple[int, int]],
     rows: int = DEFAULT_MAX_BATCH,
@@ -128,7 +131,7 @@ def missing_ranges(
     )
 
 
-def _check_axis_names(declared: Sequence[DeclaredInput], options: Options) -> None:
+def _check_axis_names(declared: Sequence[DeclaredTensor], options: Options) -> None:
     labels = [label for t in declared for label in t.axis_names if is_axis_name(label)]
     known = list(dict.fromkeys([*labels, *(term for label in labels for term in terms(label))]))
     for name in options.axes.keys() - known:
@@ -136,7 +139,7 @@ def _check_axis_names(declared: Sequence[DeclaredInput], options: Options) -> No
         raise ModelError(f"axes= names {name!r}, but {has}")
 
 
-def _gives_values(tensor: DeclaredInput, given: ShapeRange) -> bool:
+def _gives_values(tensor: DeclaredTensor, given: ShapeRange) -> bool:
     could_be = tensor.dtype.name in ("int32", "int64") and len(tensor.shape) <= 1
     is_its_shape = given.min == given.max == tensor.shape
     return could_be and len(given.min) == math.prod(tensor.shape) and not is_its_shape
@@ -150,7 +153,7 @@ def _freed(axes: Axes, given: ShapeRange, rows: int) -> ShapeRange:
     return ShapeRange(given.min, opt, axes.with_rows(given.max, rows))
 
 
-def _check_fits(tensor: DeclaredInput, given: ShapeRange) -> None:
+def _check_fits(tensor: DeclaredTensor, given: ShapeRange) -> None:
     asked = f"input {tensor.name!r}: shapes= asks for {format_range(given.min, given.max)}"
     if tensor.is_shape_tensor:
         if len(given.min) != (count := math.prod(tensor.shape)):
@@ -171,7 +174,7 @@ def _check_fits(tensor: DeclaredInput, given: ShapeRange) -> None:
             )
 
 
-def _by_axis_names(declared: Sequence[DeclaredInput], options: Options) -> dict[str, ShapeRange]:
+def _by_axis_names(declared: Sequence[DeclaredTensor], options: Options) -> dict[str, ShapeRange]:
     """What `axes=` leaves of an engine's ranges."""
     found = {}
     for tensor in declared:
@@ -183,12 +186,12 @@ def _by_axis_names(declared: Sequence[DeclaredInput], options: Options) -> dict[
     return found
 
 
-def _built_range(tensor: DeclaredInput) -> tuple[Shape, Shape]:
+def _built_range(tensor: DeclaredTensor) -> tuple[Shape, Shape]:
     low = tuple(map(min, zip(*(own.min for own in tensor.profiles), strict=True)))
     return low, tuple(map(max, zip(*(own.max for own in tensor.profiles), strict=True)))
 
 
-def _joined(ends: Sequence[tuple[int, int | None, int]]) -> ShapeRange:
+def _joined(ends: Sequence[AxisRange]) -> ShapeRange:
     opt = tuple(high if opt is None else opt for _, opt, high in ends)
     is_tuned = any(opt is not None for _, opt, _ in ends)
     return ShapeRange(
@@ -197,7 +200,7 @@ def _joined(ends: Sequence[tuple[int, int | None, int]]) -> ShapeRange:
 
 
 def _narrowed(
-    declared: Sequence[DeclaredInput], given: Mapping[str, ShapeRange]
+    declared: Sequence[DeclaredTensor], given: Mapping[str, ShapeRange]
 ) -> dict[int, dict[str, ShapeRange]]:
     """An engine's profiles, cut to the given ranges. Those that lie outside them are left out."""
     narrowed = {}
@@ -216,14 +219,14 @@ def _narrowed(
 
 
 def _completed(
-    declared: Sequence[DeclaredInput],
+    declared: Sequence[DeclaredTensor],
     signature: Signature,
     given: Mapping[str, ShapeRange],
     options: Options,
+    findings: Findings,
 ) -> dict[str, ShapeRange]:
-    findings = options.findings or Findings()
     free = [t for t in declared if signature[t.name].rows(t.shape) == FREE]
-    stated = {t.name: _stated(t, options) for t in declared if t.name not in given}
+    stated = {t.name: _stated(t, options, findings) for t in declared if t.name not in given}
     given_rows = [
         signature[t.name].rows(given[t.name].max) or 0 for t in free if t.name in given
     ] or [ends[2] for t in free if (ends := stated[t.name][signature[t.name].batch or 0])]
@@ -244,9 +247,9 @@ def _completed(
     return found
 
 
-def _stated(tensor: DeclaredInput, options: Options) -> list[tuple[int, int | None, int] | None]:
+def _stated(tensor: DeclaredTensor, options: Options, findings: Findings) -> list[AxisRange | None]:
     """For each axis, its range by the model, `axes=`, the buckets or a default value."""
-    name, findings = tensor.name, options.findings or Findings()
+    name = tensor.name
     if tensor.is_shape_tensor:
         raise MissingRange(
             f"input {name!r} is a shape tensor: its values decide other shapes. Give their range "
@@ -268,7 +271,7 @@ def _stated(tensor: DeclaredInput, options: Options) -> list[tuple[int, int | No
 
 
 def _resolve(
-    tensor: DeclaredInput, axes: Axes, allowed: ShapeRange, max_batch: int | None
+    tensor: DeclaredTensor, axes: Axes, allowed: ShapeRange, max_batch: int | None
 ) -> InputSpec:
     low, high = allowed.min, allowed.max
     if max_batch is not None and not tensor.is_shape_tensor:

@@ -3,20 +3,19 @@
 It needs onnx-ir, so it is imported only where it is used.
 """
 
-import copy
 import functools
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from asynctrt.graph import ir_model
 from asynctrt.graph.analysis.evaluation import Evaluator
 from asynctrt.graph.analysis.symbols import Misfit, Symbols
-from asynctrt.planning.ranges import DeclaredInput
-from asynctrt.spec import Shape
+from asynctrt.graph.source import Source
+from asynctrt.spec import DeclaredTensor, Shape
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ _CACHED = 256
 _Items = tuple[tuple[str, Shape], ...]
 
 
-class Verdict(NamedTuple):
+class Fit(NamedTuple):
     misfit: str = ""
     """Where the shapes go wrong. Past a node that cannot be followed, nothing is found."""
     followed: int = 0
@@ -33,17 +32,18 @@ class Verdict(NamedTuple):
     output_bytes: int = 0
 
 
-class Graph:
-    def __init__(self, outline: Any, declared: Mapping[str, DeclaredInput]) -> None:
-        self.convolves = any("Conv" in node.op_type for node in outline.graph.node)
+class ShapeCheck:
+    def __init__(self, source: Source) -> None:
+        self.convolves = any("Conv" in node.op_type for node in source.outline.graph.node)
         try:
-            evaluator = Evaluator(ir_model.read(copy.deepcopy(outline)), lambda: None)
+            evaluator = Evaluator(ir_model.read(source.outline), lambda: None)
         except Exception as error:  # onnx-ir has no one class for a malformed graph.
             logger.info("only builds can try a range, as the graph cannot be read: %s", repr(error))
             evaluator = None
+        declared = {tensor.name: tensor for tensor in source.tensors()[0]}
         self._run = functools.lru_cache(_CACHED)(functools.partial(_run, evaluator, declared))
 
-    def judge(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> Verdict:
+    def judge(self, shapes: Mapping[str, Shape], values: Mapping[str, Shape]) -> Fit:
         """The inputs in `values` hold those numbers, and the others anything."""
         return self._run(tuple(shapes.items()), tuple(values.items()))
 
@@ -56,18 +56,18 @@ class Graph:
 
 def _run(
     evaluator: Evaluator | None,
-    declared: Mapping[str, DeclaredInput],
+    declared: Mapping[str, DeclaredTensor],
     shapes: _Items,
     values: _Items,
-) -> Verdict:
+) -> Fit:
     if evaluator is None:
-        return Verdict()
+        return Fit()
     feed = {name: evaluator.unknown(name, shape) for name, shape in shapes}
     for name, own in values:
         feed[name] = Symbols.of(np.reshape(own, declared[name].shape), declared[name].dtype)
     try:
         found = evaluator.run(feed).values
     except Misfit as misfit:
-        return Verdict(str(misfit))
+        return Fit(str(misfit))
     outputs = [found[value] for value in evaluator.outputs.values() if value in found]
-    return Verdict("", len(found), sum(math.prod(t.shape) * t.dtype.itemsize for t in outputs))
+    return Fit("", len(found), sum(math.prod(t.shape) * t.dtype.itemsize for t in outputs))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctrt.backends.options import Options
 from asynctrt.errors import ModelError
 from asynctrt.findings import Member
 from asynctrt.memory.pages import PageLayout, StateTensor
+from asynctrt.options import Options
 from asynctrt.planning.lengths import doublings
 from asynctrt.planning.links import find_links
 from asynctrt.planning.profiles import Profile, Profiles
@@ -26,7 +26,7 @@ class Filled(NamedTuple):
     input: int
     axis: int | None
     rows: int | None
-    """Its batch axis."""
+    """The input's batch axis."""
 
 
 class StatePlan:

@@ -11,10 +11,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from asynctrt.backends.naming import matched
-from asynctrt.backends.options import Options
 from asynctrt.errors import InputError, ModelError
-from asynctrt.findings import Edits, Findings, Member
+from asynctrt.findings import Edits, Findings, Member, PaddingPlan, Verdict
 from asynctrt.graph import ir_model
 from asynctrt.graph.analysis.bounds import find_bounds
 from asynctrt.graph.analysis.choices import (
@@ -31,33 +29,35 @@ from asynctrt.graph.analysis.rows import study_rows
 from asynctrt.graph.analysis.ties import find_ties
 from asynctrt.graph.passes.defaults import find_defaults
 from asynctrt.graph.passes.division import trapping_divisions
-from asynctrt.graph.passes.edits import edit, zipped_outputs
+from asynctrt.graph.passes.edits import passes_for, zipped_outputs
+from asynctrt.graph.source import Source
+from asynctrt.options import Options
 from asynctrt.planning import axes, tuning
 from asynctrt.planning.lengths import span, with_lengths
 from asynctrt.planning.links import find_links
 from asynctrt.planning.profiles import Profiles
-from asynctrt.planning.ranges import DeclaredInput, MissingRange, classified, data_inputs
+from asynctrt.planning.ranges import MissingRange, classified, data_inputs
 from asynctrt.planning.trials import Trials, free_axes
 from asynctrt.policy import POLICY
-from asynctrt.spec import FREE, Shape, is_axis_name
+from asynctrt.signature import Axes
+from asynctrt.spec import FREE, DeclaredTensor, is_axis_name, matched
 
 _ROWS = 4
 _MOST_PADDED_AXES = 2
 _MOST_SIZES_TRIED = 64
 
 
-def study(outline: Any, options: Options) -> Findings:
-    """`outline` is the model without its large weights."""
-    return _Study(outline, options).findings()
+def study(source: Source, options: Options, fewest_rows: int) -> Findings:
+    return _Study(source, options, fewest_rows).findings()
 
 
 class _Study:
-    def __init__(self, outline: Any, options: Options) -> None:
-        self._outline, self._options = outline, options
-        model = self._read(Edits())
+    def __init__(self, source: Source, options: Options, fewest_rows: int) -> None:
+        self._outline, self._options, self._fewest_rows = source.outline, options, fewest_rows
+        model = ir_model.read(self._outline)
         defaults = {} if options.refittable else find_defaults(model)
         names = [str(v.name) for v in model.graph.inputs if v.name in defaults or not v.const_value]
-        given = matched("shapes=", options.profiles[0], names, "inputs")
+        given = matched("shapes=", options.ranges[0], names, "inputs")
         shapeless = [str(value.name) for value in model.graph.inputs if value.shape is None]
         zipped = zipped_outputs(model)
         edits = Edits(
@@ -65,24 +65,22 @@ class _Study:
             optional=tuple(defaults),
             ranks={name: len(given[name].min) for name in shapeless if name in given},
         )
-        classes = {f"{value.name}.classes": keys for value, (_, keys) in zipped.items()}
-        self._evaluator = self._evaluator_for(edits, model if edits == Edits() else None)
-        self._inputs = classified(list(map(_declared, self._evaluator.inputs.values())), options)
-        self._trials = Trials(self._inputs)
-        self._outputs = list(map(_declared, self._evaluator.outputs.values()))
-        self._given = dict.fromkeys(defaults) | axes.given_batch_axes(
-            self._inputs, self._outputs, options
-        )
         self._base = Findings(
-            axis_names={tensor.name: tensor.axis_names for tensor in self._inputs},
             defaults=defaults,
-            metadata=classes,
+            metadata={f"{value.name}.classes": keys for value, (_, keys) in zipped.items()},
             convolves=any("Conv" in node.op_type for node in model.graph.all_nodes()),
             edits=edits,
             chosen=chosen_outputs(model),
             divides=bool(trapping_divisions(model)),
             bounds=find_bounds(model.graph),
         )
+        self._evaluator = self._evaluator_for(edits, model if edits == Edits() else None)
+        inputs, self._outputs = source.tensors(self._base)
+        self._inputs = classified(inputs, options)
+        self._base = replace(self._base, axis_names={t.name: t.axis_names for t in inputs})
+        self._trials = Trials(self._inputs)
+        given_axes = axes.given_batch_axes(self._inputs, self._outputs, options)
+        self._given = dict.fromkeys(defaults) | given_axes
 
     def findings(self) -> Findings:
         try:
@@ -92,24 +90,19 @@ class _Study:
                 raise
             raise self._trials.suggestion(self._evaluator, self._given, error.members) from None
         if probe is not None:
-            profiles = Profiles(_specs(profiles), self._with_ties(profiles, probe))
-            profiles = self._tuned(profiles, probe)
+            profiles = self._tuned(self._with_ties(profiles, probe), probe)
         if rankings(self._evaluator.nodes):
             profiles = self._with_ranked_axes(profiles, probe)
-        return self._with_padding(profiles, probe)
-
-    def _read(self, edits: Edits) -> ir.Model:
-        edit(model := ir_model.read(self._outline), edits)
-        return model
+        return replace(profiles.findings, padding=self._padding(profiles, probe))
 
     def _evaluator_for(self, edits: Edits, model: ir.Model | None = None) -> Evaluator:
-        return Evaluator(model or self._read(edits), self._options.progress.check)
+        model = model or ir_model.read(self._outline, passes_for(edits))
+        return Evaluator(model, self._options.progress.check)
 
     def _placed(
-        self, inputs: Sequence[DeclaredInput], choices: Sequence[axes.BatchAxes], **found: Any
+        self, inputs: Sequence[DeclaredTensor], choices: Sequence[axes.BatchAxes], **found: Any
     ) -> Iterator[Profiles]:
-        options = replace(self._options, findings=replace(self._base, **found))
-        return axes.placed(inputs, choices, options)
+        return axes.placed(inputs, choices, self._options, replace(self._base, **found))
 
     # Rows
 
@@ -121,20 +114,18 @@ class _Study:
         ):
             probe = self._trials.probe(self._evaluator, profiles)
             tried.append((self._judged(profiles, probe), probe))
-            if tried[-1][0].findings.proven and not any(a.batch for a in profiles.signature.inputs):
+            if tried[-1][0].findings.rows.is_proven and not any(
+                a.batch for a in profiles.signature.inputs
+            ):
                 break
         profiles, probe = min(tried, key=lambda pair: _doubt(pair[0]))
-        if (
-            probe is None
-            or not profiles.findings.mixing
-            or not self._takes_one_row(profiles, probe)
-        ):
+        rows = profiles.findings.rows
+        if probe is None or rows.allows or not self._takes_one_row(profiles, probe):
             return profiles, probe
         choice = {spec.name: profiles.signature[spec.name].batch for spec in profiles.data}
         if repaired := self._repaired(self._inputs, choice, probe):
             return repaired
-        narrowed = next(self._placed(self._inputs, [choice], most_rows=1))
-        return _with(narrowed, mixing=profiles.findings.mixing), probe
+        return next(self._placed(self._inputs, [choice], most_rows=1, rows=rows)), probe
 
     def _takes_one_row(self, profiles: Profiles, probe: Probe) -> bool:
         low, high = profiles.widest.row_limits
@@ -156,7 +147,10 @@ class _Study:
                 state = find_links(self._options.state, self._inputs, self._outputs)
         choices = axes.one_row_choices(data, self._given)
         for choice in sorted(choices, key=lambda own: [own.get(n) for n in state].count(None)):
-            inputs = [_with_free_rows(tensor, choice.get(tensor.name)) for tensor in self._inputs]
+            inputs = [
+                replace(t, shape=Axes(choice.get(t.name)).with_rows(t.shape, FREE))
+                for t in self._inputs
+            ]
             declared = {tensor.name: tensor.shape for tensor in (*self._inputs, *self._outputs)}
             try:
                 one_row = next(self._placed(inputs, [choice], declared=declared, most_rows=1))
@@ -175,58 +169,63 @@ class _Study:
         return None
 
     def _repaired(
-        self, inputs: Sequence[DeclaredInput], choice: axes.BatchAxes, probe: Probe, **found: Any
+        self, inputs: Sequence[DeclaredTensor], choice: axes.BatchAxes, probe: Probe, **found: Any
     ) -> tuple[Profiles, Probe] | None:
         """Repairs change nothing on one row, so if rows stay apart, each answer is as it was."""
-        if not self._options.frees_rows or (repairs := find_repairs(probe.with_rows(1))) is None:
+        if self._options.batching is False or (repairs := find_repairs(probe.with_rows(1))) is None:
             return None
         freed = {name: axis for name in probe.shapes if (axis := choice[name]) is not None}
         edits = replace(self._base.edits, freed=freed, repairs=repairs)
         profiles = next(self._placed(inputs, [choice], edits=edits, **found))
         probe = replace(probe, evaluator=self._evaluator_for(edits))
         judged = self._judged(profiles, probe)
-        return (judged, probe) if judged.findings.proven else None
+        return (judged, probe) if judged.findings.rows.is_proven else None
 
     def _judged(self, profiles: Profiles, probe: Probe | None) -> Profiles:
         low, high = profiles.widest.row_limits
-        found: dict[str, Any] = {"gap": "the graph does not run on the shapes that were tried"}
-        placed = dict(profiles.findings.batch_axes)
+        verdict = Verdict("open", "the graph does not run on the shapes that were tried")
+        placed, by_row = dict(profiles.findings.batch_axes), False
         if high < 2 or len(profiles.signature.shared) == len(profiles.data):
-            found = {}
+            verdict = Verdict()
         elif probe is not None:
-            rows = study_rows(probe, max(low, 1), high)
-            is_pinned = any(value.is_known for value in probe.values.values())
-            gap = rows.gap or "shape tensors were tried at their opt values only" * is_pinned
-            found = {"mixing": rows.mixing, "gap": gap, "proven": not (rows.mixing or gap)}
-            placed |= rows.output_axes
-            if self._base.chosen and not (rows.mixing or is_pinned):
-                few = study_rows(probe, max(low, 1), min(max(low, 1) + 1, high)) if gap else rows
-                found["chooses_by_row"] = not (few.mixing or few.gap)
+            output_axes, verdict = study_rows(probe, max(low, 1), high)
+            placed |= output_axes
+            if any(value.is_known for value in probe.values.values()):
+                if verdict.is_proven:
+                    verdict = Verdict("open", "shape tensors were tried at their opt values only")
+            elif self._base.chosen and verdict.allows:
+                fewest = max(low, 1), min(max(low, 1) + 1, high)
+                by_row = verdict.is_proven or study_rows(probe, *fewest).verdict.is_proven
         lead = next(
             (t.axis_names[n] for t in self._inputs if (n := placed.get(t.name)) is not None), ""
         )
         guessed = axes.output_axes(self._outputs, lead)
-        return _with(profiles, batch_axes=guessed | placed, **found)
+        return _with(profiles, batch_axes=guessed | placed, rows=verdict, chooses_by_row=by_row)
 
     def _tuned(self, profiles: Profiles, probe: Probe) -> Profiles:
         low, high = profiles.widest.row_limits
-        if profiles.findings.mixing or not (self._options.tunes and low == 1 < high):
+        may_tune = profiles.findings.rows.allows and self._options.batching is not False
+        if not (may_tune and low == 1 < high):
             return profiles
-        chosen = tuning.choose(profiles, _cost(profiles, probe.with_rows(1)), self._options)
-        tuned = tuning.with_tuned_rows(_with(profiles, tuning=chosen))
-        if tuned.max_rows > profiles.max_rows and not self._judged(tuned, probe).findings.proven:
+        cost = _cost(profiles, probe.with_rows(1))
+        chosen = tuning.choose(profiles, cost, self._options, self._fewest_rows)
+        if chosen.rows is None:
+            return _with(profiles, tuning=chosen)
+        specs = tuning.with_rows(profiles.widest.inputs, profiles.signature, chosen.rows)
+        tuned = Profiles({0: specs}, replace(profiles.findings, tuning=chosen))
+        if chosen.rows > high and not self._judged(tuned, probe).findings.rows.is_proven:
             return _with(profiles, tuning=chosen._replace(rows=None))
         return tuned
 
     # Ties and padding
 
-    def _with_ties(self, profiles: Profiles, probe: Probe) -> Findings:
+    def _with_ties(self, profiles: Profiles, probe: Probe) -> Profiles:
         findings, profile = profiles.findings, profiles.widest
         free = free_axes(profile, with_rows=True)
         if profile.rows_vary and (wider := probe.with_rows(_ROWS)).fits():
             probe = wider
         if probe.run().lost:
-            return findings
+            return profiles
         ties = find_ties(probe, free)
         by_name: dict[str, list[tuple[Member, ...]]] = {}
         for group in ties:
@@ -235,7 +234,7 @@ class _Study:
                     tuple(member for member in group if self._trials.label(member) == label)
                 )
         untied = [g for label, own in by_name.items() if is_axis_name(label) for g in own[1:]]
-        return replace(findings, ties=ties, edits=replace(findings.edits, untied=tuple(untied)))
+        return _with(profiles, ties=ties, edits=replace(findings.edits, untied=tuple(untied)))
 
     def _with_ranked_axes(self, profiles: Profiles, probe: Probe | None) -> Profiles:
         evaluator = probe.evaluator if probe else self._evaluator
@@ -247,46 +246,40 @@ class _Study:
         groups = [[m for m in tie if m in free] for tie in profiles.findings.ties or [free]]
         return _with(profiles, ranked=ranked_axes(probe, groups) if probe else free)
 
-    def _with_padding(self, profiles: Profiles, probe: Probe | None) -> Findings:
-        findings = profiles.findings
-        plan = findings.padding or axes.planned_by_range(profiles, self._options)
-        plan = axes.unless_ranked(plan, findings)
+    def _padding(self, profiles: Profiles, probe: Probe | None) -> PaddingPlan | None:
+        plan = profiles.findings.padding or axes.planned_by_range(profiles, self._options)
+        plan = axes.unless_ranked(plan, profiles.findings)
         if plan is None or not plan.exact:
-            return replace(findings, padding=plan)
-        if plan.objection:
-            if plan.asked and probe is not None:
-                ladders = with_lengths(plan, [profile.inputs for profile in profiles]).axes
-                plan = replace(plan, shortest=shortest_that_runs(probe, ladders))
-            return replace(findings, padding=plan)
-        shapes = {tensor.name: tensor.shape for tensor in self._inputs}
+            return plan
+        full = with_lengths(plan, [profile.inputs for profile in profiles])
+        if plan.verdict.allows:
+            full, probe = self._padding_judged(full, profiles, probe)
+        if plan.asked and probe is not None and not full.verdict.allows:
+            full = replace(full, shortest=shortest_that_runs(probe, full.axes))
+        return replace(full, axes=plan.axes)
+
+    def _padding_judged(
+        self, plan: PaddingPlan, profiles: Profiles, probe: Probe | None
+    ) -> tuple[PaddingPlan, Probe | None]:
+        def in_doubt(plan: PaddingPlan, reason: str) -> PaddingPlan:
+            return replace(plan, verdict=Verdict("open" if plan.asked else "unproven", reason))
+
+        rows, shapes = profiles.findings.rows, {t.name: t.shape for t in self._inputs}
         members = [member for axis in plan.axes for member in axis.members]
         if probe is None or any(shapes[name][axis] != FREE for name, axis in members):
-            gap = "" if plan.asked else findings.gap or "the graph cannot be followed"
-            return replace(findings, padding=replace(plan, objection=gap))
+            gap = rows.reason if rows.kind == "open" else ""
+            return in_doubt(plan, gap or "the graph cannot be followed"), probe
         if len(plan.axes) > _MOST_PADDED_AXES and not plan.asked:
-            many = f"the inputs have {len(plan.axes)} lengths that vary apart"
-            return replace(findings, padding=replace(plan, objection=many))
-        if not findings.proven and (rows := min(profiles.widest.row_limits[1], _ROWS)) > 1:
+            return in_doubt(
+                plan, f"the inputs have {len(plan.axes)} lengths that vary apart"
+            ), probe
+        if not rows.is_proven and (count := min(profiles.widest.row_limits[1], _ROWS)) > 1:
             # What holds for one row then says nothing of several.
-            probe = wider if (wider := probe.with_rows(rows)).fits() else probe
-        full = with_lengths(plan, [profile.inputs for profile in profiles])
+            probe = wider if (wider := probe.with_rows(count)).fits() else probe
         lows = tuple(1 if plan.asked else span(profiles.inputs, a.members)[0] for a in plan.axes)
-        judged = study_padding(probe, full, lows)
-        doubt = findings.gap or (findings.mixing if profiles.max_rows > 1 else "")
-        if judged.proven and doubt:
-            judged = replace(judged, proven=False, objection="" if plan.asked else doubt)
-        if judged.asked and judged.objection:
-            judged = replace(judged, shortest=shortest_that_runs(probe, full.axes))
-        return replace(findings, padding=replace(judged, axes=plan.axes))
-
-
-def _declared(value: ir.Value) -> DeclaredInput:
-    if not isinstance(value.type, ir.TensorType):
-        raise TypeError(f"{value.name!r} is not a tensor")
-    lengths = list(value.shape or ())
-    shape: Shape = tuple(max(n, FREE) if isinstance(n, int) else FREE for n in lengths)
-    names = tuple("" if isinstance(n, int) else n.value or "" for n in lengths)
-    return DeclaredInput(str(value.name), value.type.dtype.numpy(), shape, names)
+        plan = study_padding(probe, plan, lows)
+        doubt = rows.reason if rows.kind == "open" or profiles.max_rows > 1 else ""
+        return in_doubt(plan, doubt) if plan.verdict.is_proven and doubt else plan, probe
 
 
 def _cost(profiles: Profiles, probe: Probe) -> tuning.Cost:
@@ -306,20 +299,12 @@ def _cost(profiles: Profiles, probe: Probe) -> tuning.Cost:
     return tuning.Cost(int(computed * scale), int(moved * scale), weights)
 
 
-def _with_free_rows(tensor: DeclaredInput, axis: int | None) -> DeclaredInput:
-    shape = tuple(FREE if n == axis else length for n, length in enumerate(tensor.shape))
-    return replace(tensor, shape=shape)
-
-
 def _doubt(profiles: Profiles) -> tuple[bool, bool, bool]:
     """Where rows could lie on either of two axes, a caller expects them on the first."""
-    found, is_unusual = profiles.findings, any(own.batch for own in profiles.signature.inputs)
-    return not found.proven, bool(found.mixing), found.proven and is_unusual
-
-
-def _specs(profiles: Profiles) -> dict[int, Any]:
-    return {number: profile.inputs for number, profile in profiles.numbered.items()}
+    rows, is_unusual = profiles.findings.rows, any(own.batch for own in profiles.signature.inputs)
+    return not rows.is_proven, not rows.allows, rows.is_proven and is_unusual
 
 
 def _with(profiles: Profiles, **found: Any) -> Profiles:
-    return Profiles(_specs(profiles), replace(profiles.findings, **found))
+    specs = {number: profile.inputs for number, profile in profiles.numbered.items()}
+    return Profiles(specs, replace(profiles.findings, **found))

@@ -6,28 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from asynctrt.backends.naming import terms
 from asynctrt.findings import Member
 from asynctrt.graph.analysis.evaluation import Evaluator
 from asynctrt.graph.analysis.probe import Probe
 from asynctrt.graph.analysis.symbols import Symbols
 from asynctrt.planning import axes
+from asynctrt.planning.axis_names import possible_sums, terms
 from asynctrt.planning.profiles import Profile, Profiles
-from asynctrt.planning.ranges import (
-    SUGGESTED_RANGE,
-    DeclaredInput,
-    MissingRange,
-    data_inputs,
-    missing_ranges,
-)
-from asynctrt.spec import FREE, is_axis_name
+from asynctrt.planning.ranges import SUGGESTED_RANGE, MissingRange, data_inputs, missing_ranges
+from asynctrt.spec import FREE, DeclaredTensor, is_axis_name
 
 _LENGTH = 64  # A convolutional model takes it, and half of it.
-_MOST_NAMES_RELATED = 4
 
 
 class Trials:
-    def __init__(self, inputs: Sequence[DeclaredInput]) -> None:
+    def __init__(self, inputs: Sequence[DeclaredTensor]) -> None:
         self._inputs = inputs
         self._names = {tensor.name: tensor.axis_names for tensor in inputs}
 
@@ -62,18 +55,16 @@ class Trials:
     def label(self, member: Member) -> str:
         return self._names[member[0]][member[1]]
 
-    def _sums(self, free: Sequence[Member]) -> Iterator[dict[str, tuple[str, ...]]]:
+    def _sums(self, free: Sequence[Member]) -> Iterator[dict[str, Sequence[str]]]:
         """Ways in which one name may be the sum of two others, as with a mask and a cache."""
         labels = [label for label in dict.fromkeys(map(self.label, free)) if is_axis_name(label)]
         plain = [label for label in labels if len(terms(label)) == 1]
         if len(plain) < len(labels):
             yield {}
-        for total in plain if len(plain) <= _MOST_NAMES_RELATED else ():
-            for pair in itertools.combinations([name for name in plain if name != total], 2):
-                yield {total: pair}
+        yield from ({total: parts} for total, parts in possible_sums(plain))
 
     def _members(
-        self, free: Sequence[Member], sums: Mapping[str, tuple[str, ...]]
+        self, free: Sequence[Member], sums: Mapping[str, Sequence[str]]
     ) -> Iterator[tuple[Member, int]]:
         for member in free:
             parts = sums.get(label := self.label(member)) or terms(label)

@@ -4,20 +4,20 @@ Like a batch, a change is carried by callbacks, so that no caller's `await` can 
 paused.
 """
 
-import dataclasses
 import logging
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
 from asynctrt.admission.checker import Checker
 from asynctrt.admission.state import RequestState
-from asynctrt.backends.steps import Steps
 from asynctrt.errors import AsyncTRTError, DeviceError, ModelError
 from asynctrt.execution.dispatcher import Dispatcher
 from asynctrt.execution.sequences.reservations import Sequences
-from asynctrt.graph.source import Model
+from asynctrt.findings import Verdict
+from asynctrt.graph.source import Model, read
 from asynctrt.model.compatibility import (
     check_replacement,
     has_other_state,
@@ -26,7 +26,8 @@ from asynctrt.model.compatibility import (
 )
 from asynctrt.model.growth import decide_growth
 from asynctrt.model.independence import find_dependence
-from asynctrt.model.loader import LoadedModel, Loader
+from asynctrt.model.loaded import LoadedModel
+from asynctrt.model.loader import Loader
 from asynctrt.model.padding import Padded, find_change, stopped
 from asynctrt.model.weights import Weights, borrowed_weights, read_weights
 from asynctrt.planning.profiles import Profiles
@@ -117,10 +118,10 @@ class Changes:
             change.end(reason)
 
     def _serve(self, terms: _Terms) -> None:
-        checker, steps = self._checker, self._dispatcher.model.steps
+        checker, state = self._checker, self._dispatcher.model.state
         is_new = terms != (checker.profiles, checker.batching, checker.buckets)
-        if self._sequences and steps and (is_new or steps is not self._sequences.checker.steps):
-            self._sequences.checker.steps, is_new = steps, True
+        if self._sequences and state and (is_new or state is not self._sequences.checker.state):
+            self._sequences.checker.state, is_new = state, True
             self._sequences.checker.serve(*terms)
         if is_new:
             checker.serve(*terms)
@@ -176,16 +177,16 @@ class Changes:
         """New weights can undo what the samples showed at open, so they are run again."""
         apply()
         backend, (profiles, batching, buckets) = self._dispatcher.model.backend, self._terms
-        steps = self._dispatcher.model.steps
-        is_checked = batching and self._loader.batching is None
-        if is_checked and (dependence := find_dependence(backend, steps.plan if steps else None)):
+        state = self._dispatcher.model.state
+        is_checked = batching and self._loader.options.batching is None
+        if is_checked and (dependence := find_dependence(backend, state.plan if state else None)):
             logger.warning("batching is off, because after the refit %s", dependence)
             batching = Decision(False, f"after a refit, {dependence}")
         padded = buckets.bucketer
         if padded and padded.plan.exact and (change := find_change(backend, padded)):
-            buckets = stopped(padded.plan, f"after a refit, {change}")
-        if steps and buckets.pads_state:
-            buckets = decide_growth(backend, steps)
+            buckets = stopped(padded.plan, Verdict("refuted", f"after a refit, {change}"))
+        if state and buckets.pads_state:
+            buckets = decide_growth(backend, state)
         return profiles, batching, buckets
 
     def _applied(self, change: _Change, terms: _Terms, error: Exception | None) -> None:
@@ -202,18 +203,16 @@ class Changes:
         change.undo = progress.stop.set
 
         def load() -> LoadedModel:
-            rows = rows_to_keep(self._original.profiles.widest)
-            options = dataclasses.replace(loader.options, progress=progress, fewest_rows=rows)
+            options = replace(loader.options, progress=progress)
             if self._sequences:
-                count = self._sequences.checker.steps.pages.sequences
-                options = dataclasses.replace(options, max_sequences=count)
-            source = loader.identify(model)
-            if not source.is_onnx:  # It is built already.
-                profiles = options.profiles if len(options.profiles) == 1 else ({},)
-                options = dataclasses.replace(
-                    options, precision=None, workspace=None, profiles=profiles, steps=Steps()
+                options = replace(
+                    options, max_sequences=self._sequences.checker.state.pages.sequences
                 )
-            new = loader.load(source, options)
+            if not (source := read(model)).is_onnx:  # An engine is built already.
+                profiles = options.profiles if len(options.ranges) == 1 else None
+                options = replace(options, profiles=profiles, precision=None, workspace=None)
+                options = replace(options, before={}, after={})
+            new = loader.load(source, options, rows_to_keep(self._original.profiles.widest))
             try:
                 check_replacement(self._original, new, source)
             except BaseException:
@@ -257,7 +256,7 @@ class Changes:
         count = len(sequences.open) + len(sequences.places.waiting) if sequences else 0
         if not (count or queued):
             return None
-        was, now = (model.steps.plan.tensors if model.steps else [] for model in (old, new))
+        was, now = (model.state.plan.tensors if model.state else [] for model in (old, new))
         a, b = next(pair for pair in zip(was, now, strict=True) if pair[0] != pair[1])
         users = f"sequences are open ({count})" if count else f"requests are waiting ({queued})"
         return ModelError(

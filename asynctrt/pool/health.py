@@ -8,7 +8,7 @@ State: TypeAlias = Literal["ok", "recovering", "stuck", "broken", "closing", "cl
 
 @dataclass(frozen=True)
 class Health:
-    """It is true while the pool can be given work: when it is "ok" or "recovering".
+    """Health is true while the pool can be given work: when it is "ok" or "recovering".
 
     - "recovering": a batch has failed, and its slot is being brought to rest. The others serve.
     - "stuck": a launch has outlasted the watchdog. If it ends after all, the pool is "ok" again.

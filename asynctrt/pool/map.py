@@ -42,7 +42,7 @@ class _Entry:
     __slots__ = ("index", "item", "outcome", "share")
 
     def __init__(self, index: int, item: object) -> None:
-        self.index, self.item, self.share = index, item, 1  # Its share of the window.
+        self.index, self.item, self.share = index, item, 1  # The item's share of the window.
         self.outcome: RequestState | BaseException | None = None  # None while it is prepared.
 
 
@@ -80,7 +80,7 @@ class Results(AsyncWithOnly):
         self._preparers: Preparers[_Entry] | None = None
         self._count = 0
         self._is_feeding = self._is_stopped = False
-        self._error: BaseException | None = None  # It follows the results of the earlier items.
+        self._error: BaseException | None = None  # This follows the results of the earlier items.
         self._pulling: anyio.CancelScope | None = None  # While the feeder awaits the source.
         self._has_room, self._has_news = Condition(), Condition()
         self._turn_ends = 0.0

@@ -8,25 +8,12 @@ import anyio
 
 from asynctrt.execution.dispatcher import Dispatcher
 from asynctrt.execution.tracer import Tracer
-from asynctrt.graph.source import Model
-from asynctrt.model.loader import LoadedModel, Loader
+from asynctrt.graph.source import Model, read
+from asynctrt.model.loaded import LoadedModel
+from asynctrt.model.loader import Loader
+from asynctrt.options import DECLARATIONS, Options, checks
 from asynctrt.pool import process
 from asynctrt.pool.close import close
-from asynctrt.pool.options import (
-    AxesOption,
-    BatchAxesOption,
-    BucketsOption,
-    CacheOption,
-    PluginsOption,
-    ProfilesOption,
-    ShapesOption,
-    StepsOption,
-    check_count,
-    check_devices,
-    check_flag,
-    check_options,
-    check_seconds,
-)
 from asynctrt.pool.pool import Pool
 from asynctrt.runtime.async_with import async_with_only
 from asynctrt.runtime.failures import add_note
@@ -47,25 +34,25 @@ async def open_pool(
     device: str | Sequence[str] = "auto",
     streams: int | None = None,
     max_batch: int | None = None,
-    shapes: ShapesOption | None = None,
+    shapes: checks.ShapesOption | None = None,
     batching: bool | None = None,
     graphs: bool = True,
     max_queue: int | None = None,
     memory_limit: int | str | None = None,
-    profiles: ProfilesOption | None = None,
-    axes: AxesOption | None = None,
-    batch_axes: BatchAxesOption | None = None,
-    buckets: BucketsOption = None,
-    before: StepsOption | None = None,
-    after: StepsOption | None = None,
+    profiles: checks.ProfilesOption | None = None,
+    axes: checks.AxesOption | None = None,
+    batch_axes: checks.BatchAxesOption | None = None,
+    buckets: checks.BucketsOption = None,
+    before: checks.StepsOption | None = None,
+    after: checks.StepsOption | None = None,
     state: State | None = None,
     max_sequences: int | None = None,
     precision: str | None = None,
     refittable: bool = False,
     workspace: int | str | None = None,
-    plugins: PluginsOption = (),
+    plugins: checks.PluginsOption = (),
     allow_engine_code: bool = False,
-    cache: CacheOption = True,
+    cache: checks.CacheOption = True,
     progress: bool = False,
     grace: float | None = None,
     watchdog: float | None = None,
@@ -112,50 +99,23 @@ async def open_pool(
             and no limit on the CPU.
         nvtx: Whether to mark each batch's phases with NVTX ranges.
     """
-    devices = check_devices(device)
-    options = check_options(
-        device=devices[0],
-        streams=streams,
-        max_batch=max_batch,
-        shapes=shapes,
-        profiles=profiles,
-        axes=axes,
-        batch_axes=batch_axes,
-        buckets=buckets,
-        before=before,
-        after=after,
-        state=state,
-        max_sequences=max_sequences,
-        batching=batching,
-        graphs=graphs,
-        memory_limit=memory_limit,
-        precision=precision,
-        refittable=refittable,
-        workspace=workspace,
-        plugins=plugins,
-        allow_engine_code=allow_engine_code,
-        cache=cache,
+    options = Options.of(
+        **{name: value for name, value in locals().items() if name in DECLARATIONS}
     )
-    check_flag("progress", progress)
-    batching = None if batching is None else check_flag("batching", batching)
-    max_queue = check_count("max_queue", max_queue, least=0)
-    grace = check_seconds("grace", grace, zero=True)
-    watchdog = check_seconds("watchdog", watchdog)
-    check_flag("nvtx", nvtx)
 
     def load() -> tuple[LoadedModel, Tracer | None]:
-        tracer = Tracer() if nvtx else None
-        with options.progress.shown(progress):
-            return loader.load(model, options), tracer
+        tracer = Tracer() if options.nvtx else None
+        with options.progress.shown():
+            return loader.load(read(model)), tracer
 
     loop = current_loop()
-    loader = Loader(options, devices, batching)
+    loader = Loader(options)
     thread = Threads(1, "asynctrt-open")
     loading = thread.submit(load)
     try:
         loaded, tracer = await result_of(loading)
-        watchdog = watchdog or (GPU_WATCHDOG if loaded.backend.gpu else math.inf)
-        dispatcher = Dispatcher(loop, loaded, max_queue, watchdog, tracer)
+        watchdog = options.watchdog or (GPU_WATCHDOG if loaded.backend.gpu else math.inf)
+        dispatcher = Dispatcher(loop, loaded, options.max_queue, watchdog, tracer)
     except BaseException:
         options.progress.stop.set()
         unloading = thread.submit(loader.unload)
@@ -172,7 +132,7 @@ async def open_pool(
         logger.info("opened %s", repr(pool))
         yield pool
         if not dispatcher.is_disowned and loop.is_current():
-            with anyio.move_on_after(grace):
+            with anyio.move_on_after(options.grace):
                 await dispatcher.finish()
     except BaseException as error:
         if abandoned := await close(dispatcher, loader, thread):

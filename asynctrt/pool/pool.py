@@ -17,13 +17,14 @@ from asynctrt.execution.dispatcher import Dispatcher
 from asynctrt.execution.sequences.reservations import Sequences
 from asynctrt.graph.source import Model
 from asynctrt.memory.tensor import Tensor
-from asynctrt.model.loader import LoadedModel, Loader
+from asynctrt.model.loaded import LoadedModel
+from asynctrt.model.loader import Loader
 from asynctrt.model.weights import Weights
+from asynctrt.options import checks
 from asynctrt.planning import tables
 from asynctrt.pool.changes import Changes
 from asynctrt.pool.health import Health
 from asynctrt.pool.map import AnyItems, Items, Results
-from asynctrt.pool.options import check_count, check_flag
 from asynctrt.pool.preparers import Prepare
 from asynctrt.pool.request import Request
 from asynctrt.pool.sequence import Sequence
@@ -46,7 +47,7 @@ class Pool:
         self._submitter, self._fast_path = dispatcher.submitter, self._checker.fast_path
         self._snapshots = Snapshots(self._checker, model.signature)
         dispatcher.on_stop(self._snapshots.close)
-        self._sequences = Sequences(dispatcher, model.steps) if model.steps else None
+        self._sequences = Sequences(dispatcher, model.state) if model.state else None
         if self._sequences:
             self._checker.advice = "; or to have the pool keep the state, use pool.sequence()"
         self._changes = Changes(dispatcher, self._checker, loader, self._sequences, self._show)
@@ -300,8 +301,8 @@ class Pool:
             ordered=ordered,
             return_exceptions=return_exceptions,
             prepare=prepare,
-            workers=check_count("workers", workers),
-            with_items=check_flag("with_items", with_items),
+            workers=checks.count("workers", workers),
+            with_items=checks.flag("with_items", with_items),
         )
 
     def sequence(
@@ -373,7 +374,7 @@ class Pool:
         serving = [("device", self.device_name), ("batching", str(self.batching))]
         serving += [*tables.axis_rows(self._checker.profiles), ("buckets", str(self.buckets))]
         if self._sequences:
-            serving.append(("state", tables.state_line(self._sequences.checker.steps.plan)))
+            serving.append(("state", tables.state_line(self._sequences.checker.state.plan)))
         serving.append(("graphs", str(self.graphs)))
         if precaution := self._backend.precaution:
             serving.append(("precaution", precaution))

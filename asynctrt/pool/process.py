@@ -14,7 +14,7 @@ def _disown_all(reason: AsyncTRTError) -> None:
     while open_pools:
         dispatcher = open_pools.pop()
         dispatcher.disown(reason)
-        # Its destructors must never run: in a child they would call the parent's CUDA, and at
+        # Destructors must never run: in a child they would call the parent's CUDA, and at
         # exit they would run in any order, under work in flight. The system frees everything.
         fault.kept.append(dispatcher)
 

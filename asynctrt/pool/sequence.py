@@ -34,7 +34,7 @@ class Sequence(AsyncWithOnly):
     ) -> None:
         self._dispatcher, self._checker = sequences.dispatcher, sequences.checker
         self._reservation = Reservation(sequences)
-        self._state = self._reservation.state
+        self._record = self._reservation.record
         self._given: tuple[object, object] | None = constants, initial
 
     async def __aenter__(self) -> Self:
@@ -43,7 +43,7 @@ class Sequence(AsyncWithOnly):
         if given is None:
             raise AsyncTRTError("a sequence is entered only once; call pool.sequence() for another")
         try:
-            beginning = InitialState(self._checker.steps, self._checker.gpus, *given)
+            beginning = InitialState(self._checker.state, self._checker.gpus, *given)
             await self._reservation.take_a_place()
             await self._begin(beginning)
         except BaseException:
@@ -90,8 +90,8 @@ class Sequence(AsyncWithOnly):
         If this returns, the state has moved on. If it raises, the state is as it was, and any
         steps that were waiting behind this one raise too.
         """
-        state = self._state
-        request = state.check(inputs)
+        record = self._record
+        request = record.check(inputs)
         selection = None
         if not (
             timeout is None
@@ -101,43 +101,43 @@ class Sequence(AsyncWithOnly):
         ):
             self._checker.check_options(request, timeout, priority, outputs, on_device)
             selection = request.selection
-        waiter = state.submit_and_wait(request)
+        waiter = record.submit_and_wait(request)
         try:
             await (checkpoint() if waiter is None else waiter)
             if selection is not None and selection.with_state:
                 request.outputs = await self._with_state(request.answer(), selection)
         except BaseException:
-            state.withdraw(request)
+            record.withdraw(request)
             raise
-        return state.commit(request)
+        return record.commit(request)
 
     async def state(self) -> dict[str, Array]:
         """A host copy, by the inputs' names, as it is after the steps sent so far."""
         self._dispatcher.check_open()
-        if self._state.refusal is not None:
-            raise for_caller(self._state.refusal)
-        state, names = self._state, self._checker.steps.plan.links
+        if self._record.refusal is not None:
+            raise for_caller(self._record.refusal)
+        record, names = self._record, self._checker.state.plan.links
 
         def copy() -> dict[str, Array]:
-            copies = (self._copy(state.reads, n, state.length, None) for n in range(len(names)))
+            copies = (self._copy(record.reads, n, record.length, None) for n in range(len(names)))
             return {name: own.array() for name, own in zip(names, copies, strict=True)}
 
         return await self._reservation.in_turn(copy)
 
     def __repr__(self) -> str:
-        state = self._state
-        if state.refusal is not None:
+        record = self._record
+        if record.refusal is not None:
             return f"<Sequence, {'closed' if self._reservation.is_closed else 'not open'}>"
-        where = f" on {self._gpu() or 'cpu'}" if state.gpu is not None or not self._gpu() else ""
-        return f"<Sequence{where}{f', of length {state.length}' * self._checker.steps.plan.grows}>"
+        where = f" on {self._gpu() or 'cpu'}" if record.gpu is not None or not self._gpu() else ""
+        return f"<Sequence{where}{f', of length {record.length}' * self._checker.state.plan.grows}>"
 
     async def _begin(self, beginning: InitialState) -> None:
-        state, page = self._state, self._state.writes
+        record, page = self._record, self._record.writes
         if beginning.is_quick:
             constants = beginning.copy_constants(None)
         else:
             gpu = beginning.gpu or (self._checker.any_gpu() if self._checker.gpus else None)
-            state.gpu = gpu.ordinal if gpu else None
+            record.gpu = gpu.ordinal if gpu else None
 
             def copy() -> dict[str, Any] | None:
                 if beginning.initial:
@@ -146,12 +146,12 @@ class Sequence(AsyncWithOnly):
 
             constants = await self._reservation.in_turn(copy)
         if beginning.initial:
-            state.reads, state.writes, state.length = page, page ^ 1, beginning.length
-        state.constants, state.refusal = constants, None
+            record.reads, record.writes, record.length = page, page ^ 1, beginning.length
+        record.constants, record.refusal = constants, None
 
     async def _with_state(self, found: dict[str, Any], selection: Selection) -> dict[str, Any]:
-        page, length = self._state.writes, self._state.next_length
-        names = list(self._checker.steps.plan.links.values())
+        page, length = self._record.writes, self._record.next_length
+        names = list(self._checker.state.plan.links.values())
 
         def copy(name: str) -> Array | Tensor:
             is_kept = name in selection.as_tensors
@@ -165,14 +165,14 @@ class Sequence(AsyncWithOnly):
 
     def _copy(self, page: int, number: int, length: int, to: Device | None) -> Region:
         gpu = self._gpu()
-        region = self._checker.steps.pages.region(
+        region = self._checker.state.pages.region(
             gpu.ordinal if gpu else None, page, number, length
         )
         return operations.clone(region, to, None)
 
     def _gpu(self) -> Device | None:
         """Until it has one of several, any will do."""
-        own = self._state.gpu
+        own = self._record.gpu
         return next((gpu for gpu in self._checker.gpus if own in (None, gpu.ordinal)), None)
 
 
@@ -184,9 +184,9 @@ def close(sequence: Sequence) -> None:
 def next_input(sequence: Sequence) -> str | None:
     """For the blocking client: the input that a step gives as a bare array."""
     names = (spec.name for spec in sequence._checker.profiles.inputs)
-    return next((name for name in names if name not in (sequence._state.constants or ())), None)
+    return next((name for name in names if name not in (sequence._record.constants or ())), None)
 
 
 def refuse(sequence: Sequence, reason: AsyncTRTError) -> None:
     """For the blocking client, in any thread."""
-    sequence._state.refusal = sequence._state.refusal or reason
+    sequence._record.refusal = sequence._record.refusal or reason

@@ -18,7 +18,7 @@ def attempt(work: Callable[..., Any], *arguments: object) -> tuple[Any, Exceptio
         unchain(failure, sys.exc_info()[1])
         return None, failure
     finally:
-        del failure  # Its traceback holds this frame.
+        del failure  # The error's traceback holds this frame.
 
 
 def unchain(error: BaseException, handled: BaseException | None) -> None:

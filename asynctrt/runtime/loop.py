@@ -40,7 +40,7 @@ class Loop(Protocol):
 
     @property
     def running(self) -> Callable[[], object]:
-        """It gives one object, quickly, wherever this loop is running, and others elsewhere."""
+        """The function gives one object wherever this loop is running, and others elsewhere."""
 
     def is_current(self) -> bool:
         """Whether the caller runs on this loop, or in its thread between two of its runs."""

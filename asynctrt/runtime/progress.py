@@ -21,7 +21,8 @@ class Stopped(AsyncTRTError):
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, *, is_shown: bool = False) -> None:
+        self._is_shown = is_shown
         self.stop = threading.Event()
         self._show: Callable[[str, float | None], None] | None = None
 
@@ -38,12 +39,12 @@ class Progress:
         if self.stop.is_set():
             raise Stopped("stopped on request")
 
-    def run(self, work: Callable[[], T], *, shown: bool) -> T:
+    def run(self, work: Callable[[], T]) -> T:
         """Block on `work`, and let Ctrl-C stop it.
 
         It gets a thread, because TensorRT would swallow a KeyboardInterrupt in its callbacks.
         """
-        with self.shown(shown), ThreadPoolExecutor(1, "asynctrt-build") as thread:
+        with self.shown(), ThreadPoolExecutor(1, "asynctrt-build") as thread:
             try:
                 working = thread.submit(work)
                 while not wait([working], _WAKE_EVERY).done:
@@ -53,9 +54,9 @@ class Progress:
         return working.result()
 
     @contextmanager
-    def shown(self, wanted: bool) -> Iterator[None]:
+    def shown(self) -> Iterator[None]:
         """A bar on standard error, if that is a terminal; or else a line for each phase."""
-        if not wanted:
+        if not self._is_shown:
             yield
             return
         from rich.console import Console

@@ -48,6 +48,11 @@ class Wakeups:
         self._asked_at, self._timer_at = 0.0, math.inf
         self._timer = make_timer(loop, self._ring)
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether a tick is due, or a timer is set for one."""
+        return self.is_due or self._timer_at < math.inf
+
     def soon(self) -> None:
         if not self.is_due:
             self.is_due, self._asked_at = True, clock.now()
@@ -107,7 +112,7 @@ class Timerfd:
     def _expired(self) -> None:
         try:
             self._naps -= int.from_bytes(os.read(self._fd, 8), sys.byteorder)
-        except BlockingIOError:  # It was set again since it expired.
+        except BlockingIOError:  # The timer was set again since it expired.
             return
         if self._naps <= 0:
             if self._setting[1]:

@@ -17,7 +17,7 @@ class _Bucket(Generic[T]):
 
     def __init__(self, number: float) -> None:
         self.number = number
-        self.earliest = math.inf  # Its ticket may have been withdrawn.
+        self.earliest = math.inf  # That ticket may have been withdrawn.
         self.tickets: dict[T, None] = {}
 
 

@@ -51,7 +51,7 @@ def standing(ticket: Ticket) -> tuple[float, bool]:
 
 
 class _Lane(Generic[T]):
-    """It is ranked under the turn that its first ticket once had, which may be out of date."""
+    """A lane is ranked under the turn that its first ticket once had, which may be out of date."""
 
     __slots__ = ("group", "key", "standing", "tickets", "turn")
 
@@ -95,7 +95,7 @@ class TicketQueue(Generic[T]):
             self.extend(alike)
 
     def extend(self, tickets: Sequence[T]) -> None:
-        """They have one key and standing, and their turns, which are the latest of that key."""
+        """The tickets have one key and standing, and the latest turns of that key."""
         first, lane = tickets[0], self._latest  # Comparing with it is quicker than hashing a key.
         if lane is None or lane.key is not first.key or lane.standing != standing(first):
             if lane is not None and not self.count:

@@ -60,7 +60,7 @@ class Scheduler(Generic[T, M]):
         self._watchdog = watchdog
         self._turns = itertools.count()
         self._current = self._service(model, streams_of(model))
-        self._draining: _Service[T, M] | None = None  # It has the tickets that were cut before.
+        self._draining: _Service[T, M] | None = None  # With the tickets that were cut before.
         self._compiling: Launch[T, M] | None = None
         self._aside: TicketQueue[T] = TicketQueue(self._turns)  # These wait for it to end.
         self._serve(self._current)
@@ -157,7 +157,7 @@ class Scheduler(Generic[T, M]):
         self.add_all((ticket,), ((ticket,),))
 
     def add_all(self, tickets: Sequence[T], by_key: Iterable[Sequence[T]]) -> None:
-        """They came in this order, and differ only in their keys, rows and finite deadlines."""
+        """The tickets came in this order, and differ only in keys, rows and finite deadlines."""
         first = tickets[0]
         for ticket, turn in zip(tickets, self._turns, strict=False):
             ticket.turn = turn
@@ -196,7 +196,7 @@ class Scheduler(Generic[T, M]):
             self._deadlines.add((ticket,))
 
     def advance(self, turns: Turns) -> bool:
-        """Its current entry is over. False if a slot has that still: `finished` then does this."""
+        """The current entry is over. False if a slot has that still: `finished` then does this."""
         for launch in self._running if getattr(turns.current, "taken", 0) else ():
             if launch.holds(turns.current):
                 launch.lines.append(turns)
@@ -211,7 +211,7 @@ class Scheduler(Generic[T, M]):
         return True
 
     def remove(self, tickets: Sequence[T]) -> None:
-        """They have ended without an answer. Rows of them that are in a batch run on."""
+        """The tickets have ended without an answer. Rows of them that are in a batch run on."""
         for queue in self._queues:
             queue.remove(tickets)
         self._limited.difference_update(tickets)
@@ -231,7 +231,7 @@ class Scheduler(Generic[T, M]):
             self._compiling = None
             self._bring_back()
         self._durations.append(now - launch.started)
-        for behind in launch.stream.launches:  # Its own run begins only now.
+        for behind in launch.stream.launches:  # The next launch's own run begins only now.
             behind.watch_until(now + self._watchdog)
             self._next_due = min(self._next_due, behind.due)
         for turns in launch.lines:

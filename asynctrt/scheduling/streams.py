@@ -78,7 +78,7 @@ class Launch(Generic[T, M]):
         self.due, self.is_stuck, self._is_overdue = due, False, False
 
     def strike(self, second_look: float) -> bool:
-        """It is past `due`. The first time it gets until `second_look`, and then it is stuck."""
+        """The launch is past `due`. At first it gets until `second_look`, and then it is stuck."""
         self.is_stuck, self._is_overdue = self._is_overdue, True
         self.due = math.inf if self.is_stuck else second_look
         return self.is_stuck

@@ -1,27 +1,30 @@
 """The HTTP side over pools that the user's own program has opened."""
 
 from collections.abc import Mapping
+from inspect import iscoroutinefunction
 
-from asynctrt import InputError, ModelError, Pool
+from asynctrt import InputError, ModelError
 from asynctrt.server.limits import Allowance, Limits
 from asynctrt.server.models.catalog import Catalog, no_such_model
 from asynctrt.server.models.config import Config
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.protocol.asgi import App
 from asynctrt.server.regions import Regions
+from asynctrt.server.servable import Servable
 from asynctrt.server.service import LocalService
 
 _VERSION = "1"
 
 
-def app(pools: Mapping[str, Pool], *, max_body: int = Limits().body) -> App:
+def app(pools: Mapping[str, Servable], *, max_body: int = Limits().body) -> App:
     """An ASGI app that serves these pools by name, on the asyncio loop that opened them.
 
     The mapping is read at each request, so a lifespan may fill it later. Loading, unloading and
     shared memory are off. `max_body` is the most bytes in one request.
     """
     if not isinstance(pools, Mapping) or not all(
-        isinstance(name, str) and isinstance(pool, Pool) for name, pool in pools.items()
+        isinstance(name, str) and isinstance(pool, Servable) and iscoroutinefunction(pool.infer)
+        for name, pool in pools.items()
     ):
         raise InputError(
             f"app takes a mapping from names to open pools, such as {{'resnet50': pool}}, "
@@ -34,7 +37,7 @@ def app(pools: Mapping[str, Pool], *, max_body: int = Limits().body) -> App:
 
 
 class _GivenPools(Catalog):
-    def __init__(self, pools: Mapping[str, Pool]) -> None:
+    def __init__(self, pools: Mapping[str, Servable]) -> None:
         self._pools = pools
         self._models: dict[str, ServedModel] = {}
 
@@ -55,6 +58,6 @@ class _GivenPools(Catalog):
 
     def _model(self, name: str) -> ServedModel:
         model, pool = self._models.get(name), self._pools[name]
-        if model is None or model.pool is not pool:
+        if model is None or model.servable is not pool:
             model = self._models[name] = ServedModel(name, _VERSION, pool, Config())
         return model

@@ -94,7 +94,7 @@ class LocalService(Operations):
         pools = {}
         for model in reversed(self._catalog.loaded()):  # The newest version has the bare name.
             pools[f"{model.name}/{model.version}" if model.name in pools else model.name] = (
-                model.pool
+                model.servable
             )
         (registry := CollectorRegistry()).register(PoolCollector(pools))
         return generate_latest(registry)

@@ -38,7 +38,7 @@ def metadata_of(outline: Any) -> ModelMetadata:
         domain=outline.domain,
         description=outline.doc_string,
         version=outline.model_version if outline.HasField("model_version") else _NO_VERSION,
-        custom_metadata_map=onnx_file.metadata(outline),
+        custom_metadata_map={entry.key: entry.value for entry in outline.metadata_props},
     )
 
 
@@ -70,20 +70,4 @@ def _described(value: Any) -> NodeArg:
         else axis.dim_param or None
         for axis in value.type.tensor_type.shape.dim
     ]
-    return NodeArg(value.name, _type_name(value.type), shape)
-
-
-def _type_name(kind: Any) -> str:
-    element = onnx_file.require("onnx", "reading ONNX").TensorProto.DataType.Name
-    match kind.WhichOneof("value"):
-        case "tensor_type":
-            return f"tensor({element(kind.tensor_type.elem_type).lower()})"
-        case "sequence_type":
-            return f"seq({_type_name(kind.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(kind.optional_type.elem_type)})"
-        case "map_type":
-            key = element(kind.map_type.key_type).lower()
-            return f"map({key},{_type_name(kind.map_type.value_type)})"
-        case other:
-            return str(other or "unknown").removesuffix("_type")
+    return NodeArg(value.name, onnx_file.type_name(value.type), shape)

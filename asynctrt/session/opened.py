@@ -8,9 +8,9 @@ import numpy as np
 from asynctrt.admission.shared_inputs import MOST_BYTES
 from asynctrt.blocking.client import open_blocking, pool_of
 from asynctrt.graph.source import Model
+from asynctrt.planning.open_range import Range
 from asynctrt.pool.pool import signature_of
 from asynctrt.session.interface import Call
-from asynctrt.session.ranges import Range
 from asynctrt.spec import FREE, Buckets
 
 

@@ -13,21 +13,22 @@ import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from asynctrt.backends.options import Options
 from asynctrt.blocking.client import BlockingPool
 from asynctrt.errors import AsyncTRTError, DeviceError, InputError, ModelError, PoolClosedError
 from asynctrt.graph import onnx_file
-from asynctrt.graph.source import Model
+from asynctrt.graph.source import Model, Source
+from asynctrt.model.devices import settled
+from asynctrt.options import Options
+from asynctrt.planning.open_range import LastRange, Range
 from asynctrt.planning.range_search import RangeSearch, needs_a_call
 from asynctrt.pool.pool import Outputs
-from asynctrt.session.interface import Call, Interface
+from asynctrt.session.interface import Call
 from asynctrt.session.opened import Opened, states_ranges
-from asynctrt.session.ranges import LastRange, Range
 
 if TYPE_CHECKING:
-    from asynctrt.planning.shape_check import Graph
+    from asynctrt.planning.shape_check import ShapeCheck
 
 logger = logging.getLogger(__name__)
 
@@ -36,18 +37,10 @@ _MOST_REFUSALS = 256
 
 
 class Pools:
-    def __init__(
-        self,
-        model: Model,
-        outline: Any,
-        interface: Interface,
-        given: Mapping[str, Any],
-        options: Options,
-    ) -> None:
+    def __init__(self, source: Source, given: Mapping[str, Any], options: Options) -> None:
         """`given` has the arguments for `open_pool`, and `options` the same once checked."""
-        self._model, self._outline, self._interface = model, outline, interface
-        self._given, self._options = dict(given), options
-        self._last = LastRange(outline.SerializeToString(), options)
+        self._source, self._given, self._options = source, dict(given), options
+        self._last = LastRange(source, options)
         self._serving: tuple[Opened, ...] = ()  # The newest first.
         self._on_trial: Opened | None = None
         self._refusals: dict[str, str] = {}
@@ -56,7 +49,7 @@ class Pools:
         self._widener: int | None = None  # The thread.
         self._is_closed = False
         self._process: int | None = None  # The one that first opened a pool.
-        if states_ranges(given) or not needs_a_call(interface, options):
+        if states_ranges(given) or not needs_a_call(source, options):
             self._process = os.getpid()
             self._serving = (self._open(None),)
 
@@ -142,7 +135,7 @@ class Pools:
                 self._on_trial = self._open(asked)
                 return self._on_trial
             except (ModelError, DeviceError, InputError) as error:
-                kind, reason = type(error), str(error)  # Its frames would keep the session alive.
+                kind, reason = type(error), str(error)  # Frames would keep the session alive.
                 logger.info("the range %s was refused: %s", asked, reason)
         reason = f"cannot open a pool for {call}: {reason}"
         if kind is ModelError:  # A shortage of memory may pass.
@@ -156,18 +149,24 @@ class Pools:
         any_length = before.rows if before and is_split else {}
         if before and not self._serving and before.holds(before.point(call), any_length):
             yield before
-        widening = RangeSearch(self._interface, self._graph, self._options, call)
-        yield from widening.ranges(before, is_split=is_split)
+        search = RangeSearch(
+            self._source,
+            self._graph,
+            self._options,
+            call,
+            lambda: settled(self._options.device[0]) == "cpu",
+        )
+        yield from search.ranges(before, is_split=is_split)
 
     @functools.cached_property
-    def _graph(self) -> "Graph":
+    def _graph(self) -> "ShapeCheck":
         onnx_file.require("onnx_ir", "finding the ranges of free axes")
-        from asynctrt.planning.shape_check import Graph
+        from asynctrt.planning.shape_check import ShapeCheck
 
-        return Graph(self._outline, self._interface.declared)
+        return ShapeCheck(self._source)
 
     def _open(self, asked: Range | None) -> Opened:
-        opened = Opened(self._model, self._given, asked)
+        opened = Opened(cast(Model, self._source), self._given, asked)
         if self._given["device"] == "auto":  # Later pools go to the same device.
             self._given["device"] = opened.pool.device
         return opened
@@ -190,5 +189,5 @@ def _retire(pools: Iterable[Opened]) -> None:
     for opened in pools:
         try:
             opened.pool.close()
-        except AsyncTRTError as error:  # It is no fault of the call that replaced it.
+        except AsyncTRTError as error:  # This is no fault of the call that replaced it.
             logger.warning("a pool that was replaced did not close: %s", str(error))

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from asynctrt.backends.options import Options
-from asynctrt.errors import DeviceError, InputError
-from asynctrt.model.devices import find_gpu
+from asynctrt.errors import InputError
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]]
@@ -38,18 +36,6 @@ def device_for(asked: Mapping[str, Mapping[Any, Any]]) -> str:
     """Packages ask for the CPU wherever their ONNX Runtime has no GPU, so that is not a choice."""
     ordinals = [own.get("device_id", 0) for name, own in asked.items() if name in _ON_A_GPU]
     return f"cuda:{ordinals[0]}" if ordinals and str(ordinals[0]) != "0" else "auto"
-
-
-def settled(options: Options) -> str:
-    """The device that a pool would run on. Raises DeviceError for a GPU that is asked in vain."""
-    if options.device == "cpu":
-        return "cpu"
-    try:
-        return str(find_gpu(options, builds=True)[1])
-    except DeviceError:
-        if options.device != "auto":
-            raise
-        return "cpu"
 
 
 def in_use(device: str, asked: Mapping[str, object]) -> dict[str, dict[str, str]]:

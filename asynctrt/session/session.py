@@ -1,22 +1,16 @@
 """The session as its users see it."""
 
 import copy
-import inspect
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from typing_extensions import Self
 
-from asynctrt.backends.options import Options
 from asynctrt.blocking.client import BlockingPool
 from asynctrt.errors import InputError, ModelError
-from asynctrt.graph import onnx_file
-from asynctrt.graph.source import Model, identify
-from asynctrt.graph.weight_files import held
-from asynctrt.pool.open import open_pool
-from asynctrt.pool.options import check_devices, check_options
+from asynctrt.graph.source import Model, read
+from asynctrt.model.devices import settled
+from asynctrt.options import DECLARATIONS, Options
 from asynctrt.session.interface import Interface
 from asynctrt.session.metadata import ModelMetadata, NodeArg, metadata_of
 from asynctrt.session.pools import Pools
@@ -26,7 +20,6 @@ from asynctrt.session.providers import (
     device_for,
     in_use,
     listed,
-    settled,
 )
 
 # These would make the inputs or outputs differ from the file's.
@@ -64,11 +57,15 @@ class InferenceSession:
         self._asked = listed(providers, provider_options)
         pool_options.setdefault("device", device_for(self._asked))
         self._options = options = _checked(pool_options)
-        if options.device != "auto":  # A missing GPU shows now, and not at the first call.
-            settled(options)
-        content, outline = _read(models[0])
-        self._metadata, self._interface = metadata_of(outline), Interface(outline)
-        self._pools = Pools(content, outline, self._interface, pool_options, options)
+        if options.device != ("auto",):  # A missing GPU shows now, and not at the first call.
+            settled(options.device[0])
+        # ONNX Runtime is done with the file once it has made a session, so callers may delete it.
+        if not (source := read(models[0])).is_onnx:
+            raise ModelError(
+                f"{source} is a TensorRT engine, not ONNX; open it with open_blocking()"
+            )
+        self._metadata, self._interface = metadata_of(source.outline), Interface(source)
+        self._pools = Pools(source, pool_options, options)
 
     def run(
         self,
@@ -102,7 +99,7 @@ class InferenceSession:
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         pool = self.pool
-        return in_use(pool.device if pool else settled(self._options), self._asked)
+        return in_use(pool.device if pool else settled(self._options.device[0]), self._asked)
 
     @property
     def pool(self) -> BlockingPool | None:
@@ -134,29 +131,12 @@ class InferenceSession:
 
 def _checked(given: Mapping[str, Any]) -> Options:
     """Now, although the pool may not open until the first call."""
-    defaults = {name: p.default for name, p in inspect.signature(open_pool).parameters.items()}
     for name in given:
         if name in _NOT_FOR_A_SESSION:
             raise InputError(
                 f"a session keeps the model's inputs and outputs, so it takes no {name}=; "
                 "use open_blocking()"
             )
-        if name not in defaults:
+        if name not in DECLARATIONS:
             raise TypeError(f"InferenceSession takes the options of open_pool, and no {name}=")
-    arguments = defaults | dict(given) | {"device": check_devices(given["device"])[0]}
-    names = inspect.signature(check_options).parameters.keys() & arguments.keys()
-    return check_options(**{name: arguments[name] for name in names})
-
-
-def _read(model: Model) -> tuple[Model, Any]:
-    """What every pool is to open, and its outline.
-
-    ONNX Runtime is done with the file once it has made a session, so callers may delete it.
-    """
-    source = identify(model, hold=True)
-    if not source.is_onnx:
-        raise ModelError(f"{source} is a TensorRT engine, not ONNX; open it with open_blocking()")
-    outline = onnx_file.outline(source, data := source.read())
-    if onnx_file.external_files(source, outline) and isinstance(source.content, Path):
-        return cast(Model, held(replace(source, content=source.content.absolute()))), outline
-    return data, outline
+    return Options.of(**given)

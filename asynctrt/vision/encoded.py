@@ -111,7 +111,7 @@ class Encoded:
         """Pillow's image of a large one, as an array would need a second copy."""
         data = self.data
         if self._jpeg is not None and not self.is_flawless():
-            data += jpeg_header.END  # Its flaw may be that it has none.
+            data += jpeg_header.END  # The file's flaw may be that it has none.
         image = pictures.decode(data, scale)
         if image.size != _reduced(self.size, scale):
             raise InputError("its pixels do not have the size that its header gives")

@@ -43,7 +43,7 @@ def resolve(device: Device, warps: Sequence[Warp]) -> list[Warp | InputError]:
         own = warp if warp.frame._encoded is None else found.get(warp, warp)
         if not isinstance(own, InputError) and (uploads := own.uploads) is not None:
             if device not in uploads.frames:
-                with uploads.making:  # Its other rows may be in another stream's batch.
+                with uploads.making:  # The frame's other rows may be in another stream's batch.
                     if device not in uploads.frames:
                         uploads.frames[device] = _on_the_gpu(device, own.frame, own.pinned)
             own = own.of(uploads.frames[device])
@@ -66,7 +66,7 @@ def _decode(device: Device, readers: dict[Encoded, list[Warp]]) -> dict[Warp, Wa
 
 
 def _by_the_gpu(device: Device, files: Sequence[Encoded]) -> dict[Encoded, Buffer]:
-    """Its decoder notices no damage, so the host has the say on any file with a flaw."""
+    """The GPU's decoder notices no damage, so the host has the say on any file with a flaw."""
     if not files or not (decoder := jpeg.decoder_for(device)):
         return {}
     threads = sum([file.size[0] * file.size[1] for file in files]) // _PIXELS_CHECKED_BY_A_THREAD

@@ -26,7 +26,7 @@ _opening = threading.Lock()
 
 
 class Decoder:
-    """It is kept for the life of the process. Any thread may use it, with its device current."""
+    """A decoder lasts as long as the process. Any thread may use it, with its device current."""
 
     def __init__(self, device: Device) -> None:
         threads = min(max((os.cpu_count() or 1) // (2 * _LANES), 1), _MOST_THREADS)
@@ -45,7 +45,7 @@ class Decoder:
             room = work.allocate(total)
             addresses = [room.address + start for start in starts]
             try:
-                with disturbing():  # It frees its own memory when it needs more.
+                with disturbing():  # The decoder frees its own memory when it needs more.
                     taken = codec.decode(files, addresses, int(work.stream))
             except OSError as error:  # One header was beyond it.
                 logger.info("nvImageCodec refused a batch: %s", str(error))

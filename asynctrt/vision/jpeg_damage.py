@@ -81,7 +81,7 @@ def _padding(header: Header, coded: bytes) -> int:
         return 0
     if found := _SPARE.search(complaint):
         spare, run = int(found[1]), _last_run(coded)
-        has_restarts = header.has_one_scan and _restarts(header)  # They confine any damage.
+        has_restarts = header.has_one_scan and _restarts(header)  # Restarts confine any damage.
         if found[2] == "d9":
             # Damage also leaves data over, but not one byte repeated from where the picture ends.
             if spare <= _FEW or abs(run - spare) <= _FEW or has_restarts:
@@ -105,4 +105,4 @@ def _may_be_zeros(header: Header) -> bool:
         if tables[at] == wanted:
             return tables[at + 17] == 0
         at += 17 + sum(tables[at + 1 : at + 17])
-    return False  # It has the standard's tables.
+    return False  # The file has the standard's tables.

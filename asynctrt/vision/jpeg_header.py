@@ -48,7 +48,7 @@ def read(data: bytes) -> Header | None:
         if kind == _APP1:
             has_metadata = True
         elif kind == _ADOBE:
-            is_plain &= data[start + 15 : start + 16] == b"\1"  # Its colours are transformed.
+            is_plain &= data[start + 15 : start + 16] == b"\1"  # The colours are transformed.
         elif kind in (_BASELINE, _EXTENDED, _PROGRESSIVE) and not frame:
             essentials.append(frame := data[start:at])
         elif kind in (_HUFFMAN, _QUANTIZATION, _RESTARTS):

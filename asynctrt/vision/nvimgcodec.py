@@ -103,12 +103,12 @@ _Execution = _structure(
 class _Library(NamedTuple):
     instance: c_void_p
     quick: ctypes.PyDLL
-    """Its calls keep the GIL."""
+    """This library's calls keep the GIL."""
     slow: ctypes.CDLL
 
 
 class Codec:
-    """It lasts as long as the process, and one thread uses it at a time.
+    """A codec lasts as long as the process, and one thread uses it at a time.
 
     Raises ImportError or OSError if the library cannot be used.
     """

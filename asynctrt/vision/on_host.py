@@ -24,7 +24,7 @@ MOST_TAPS = 128
 
 
 def fill(warps: Sequence[Warp], target: Array) -> None:
-    """They share a frame, and the target has a row for each."""
+    """The warps share a frame, and the target has a row for each."""
     for group in parts.in_groups(warps):
         own = warps[group]
         # A frame with a place in a history is decoded only if its image is not kept yet.
@@ -42,7 +42,7 @@ def _fill_row(warp: Warp, target: Array) -> None:
         history, entry = warp.place
         image = _kept_image(style, entry)
         for earlier in history.unwarped_before(entry):
-            with suppress(InputError):  # Its own request is told.
+            with suppress(InputError):  # That frame's own request is told.
                 _kept_image(style, earlier)
         images = [*history.past_of(entry), image]
     shape = (style.frames, style.planes, style.height, style.width)

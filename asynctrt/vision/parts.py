@@ -42,7 +42,7 @@ def in_groups(warps: Sequence[Warp]) -> Iterator[slice]:
 
 
 def decoded(warps: Sequence[Warp]) -> Sequence[Warp]:
-    """They share a frame. If that is a file, Pillow decodes it, which blocks."""
+    """The warps share a frame. If that is a file, Pillow decodes it, which blocks."""
     if not warps or (file := warps[0].frame._encoded) is None:
         return warps
     if not file.is_large:

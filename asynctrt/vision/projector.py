@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from asynctrt.admission.selection import Names
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
-from asynctrt.pool.options import check_flag
+from asynctrt.options import checks
 from asynctrt.pool.pool import Pool, gpus_of, signature_of
 from asynctrt.spec import InputSpec
 from asynctrt.vision import matrices
@@ -66,7 +66,7 @@ class Projector:
                 mean=mean,
                 scale=scale,
                 border=border,
-                antialias=check_flag("antialias", antialias),
+                antialias=checks.flag("antialias", antialias),
                 is_padded=is_padded,
             )
         except InputError as error:

@@ -51,7 +51,6 @@ PARTS = {
     "pages": any_model.pages,
     "strangers": any_model.new_shapes,
     "bound": any_model.shape_memory,
-    "checks": any_model.checks_at_open,
     "policy": policy.run,
     "portals": policy.portals,
     "cameras": cameras.run,

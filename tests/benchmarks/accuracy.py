@@ -8,8 +8,8 @@ import time
 import numpy as np
 
 import asynctrt
-from asynctrt.findings import Edits
-from asynctrt.graph.onnx_file import Rewriter
+from asynctrt.findings import Findings
+from asynctrt.graph.rewriter import Rewriter
 from tests.benchmarks.assets import MINILM_INPUTS, SENTENCES, minilm_feed
 
 
@@ -105,7 +105,10 @@ async def detector(report, folder):
 
     report.heading("The PP-OCRv6 detector with precision='fp16', pages of mixed size")
     path, given = folder / "detector.onnx", pages()
-    full, half = on_the_cpu(path), on_the_cpu(Rewriter(Edits(), "fp16").rewrite(onnx.load(path)))
+    full, half = (
+        on_the_cpu(path),
+        on_the_cpu(Rewriter(Findings(), "fp16", for_gpu=True).rewrite(onnx.load(path))),
+    )
     shapes = {"x": ((1, 3, 32, 32), (1, 3, 640, 480), (1, 3, 960, 960))}
     async with asynctrt.open_pool(path, precision="fp16", shapes=shapes) as pool:
         answers = [await pool.infer(page) for page in given]

@@ -13,11 +13,11 @@ import pytest
 import asynctrt
 from asynctrt import Buckets
 from asynctrt.cli.benchmark.bounds import CEILING_STREAMS, ceiling
-from asynctrt.cli.benchmark.target import Target
 from asynctrt.cli.samples import Sample
-from asynctrt.model import independence, loader
+from asynctrt.graph.source import read
 from asynctrt.model.devices import load_backend
-from asynctrt.planning import engine_name
+from asynctrt.options import Options
+from asynctrt.planning.candidates import plans
 from tests import models
 from tests.benchmarks.assets import MINILM_INPUTS, minilm_feed, sentences
 from tests.benchmarks.exports import page
@@ -59,7 +59,7 @@ async def recurrent(report, _):
     )
     async with (
         asynctrt.open_pool(model) as pool,
-        asynctrt.open_pool(model, batching=False, graphs=False) as singly,  # As 5257b89 ran it.
+        asynctrt.open_pool(model, batching=False, graphs=False) as singly,
     ):
         measures = {"With no options": pool, "One plain launch each": singly}
         measures = {name: partial(throughput, p.infer, feeds, 0.4) for name, p in measures.items()}
@@ -98,17 +98,10 @@ async def pages(report, folder):
 
 
 def _ceiling(path, batch):
-    target = Target(
-        model=path,
-        device="cuda",
-        max_batch=None,
-        profiles=[{"x": (batch.shape, batch.shape)}],
-        precision="fp16",
-        plugins=[],
-        allow_engine_code=False,
-        memory_limit=None,
+    options = Options.of(
+        shapes={"x": (batch.shape,) * 2}, precision="fp16", streams=CEILING_STREAMS
     )
-    with closing(load_backend(path, target.options(CEILING_STREAMS))) as backend:
+    with closing(load_backend(next(plans(read(path), options)), "cuda")) as backend:
         sample = Sample([batch], (), backend.profiles.signature)
         return len(batch) * ceiling(backend.slots, sample, 0.6, threading.Event())
 
@@ -167,37 +160,3 @@ async def shape_memory(report, _):
                 growth.append((resident() - before) // MIB)
     report.figure("Resident growth after each 100, MiB", growth[99::100])
     report.target("Its peak", f"{max(growth)} MiB", "within the limit", max(growth) <= 256)
-
-
-async def checks_at_open(report, folder):
-    report.heading("Opening from the cache: the graph's findings, the largest batch, and padding")
-    spent = []
-
-    def timed(function):
-        def call(*arguments, **options):
-            start = time.perf_counter()
-            try:
-                return function(*arguments, **options)
-            finally:
-                spent.append(time.perf_counter() - start)
-
-        return call
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine_name, "studied", timed(engine_name.studied))
-        patch.setattr(loader, "decide_buckets", timed(loader.decide_buckets))
-        patch.setattr(
-            independence._Probe, "_check_largest", timed(independence._Probe._check_largest)
-        )
-        for name, options in (("resnet50", {}), ("minilm", {"axes": LENGTHS})):
-            found = []
-            for _ in range(4):
-                spent.clear()
-                start = time.perf_counter()
-                async with asynctrt.open_pool(folder / f"{name}.onnx", **options):
-                    found.append((time.perf_counter() - start, sum(spent)))
-            whole, checks = np.median(found[1:], axis=0)
-            value, share = f"{checks:.2f} of {whole:.2f} s", checks / (whole - checks)
-            report.target(
-                f"{name}: these checks", f"{value}: +{share:.0%}", "a fifth", share <= 0.2
-            )

@@ -5,8 +5,7 @@ import itertools
 import os
 import sys
 import threading
-from contextlib import closing
-from dataclasses import replace
+from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
@@ -14,13 +13,15 @@ import numpy as np
 import pytest
 
 import asynctrt
-from asynctrt.backends.options import Options
 from asynctrt.cli.benchmark import bounds
 from asynctrt.cli.benchmark.limit import Verdict
+from asynctrt.cli.benchmark.target import prepared
 from asynctrt.cli.benchmark.workload import choose_workload
 from asynctrt.cli.samples import Sample
+from asynctrt.graph.source import read
 from asynctrt.memory import arena
-from asynctrt.model.devices import load_backend
+from asynctrt.model.loader import Loader
+from asynctrt.options import Options
 from asynctrt.signature import Signature
 from tests import models
 from tests.cli.conftest import run, run_json
@@ -46,6 +47,15 @@ def defaults(model, device):
     return asyncio.run(ask())
 
 
+@contextmanager
+def loaded(model, **options):
+    loader = Loader(Options.of(device="cuda", streams=1, **options))
+    try:
+        yield loader.load(read(model))
+    finally:
+        loader.unload()
+
+
 def test_a_default_sweep_on_the_cpu():
     found, (streams, full) = run_json("bench", "d.onnx", *QUICK, *CPU), defaults("d.onnx", "cpu")
     points, ceiling = found["points"], found["ceiling"]
@@ -62,11 +72,8 @@ def test_a_default_sweep_on_the_cpu():
 
 
 @pytest.mark.parametrize("default", [4, 256])
-def test_the_batches_follow_the_default_and_may_pass_it(monkeypatch, default):
-    def load(model, options):
-        return load_backend(model, replace(options, max_batch=options.max_batch or default))
-
-    monkeypatch.setattr(bounds, "load_backend", load)
+def test_the_batches_follow_the_default_and_may_pass_it(tune, default):
+    tune(most_rows=default, most_batch_bytes=32 * default)
     found = run_json("bench", "d.onnx", *QUICK, *CPU, "--streams", 1)
     assert settings(found["points"]) == [(1, default // 4), (1, default)]
     assert found["points"][-1]["callers"] == 2 * default
@@ -77,14 +84,14 @@ def test_the_batches_follow_the_default_and_may_pass_it(monkeypatch, default):
 
 
 @FLAVOURS
-def test_onnx_is_built_once_for_all_settings(simulated, monkeypatch):
+def test_onnx_is_built_once_for_each_batch_size(simulated, monkeypatch):
     builds, build = [], simulation.Builder.build_serialized_network
     monkeypatch.setattr(
         simulation.Builder, "build_serialized_network", lambda *a: builds.append(1) or build(*a)
     )
     shapes = ("--min-shapes", "x:1x2", "--opt-shapes", "x:4x6", "--max-shapes", "x:4x9")
     found = run_json("bench", "wide.onnx", *ONE, "--streams", 2, "--batches", "1,4,5", *shapes)
-    assert len(builds) == 1
+    assert len(builds) == 2
     assert ("Simulated GPU" in found["device_name"], found["request"]) == (True, {"x": [1, 6]})
     assert settings(found["points"]) == [(1, 1), (1, 4), (2, 1), (2, 4)]
     assert settings(found["skipped"]) == [(1, 5), (2, 5)]
@@ -147,11 +154,9 @@ def test_the_limit_rests_on_the_bytes_of_one_request(simulated, device):
 
 @pytest.mark.skipif(not arena.is_possible(), reason="needs Linux 5.12")
 def test_outputs_that_are_handed_over_count_as_no_copy(simulated, alone_with_cuda):
-    options = Options(device="cuda", streams=1, max_batch=2)
-    with closing(load_backend(models.double("n, 131072"), options)) as backend:
-        full = choose_workload(backend, None).full
-        bounds.ceiling(backend.slots, full, 0, threading.Event())
-        traffic = bounds._traffic(backend, full, 2)
+    Path("m.onnx").write_bytes(models.double("n, 131072"))
+    with prepared(Path("m.onnx"), {"max_batch": 2}) as target:
+        traffic = bounds.measure_bounds(target, None, 0, 1)[0].traffic
     assert traffic.handed_over == traffic.down == 512 << 10
 
 
@@ -161,8 +166,8 @@ def test_outputs_that_are_handed_over_count_as_no_copy(simulated, alone_with_cud
 )
 def test_images_and_fp16_are_recognised_in_an_engine(simulated, shape, precision, images):
     engine = asynctrt.build(models.double(shape), max_batch=2, precision=precision)
-    with closing(load_backend(engine, Options(streams=1))) as backend:
-        workload = choose_workload(backend, None)
+    with loaded(engine) as model:
+        workload = choose_workload(model, None)
     assert (workload.float_images, workload.is_fp16) == (images, precision == "fp16")
 
 

@@ -1,6 +1,7 @@
 """`asynctrt doctor --self-test`."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.cli.conftest import run, run_json
 from tests.cli.self_test_worker import add_one, shrink
 from tests.cli.test_doctor import installed  # noqa: F401 - A fixture.
 from tests.models import alone
+from tests.reachable import held
 from tests.simulation import tensorrt as simulation
 from tests.simulation.install import FLAVOURS
 
@@ -180,7 +182,7 @@ def test_workers_that_do_not_stop_themselves_are_killed(only, monkeypatch):
 
 def test_ctrl_c_leaves_no_process(only, monkeypatch):
     def interrupt(worker):
-        started.append(worker._process.pid)
+        started.append(held(worker, subprocess.Popen)[0].pid)
         raise KeyboardInterrupt
 
     started = []

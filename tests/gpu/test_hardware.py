@@ -19,7 +19,14 @@ from asynctrt.memory.transfers import LockingStream
 from tests import models
 from tests.foreign import DLPackArray, InterfaceArray, latch, on_gpu
 from tests.models import D, rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, polled, until
+from tests.pool.checks import (
+    assert_all_doubled,
+    assert_doubled,
+    first_stream,
+    has_returned,
+    polled,
+    until,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.anyio]
 
@@ -78,7 +85,7 @@ def test_running_out_of_memory_names_the_call_and_the_remedy():
 
 async def test_the_loop_runs_and_cancels_while_a_batch_is_held_on_the_gpu():
     async with open_pool(D, device="cuda", streams=1, max_batch=2) as pool:
-        with latch(int(pool._backend.slots[0]._stream)):
+        with latch(first_stream(pool)):
             cancelled, kept, queued = (pool.submit(rows(value)) for value in range(3))
             await polled(pool)
             assert (pool.statistics().in_flight, pool.statistics().queued) == (2, 1)

@@ -14,12 +14,13 @@ import numpy as np
 
 import asynctrt
 from asynctrt import DeviceError, ModelError
-from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.backends.tensorrt.log import checked
-from asynctrt.graph.source import identify
+from asynctrt.graph.source import read
+from asynctrt.options import Options
+from asynctrt.planning.candidates import plans
 from tests import models
 from tests.pool.test_any_model import as_in_the_hub_cache
 from tests.pool.test_batch_axes import FREEABLE, SCALED
@@ -115,24 +116,21 @@ def plugins(library):
 
 def builds(library):
     def build(model, capability=(8, 9), **shapes):
-        options, device = (
-            Options(max_batch=8, profiles=(shapes,)),
-            SimpleNamespace(capability=capability),
-        )
-        plan, profiles = build_engine(library, identify(model), model, options, device)
-        return bytes(plan), profiles.inputs
+        plan = next(plans(read(model), Options.of(max_batch=8, shapes=shapes)))
+        built = build_engine(library, plan, SimpleNamespace(capability=capability))
+        return bytes(built), plan.profiles.inputs
 
     plan, (x,) = build(models.D)
-    assert not identify(plan).is_onnx
+    assert not read(plan).is_onnx
     assert (x.name, x.dtype, x.max_shape, x.axis_names) == ("x", "float32", (8, 4), ("n", ""))
-    wide = ShapeRange((1, 2), None, (4, 16))
+    wide = ((1, 2), (4, 16))
     _, inputs = build(models.ADD, (7, 5), a=wide, b=wide)
     assert [spec.opt_shape for spec in inputs] == [(4, 16)] * 2
     assert "node 0, operator Unheard: " in refusal(lambda: build(models.rowwise("y = Unheard(x)")))
     assert "'x' has the type int16" in refusal(lambda: build(models.identity("int16")))
     assert "cannot parse" in refusal(lambda: build(models.D[:60]))
     assert "axes={'w'" in refusal(lambda: build(models.ADD))
-    other = ShapeRange((1, 20), None, (4, 30))
+    other = ((1, 20), (4, 30))
     assert "TensorRT: " in refusal(lambda: build(models.ADD, a=wide, b=other))
 
     assert f"has 5,000 of its {len(plan):,} bytes" in diagnose(library, plan[:5000], "")
@@ -141,9 +139,9 @@ def builds(library):
     assert "damaged" in diagnose(library, plan, "")
 
     assert "shape tensor" in refusal(lambda: build(models.RESHAPE))
-    _, (_, s) = build(models.RESHAPE, s=ShapeRange((1, 1), (2, 3), (6, 6)))
+    _, (_, s) = build(models.RESHAPE, s=((1, 1), (2, 3), (6, 6)))
     assert (s.shape, s.opt_values) == ((2,), (2, 3))
-    image = ShapeRange((1, 3, 48, 192), None, (4, 3, 48, 192))
+    image = ((1, 3, 48, 192), (4, 3, 48, 192))
     assert build(models.UNNAMED_AXES, x=image)[1][0].max_shape == (4, 3, 48, 192)
     message = refusal(lambda: asynctrt.build(UNEVENLY_QUANTISED, progress=False))
     assert re.search(r"operator (De)?[Qq]uantizeLinear", message), message

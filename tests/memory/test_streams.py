@@ -13,15 +13,17 @@ from asynctrt import InputError, Stream, Tensor
 from asynctrt.cuda.driver import api, call
 from asynctrt.cuda.stream import LEGACY_STREAM
 from asynctrt.memory import dlpack, reclaim
+from asynctrt.memory.blocks import Block
 from tests.foreign import DLPackArray, InterfaceArray, latch, raw_stream
 from tests.memory.views import assert_same, sample
 from tests.pool.checks import has_returned, until
+from tests.reachable import held
 
 pytestmark = pytest.mark.anyio
 
 
 def block_of(tensor):
-    return weakref.ref(tensor._region.buffer.block)
+    return weakref.ref(held(tensor, Block)[0])
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])

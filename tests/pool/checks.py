@@ -3,6 +3,7 @@
 import anyio
 import numpy as np
 
+from asynctrt.pool.pool import dispatcher_of
 from tests import models
 
 
@@ -37,15 +38,15 @@ async def until(condition):
 
 async def draining(pool):
     """Wait until a refit or a swap has been prepared, and waits for what has begun."""
-    await until(lambda: pool._dispatcher._on_drained)
+    await until(lambda: dispatcher_of(pool).is_draining)
 
 
 async def polled(pool):
     """Wait until every batch has been launched, and have the pool poll them all once more."""
-    dispatcher = pool._dispatcher
-    await turns(dispatcher._ticks.soon)
-    await until(lambda: all(b.phase == "running" for b in dispatcher._executor._launches))
-    await turns(dispatcher._ticks.soon)
+    dispatcher = dispatcher_of(pool)
+    await turns(dispatcher.ticks.soon)
+    await until(lambda: {*dispatcher.executor.phases()} <= {"running"})
+    await turns(dispatcher.ticks.soon)
 
 
 async def turns(before_each=lambda: None):
@@ -83,3 +84,11 @@ async def assert_as_alone(model, requests, found):
         for name, array in wanted.items():
             # TensorRT multiplies in TF32.
             assert_close(outputs[name], array, rtol=2e-3, atol=2e-3)
+
+
+def backend_of(pool):
+    return dispatcher_of(pool).model.backend
+
+
+def first_stream(pool):
+    return int(backend_of(pool).slots[0].stream)

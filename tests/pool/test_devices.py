@@ -12,7 +12,13 @@ from asynctrt.model.devices import load_backend
 from tests import models
 from tests.foreign import latch, on_gpu, values
 from tests.models import TRIPLE, D, rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, polled
+from tests.pool.checks import (
+    assert_all_doubled,
+    assert_doubled,
+    first_stream,
+    has_returned,
+    polled,
+)
 from tests.pool.conftest import ON_A_GPU
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -35,7 +41,7 @@ async def test_one_queue_feeds_both(open_both, devices):
     async with open_both(D) as pool:
         assert (pool.devices, pool.device, pool.streams) == (devices, "cuda:0", 1)
         await assert_all_doubled(pool, [rows(value, 1 + value % 9) for value in range(50)])
-        with latch(int(pool._backend.slots[0]._stream)):
+        with latch(first_stream(pool)):
             held = pool.submit(rows(0, 4))
             await assert_all_doubled(pool, [rows(value) for value in range(20)])
             assert not await has_returned(held.result, lambda: polled(pool))
@@ -60,7 +66,7 @@ async def test_both_run_one_model_although_its_file_is_replaced_between_them(
 
     monkeypatch.setattr("asynctrt.model.loader.load_backend", load_and_replace)
     async with open_both(path) as pool:
-        with latch(int(pool._backend.slots[0]._stream)):
+        with latch(first_stream(pool)):
             on_the_first = pool.submit(rows(0, 4))
             assert_doubled(await pool.infer(rows(1, 4)), rows(1, 4))
         assert_doubled(await on_the_first.result(), rows(0, 4))
@@ -93,7 +99,7 @@ async def test_a_kept_output_of_a_cut_request_lies_on_one_gpu(open_both):
 async def test_a_request_for_a_busy_gpu_holds_up_nobody_else(open_both):
     first, second = on_gpu(rows(1, 4), "cuda:0"), on_gpu(rows(2), "cuda:1")
     async with open_both(D) as pool:
-        with latch(int(pool._backend.slots[0]._stream)):
+        with latch(first_stream(pool)):
             waiting = [pool.submit(first, priority=9) for _ in range(3)]
             assert_doubled(await pool.infer(second), rows(2))
             assert_doubled(await pool.infer(rows(3)), rows(3))

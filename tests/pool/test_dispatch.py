@@ -11,10 +11,16 @@ import numpy as np
 import pytest
 
 from asynctrt import AsyncTRTError, DeviceError, InputError, OverloadedError, RequestCancelledError
+from asynctrt.pool.pool import dispatcher_of
 from asynctrt.runtime.loop import current_loop
 from asynctrt.runtime.timer import ThreadTimer, make_timer
 from tests.models import rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, until
+from tests.pool.checks import (
+    assert_all_doubled,
+    assert_doubled,
+    has_returned,
+    until,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -319,8 +325,8 @@ async def test_an_idle_pool_takes_no_steps(open_stepped, backend):
     async with open_stepped() as pool:
         await pool.infer(rows(1))
         await anyio.wait_all_tasks_blocked()
-        steps = pool._dispatcher._ticks
-        assert (steps.is_due, steps._timer_at) == (False, float("inf"))
+        ticks = dispatcher_of(pool).ticks
+        assert not ticks.is_pending
 
 
 @pytest.mark.parametrize("make", [make_timer, ThreadTimer])

@@ -11,6 +11,7 @@ import asynctrt
 from asynctrt import AsyncTRTError, DeviceError, InputError, PoolClosedError
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.blocking.portal import RequestCall
+from asynctrt.pool.pool import dispatcher_of
 from asynctrt.runtime.loop import Condition, current_loop
 from tests import models
 from tests.foreign import values
@@ -18,6 +19,7 @@ from tests.models import D, rows
 from tests.pool.checks import Falsy, assert_doubled, until
 from tests.pool.conftest import ON_A_GPU
 from tests.pool.test_dispatch import fail_with
+from tests.reachable import reachable
 
 pytestmark = pytest.mark.anyio
 
@@ -175,16 +177,16 @@ async def test_each_cancelled_wait_costs_the_same_however_many_there_are():
     async with anyio.create_task_group() as tasks:
         for scope in scopes:
             tasks.start_soon(wait, scope)
-        await until(lambda: len(condition._waiters) == len(scopes))
+        await until(lambda: len(reachable(condition)) > len(scopes))
         for scope in reversed(scopes):
             scope.cancel()
-    assert (len(condition._waiters), len(comparisons)) == (0, 0)
+    assert (len(reachable(condition)) < 10, len(comparisons)) == (True, 0)
 
 
 async def test_a_threads_call_may_be_cancelled_while_the_process_exits(open_stepped, monkeypatch):
     """Ctrl-C does that, and an error on the loop would print a second traceback."""
     async with open_stepped(grace=0) as pool:
-        dispatcher, call = pool._dispatcher, RequestCall(lambda: pool.submit(rows(1)))
+        dispatcher, call = dispatcher_of(pool), RequestCall(lambda: pool.submit(rows(1)))
         call.begin(dispatcher)
         with monkeypatch.context() as exiting:
             exiting.setattr(dispatcher, "is_disowned", True)

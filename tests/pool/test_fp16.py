@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from asynctrt import InputError
-from asynctrt.findings import Edits
-from asynctrt.graph.onnx_file import Rewriter
+from asynctrt.findings import Findings
+from asynctrt.graph.rewriter import Rewriter
 from tests import models
 from tests.pool.checks import assert_close
 from tests.pool.conftest import ON_A_GPU
@@ -77,7 +77,9 @@ async def test_the_answer_is_within_a_hundredth(open_pool, name):
 
 
 def converted(model):
-    result = onnx.load_from_string(Rewriter(Edits(), "fp16").rewrite(onnx.load_from_string(model)))
+    result = onnx.load_from_string(
+        Rewriter(Findings(), "fp16", for_gpu=True).rewrite(onnx.load_from_string(model))
+    )
     onnx.checker.check_model(result, full_check=True)
     return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in result.graph.initializer}
 

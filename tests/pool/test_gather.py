@@ -14,10 +14,16 @@ import asynctrt
 from asynctrt import AsyncTRTError, InputError
 from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.execution import copy_workers, gather
+from asynctrt.pool.pool import dispatcher_of
 from asynctrt.signature import Axes
 from tests import models
 from tests.models import rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, turns, until
+from tests.pool.checks import (
+    assert_all_doubled,
+    assert_doubled,
+    turns,
+    until,
+)
 from tests.pool.conftest import ON_A_GPU
 from tests.pool.test_dispatch import occupy
 
@@ -98,14 +104,14 @@ async def test_workers_take_large_copies_and_middling_ones_once_the_loop_is_busy
 
 
 def test_the_load_of_copying_fades(monkeypatch):
-    workers, now = copy_workers.CopyWorkers(None, None, None, 0), [0.0]
+    load, now = copy_workers.CopyLoad(), [0.0]
     monkeypatch.setattr("asynctrt.runtime.clock.now", lambda: now[0])
     for _ in range(1000):
         now[0] += 1e-3
-        workers._spend(0.7e-3)
-    assert workers._load() == pytest.approx(0.7, rel=0.05)
+        load.add(0.7e-3)
+    assert load.share() == pytest.approx(0.7, rel=0.05)
     now[0] += 1
-    assert workers._load() < 0.01
+    assert load.share() < 0.01
 
 
 async def test_a_loop_that_never_sleeps_pauses_for_a_worker(
@@ -126,8 +132,14 @@ async def test_a_worker_lets_go_of_an_input_before_it_comes_back(open_stepped, b
     backend.finish_everything()
     async with open_stepped() as pool:
         await pool.infer(rows(0))
-        workers, proceed = pool._dispatcher._executor._copy_workers, threading.Event()
-        workers._post = lambda callback, post=workers._post: (post(callback), proceed.wait())
+        loop, proceed = dispatcher_of(pool).loop, threading.Event()
+
+        def post_and_linger(callback, post=loop.call_from_thread):
+            post(callback)
+            if threading.current_thread().name.startswith("asynctrt-copy"):
+                proceed.wait()
+
+        loop.call_from_thread = post_and_linger
         x = rows(1, 1, 4 * WIDTH).copy()
         reference = weakref.ref(x)
         await pool.infer(x)
@@ -166,7 +178,7 @@ async def test_a_batch_keeps_its_slot_until_its_last_worker_has_ended(
     async with open_stepped() as pool:
         monkeypatch.setattr(copy_workers, "copy", hold_one)
         request = pool.submit(x)
-        threads = pool._dispatcher._executor._copy_workers.threads
+        threads = dispatcher_of(pool).executor.copy_workers.threads
         await until(lambda: copying.is_set() and len(threads.unfinished) == 1)
         await turns()
         assert (repr(request), backend.launches) == ("<Request in flight>", [])

@@ -7,9 +7,10 @@ import anyio
 import pytest
 
 from asynctrt import DeviceError, PoolClosedError
+from asynctrt.pool.pool import dispatcher_of
 from tests.foreign import latch
 from tests.models import D, rows
-from tests.pool.checks import assert_doubled, draining, until
+from tests.pool.checks import assert_doubled, backend_of, draining, until
 from tests.pool.conftest import ON_A_GPU
 from tests.pool.test_dispatch import fail_with, occupy
 
@@ -106,7 +107,7 @@ async def test_a_batch_behind_another_is_timed_from_its_own_turn(open_stepped, b
         first, second = pool.submit(rows(0)), pool.submit(rows(1))
         await backend.launched(2)
         advance(1000)
-        await until(lambda: len(pool._dispatcher._scheduler.stuck) == 2)
+        await until(lambda: len(dispatcher_of(pool).scheduler.stuck) == 2)
         backend.finish()
         await first.result()
         assert pool.health.state == "ok"
@@ -184,14 +185,15 @@ async def test_the_bodys_error_survives_an_abandoned_close(open_stepped, backend
 async def test_a_held_stream_is_abandoned_and_its_memory_stays_valid(open_pool):
     opening = open_pool(D, streams=2, max_batch=1, watchdog=0.2)
     pool = await opening.__aenter__()
-    backend = pool._backend
+    backend = backend_of(pool)
     slot = backend.slots[0]
-    with latch(int(slot._stream)):
+    with latch(int(slot.stream)):
         pool.submit(rows(0))
         other = pool.submit(rows(1))
         with pytest.raises(DeviceError, match="abandoned"):
             await opening.__aexit__(None, None, None)
         assert_doubled(await other.result(), rows(1))
-        assert slot._work.holds_locks
+        with pytest.raises(RuntimeError, match="still using"):
+            slot.outputs()
     await until(lambda: not any("asynctrt-open" in t.name for t in threading.enumerate()))
     assert backend.slots == []

@@ -10,6 +10,7 @@ import pytest
 
 import asynctrt
 from asynctrt import AsyncTRTError, InputError, PoolClosedError, Stream, Tensor
+from asynctrt.pool.pool import dispatcher_of
 from tests import models
 from tests.foreign import (
     DLPackArray,
@@ -21,7 +22,15 @@ from tests.foreign import (
     raw_stream,
 )
 from tests.models import D, rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, has_returned, polled, until
+from tests.pool.checks import (
+    assert_all_doubled,
+    assert_doubled,
+    backend_of,
+    first_stream,
+    has_returned,
+    polled,
+    until,
+)
 from tests.pool.conftest import ON_A_GPU
 
 pytestmark = pytest.mark.anyio
@@ -34,10 +43,6 @@ def pinned_copy(array):
     copy = off_the_loop(asynctrt.pinned_empty, array.shape, array.dtype)
     copy[...] = array
     return copy
-
-
-def first_stream(pool):
-    return int(pool._backend.slots[0]._stream)
 
 
 WAYS = [
@@ -101,7 +106,7 @@ async def test_an_input_is_read_after_its_producer_and_kept_until_then(
             assert alive() is not None
         assert (await request.result())["y"].tolist() == [[15] * 4]
         # A thread that launched it lets go only after it has told the loop.
-        await until(lambda: not pool._dispatcher._executor.has_work_in_threads())
+        await until(lambda: not dispatcher_of(pool).executor.has_work_in_threads())
         assert alive() is None
 
 
@@ -125,7 +130,7 @@ async def test_a_tensor_is_read_after_the_work_on_its_stream(open_pool):
 async def test_consumed_comes_before_the_answer(open_pool, place, monkeypatch):
     value, stream = place(rows(1)), off_the_loop(Stream)
     async with open_pool(D, streams=1) as pool:
-        slot = pool._backend.slots[0]
+        slot = backend_of(pool).slots[0]
         with latch(stream.handle):
             # The run waits for the held stream, and the copy before it does not.
             gate, run = stream._mark(), slot.graphs.main[((1, 4),)].run
@@ -166,9 +171,9 @@ async def test_consumed_waits_for_the_gpu_after_the_pool_has_failed_its_requests
             request = pool.submit(tensor)
             await until(lambda: pool.statistics().in_flight)
             await polled(pool)
-            slot, waiting = pool._backend.slots[0], threading.Event()
+            slot, waiting = backend_of(pool).slots[0], threading.Event()
             slot.wait = lambda wait=slot.wait: (waiting.set(), wait())
-            pool._dispatcher.stop(PoolClosedError("as on leaving by an exception"))
+            dispatcher_of(pool).stop(PoolClosedError("as on leaving by an exception"))
             with pytest.raises(PoolClosedError):
                 await request.result()
             assert not await has_returned(request.consumed, partial(until, waiting.is_set))
@@ -180,7 +185,7 @@ async def test_consumed_waits_for_the_gpu_after_the_pool_has_failed_its_requests
 async def test_a_pinned_array_is_uploaded_with_no_staging_copy(open_pool):
     array = rows(1, 6)
     async with open_pool(D, streams=1) as pool, asynctrt.pinned(array):
-        (staging,) = pool._backend.slots[0].stage(((8, 4),))
+        (staging,) = backend_of(pool).slots[0].stage(((8, 4),))
         staging[...] = -1
         with copied_bytes() as copied:
             assert_doubled(await pool.infer(array[2:5]), array[2:5])

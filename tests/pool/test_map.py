@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from asynctrt import InputError, PoolClosedError, RequestCancelledError
+from asynctrt.memory.blocks import Block
 from tests.models import ADD, D, double, model, rows
-from tests.pool.checks import Falsy, assert_doubled, until
+from tests.pool.checks import Falsy, assert_doubled, backend_of, until
 from tests.pool.conftest import ON_A_GPU
+from tests.reachable import held
 
 pytestmark = pytest.mark.anyio
 
@@ -58,7 +60,7 @@ async def test_wide_items_are_copied_once_and_mix_with_other_requests(open_pool,
                 if value % 50 == 49:
                     assert ((await pool.infer(other))["y"] == 2 * other["a"]).all()
         if target != "cpu":
-            (staging, _) = pool._backend.slots[0].stage(((8, width), (8, width)))
+            (staging, _) = backend_of(pool).slots[0].stage(((8, width), (8, width)))
             staging[:] = -1
             async with pool.map(iter([other] * 8)) as results:
                 assert all([(outputs["y"] == 2 * other["a"]).all() async for outputs in results])
@@ -102,7 +104,7 @@ async def test_maps_share_a_bounded_amount_of_pinned_memory(open_pool, monkeypat
         nonlocal most
         async with pool.map(rows(value, 1, width) for _ in range(8)) as results:
             async for outputs in results:
-                most = max(most, len(pool._snapshots._arenas[0]._blocks))
+                most = max(most, sum(block.size == 8 << 20 for block in held(pool, Block)))
                 assert_doubled(outputs, rows(value, 1, width))
 
     async with (

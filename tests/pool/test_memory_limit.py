@@ -6,7 +6,7 @@ import pytest
 
 from asynctrt import InputError, ModelError
 from asynctrt.cuda.driver import api
-from asynctrt.pool.options import check_size
+from asynctrt.options import checks
 from tests import models
 from tests.models import rows
 from tests.pool.checks import assert_all_doubled, assert_doubled
@@ -80,10 +80,10 @@ async def test_activations_follow_the_narrowed_shapes(open_pool):
 
 async def test_sizes_may_be_written_out():
     given = ["1 GiB", "1.5kib", " 2MB ", "7 B", 1e3, np.int64(5), None]
-    assert [check_size("n", size) for size in given] == [1 << 30, 1536, 2e6, 7, 1000, 5, None]
+    assert [checks.size("n", size) for size in given] == [1 << 30, 1536, 2e6, 7, 1000, 5, None]
     for size in ("1", "lots", "1 G", "-1 MB", "0 B", 0, True, 0.5, float("inf"), [1]):
         with pytest.raises(InputError, match="n must be a number of bytes"):
-            check_size("n", size)
+            checks.size("n", size)
 
 
 @pytest.mark.parametrize("target", ["cpu"], indirect=True)

@@ -227,11 +227,13 @@ async def test_one_thread_alone_gives_the_same_answers(monkeypatch, period):
     assert next(visits) > 3
 
 
-async def test_a_call_that_waits_does_not_hold_up_those_behind_it(monkeypatch):
+async def test_a_call_that_waits_does_not_hold_up_those_behind_it(monkeypatch, tune):
     def begin_alone(pace, now, begin=Pace.__init__):
-        begin(pace, now)
-        pace.is_alone, pace._rate_of_many = True, 1
+        begin(pace, now - 1)
+        pace.count(1, now)  # Many threads made one item a second.
+        assert pace.is_alone
 
+    tune(fewest_prepared_alone=0.5)
     monkeypatch.setattr(Pace, "__init__", begin_alone)
     meeting = threading.Barrier(2, timeout=10)
 

@@ -9,6 +9,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from asynctrt import AsyncTRTError, DeviceError, InputError, ModelError, PoolClosedError
+from asynctrt.pool.pool import dispatcher_of
 from tests import models
 from tests.foreign import off_the_loop, on_gpu
 from tests.models import rows
@@ -222,8 +223,8 @@ async def test_closing_waits_for_a_refit_that_is_being_applied(open_stepped, bac
         proceed.set()
 
     async with anyio.create_task_group() as tasks, open_stepped() as pool:
-        joining, join = threading.Event(), pool._dispatcher.wait_for_changes
-        pool._dispatcher.wait_for_changes = lambda: (joining.set(), join())
+        joining, join = threading.Event(), dispatcher_of(pool).wait_for_changes
+        dispatcher_of(pool).wait_for_changes = lambda: (joining.set(), join())
         tasks.start_soon(refit, pool)
         await until(applying.is_set)
     assert errors == [PoolClosedError]

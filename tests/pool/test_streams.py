@@ -10,7 +10,14 @@ from asynctrt.memory import reclaim
 from tests import models
 from tests.foreign import latch, on_gpu
 from tests.models import rows
-from tests.pool.checks import assert_all_doubled, assert_doubled, polled, until
+from tests.pool.checks import (
+    assert_all_doubled,
+    assert_doubled,
+    backend_of,
+    first_stream,
+    polled,
+    until,
+)
 from tests.pool.conftest import ON_A_GPU
 
 pytestmark = pytest.mark.anyio
@@ -99,10 +106,10 @@ async def test_two_batches_on_one_held_stream_keep_their_own_answers(open_pool):
     given = [rows(value, 1, WIDTH) for value in range(20)]
     tensor = on_gpu(given[9])
     async with open_pool(WIDE, streams=1) as pool:
-        assert len(pool._backend.second_slots) == 1
+        assert len(backend_of(pool).second_slots) == 1
         await pool.infer(tensor)
         await assert_all_doubled(pool, given[:3])  # So that the next is not taken to be alone.
-        with latch(int(pool._backend.slots[0]._stream)):
+        with latch(first_stream(pool)):
             requests = [pool.submit(tensor if x is given[9] else x) for x in given]
             await polled(pool)
             assert pool.statistics().in_flight == 16

@@ -11,7 +11,7 @@ import asynctrt
 from asynctrt import Buckets
 from tests import models
 from tests.models import D, rows
-from tests.pool.checks import assert_all_doubled, assert_doubled
+from tests.pool.checks import assert_all_doubled, assert_doubled, backend_of
 from tests.pool.conftest import GPU
 from tests.simulation.tensorrt import state
 
@@ -116,7 +116,7 @@ async def test_a_heavy_model_has_a_profile_that_callers_never_see(
     model = await anyio.to_thread.run_sync(models.engine, D) if is_built else D
     async with open_pool(model) as pool:
         assert [profile["x"].max_shape for profile in pool.profiles] == [(32, 4)]
-        assert list(pool._backend.slots[0].graphs.one_row) == [((1, 4),)]
+        assert list(backend_of(pool).slots[0].graphs.one_row) == [((1, 4),)]
         for count in (1, 1, 2, 1, 9):
             await assert_all_doubled(pool, [rows(count + value) for value in range(count)])
 

@@ -14,7 +14,7 @@ from asynctrt.cuda.driver import call
 from asynctrt.cuda.module import Module
 from asynctrt.memory.buffers import Buffer
 from tests.models import D, double, exact_matmul, rows
-from tests.pool.checks import assert_doubled
+from tests.pool.checks import assert_doubled, backend_of
 
 WIDTH = 512
 FAULTS = b"""
@@ -127,17 +127,17 @@ def hold(slot):
     with get_device(0):
         flag = Buffer.pinned(get_device(0), 4).bytes()
         flag[:] = 0
-        call("cuStreamWaitValue32", int(slot._stream), flag.ctypes.data, 1, 0)
+        call("cuStreamWaitValue32", int(slot.stream), flag.ctypes.data, 1, 0)
     return flag
 
 
 async def fault(kernel):
     async with open_pool() as pool:
-        slots = pool._backend.slots
+        slots = backend_of(pool).slots
         with get_device(0):
             module = Module(FAULTS, [kernel])
             flags = list(map(hold, slots))
-            module.launch(kernel, slots[0]._stream, (1, 1), np.array([8], np.int64))
+            module.launch(kernel, slots[0].stream, (1, 1), np.array([8], np.int64))
         requests = [pool.submit(rows(value)) for value in range(100)]
         await requests[4].consumed()
         flags[0][0] = 1
@@ -158,7 +158,7 @@ async def stuck():
     global flag
     try:
         async with open_pool(watchdog=0.2) as pool:
-            flag = hold(pool._backend.slots[0])
+            flag = hold(backend_of(pool).slots[0])
             pool.submit(rows(1))
     except asynctrt.DeviceError as error:
         print("abandoned" in str(error))

@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 from asynctrt import DeviceError, InputError, PoolClosedError, RequestCancelledError
-from asynctrt.execution.sequences.batch import StepSlot
-from asynctrt.execution.sequences.record import SequenceState
+from asynctrt.admission.state import RequestState
+from asynctrt.execution.sequences.batch import SequenceBatch
+from asynctrt.execution.sequences.record import SequenceRecord
+from asynctrt.execution.sequences.reservations import Reservation
 from tests.pool.checks import has_returned, turns, until
+from tests.reachable import held
 from tests.sequences.conftest import EACH_BACKEND, ON_THE_CPU, ONE_LOOP
 from tests.sequences.models import LINK, Sent, assert_after, counter, state_after, step, together
 
@@ -68,7 +71,8 @@ async def test_a_step_whose_answer_its_caller_never_gets_has_not_happened(open_c
         with in_flight():
             task = asyncio.create_task(sequence.infer(step(50)))
             await until(lambda: pool.statistics().in_flight)
-            sequence._state.turns.current.on_end = task.cancel
+            (request,) = held(sequence, RequestState)
+            request.on_end = task.cancel
         with pytest.raises(asyncio.CancelledError):
             await task
         assert pool.statistics().answered == 1
@@ -78,14 +82,14 @@ async def test_a_step_whose_answer_its_caller_never_gets_has_not_happened(open_c
 @ONE_LOOP
 @EACH_BACKEND
 async def test_a_launch_that_fails_after_it_wrote_changes_nothing(open_counter, monkeypatch):
-    def launch(*arguments, real=StepSlot.launch):
+    def launch(*arguments, real=SequenceBatch.launch):
         real(*arguments)
         raise DeviceError("too late")
 
     async with open_counter() as pool, pool.sequence() as sequence:
         await sequence.infer(step(1))
         with monkeypatch.context() as patch:
-            patch.setattr(StepSlot, "launch", launch)
+            patch.setattr(SequenceBatch, "launch", launch)
             with pytest.raises(DeviceError, match="too late"):
                 await sequence.infer(step(50))
         assert_after(await sequence.infer(step(2)), [1, 2])
@@ -194,10 +198,10 @@ async def test_a_closed_sequence_leaves_no_cycle_behind(open_counter):
         try:
             async with pool.sequence(initial={"h": step(1)}) as sequence:
                 await sequence.infer(step(1))
-            reservation = weakref.ref(sequence._reservation)
+            reservation = weakref.ref(held(sequence, Reservation)[0])
             del sequence
             await until(lambda: reservation() is None)
-            await until(lambda: not any(type(o) is SequenceState for o in gc.get_objects()))
+            await until(lambda: not any(type(o) is SequenceRecord for o in gc.get_objects()))
         finally:
             gc.enable()
 

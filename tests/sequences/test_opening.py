@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from asynctrt import InputError, ModelError, State
-from asynctrt.model import engines
+from asynctrt.model import devices
 from tests import models
 from tests.foreign import off_the_loop
 from tests.sequences.conftest import EACH_BACKEND, ON_THE_CPU, ONE_LOOP, SIMULATED
@@ -48,7 +48,7 @@ MIXED = models.model(
     ],
 )
 async def test_a_bad_link_fails_before_any_build(open_pool, monkeypatch, state, message):
-    monkeypatch.setattr(engines, "build_engine", None)
+    monkeypatch.setattr(devices, "build_engine", None)
     with pytest.raises(ModelError, match=message):
         async with open_pool(MIXED, state=state):
             pass

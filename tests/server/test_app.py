@@ -43,6 +43,28 @@ async def test_it_mounts_and_follows_the_mapping_and_a_swap():
         assert "system_shared_memory" not in (await client.get("/triton/v2")).json()["extensions"]
 
 
+class Negation:
+    """A `Servable` that is no pool."""
+
+    def __init__(self, like):
+        names = ("inputs", "outputs", "metadata", "devices", "streams", "max_batch", "batching")
+        for name in (*names, "memory", "health", "statistics", "sequence"):
+            setattr(self, name, getattr(like, name))
+
+    async def infer(self, inputs, *, timeout, priority, outputs):
+        return {"y": -inputs["x"]}
+
+
+async def test_it_serves_whatever_is_servable():
+    async with asynctrt.open_pool(D, device="cpu") as pool:
+        async with client_of(asynctrt.server.app({"m": Negation(pool)})) as client:
+            assert await data(client, "/v2/models/m/infer", as_json(rows(0))) == [0, -1, -2, -3]
+            for path in ("/v2/models/m/config", "/v2/models/m/stats", "/metrics"):
+                assert (await client.get(path)).status_code == 200
+        with pytest.raises(asynctrt.InputError, match="open pools"):
+            asynctrt.server.app({"m": asynctrt.BlockingPool(pool)})
+
+
 async def test_a_closed_pool_is_unavailable():
     async with asynctrt.open_pool(D, device="cpu") as pool:
         app = asynctrt.server.app({"m": pool})

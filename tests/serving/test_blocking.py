@@ -23,6 +23,8 @@ from asynctrt import (
 )
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.blocking import BlockingPool, open_blocking
+from asynctrt.blocking.client import pool_of
+from asynctrt.pool.pool import dispatcher_of
 from tests import models
 from tests.models import D, rows
 from tests.pool.checks import assert_doubled
@@ -90,7 +92,7 @@ def test_it_mirrors_the_pool():
     with open_small(D) as pool:
         for name in public(BlockingPool):
             if isinstance(getattr(BlockingPool, name), property):
-                assert getattr(pool, name) == getattr(pool._pool, name)
+                assert getattr(pool, name) == getattr(pool_of(pool), name)
         assert repr(pool).startswith("<BlockingPool on cpu: 1 streams")
         assert str(pool).startswith(f"{pool!r}\n")
         with pytest.raises(TypeError, match="another process"):
@@ -262,7 +264,7 @@ def test_ctrl_c_just_before_the_loop_is_woken_strands_nobody(monkeypatch):
         raise KeyboardInterrupt
 
     with open_small(D) as pool:
-        monkeypatch.setattr(pool._pool._dispatcher.loop, "call_from_thread", interrupted)
+        monkeypatch.setattr(dispatcher_of(pool_of(pool)).loop, "call_from_thread", interrupted)
         with pytest.raises(KeyboardInterrupt):
             pool.infer(rows(1))
         assert_doubled(pool.infer(rows(2)), rows(2))
@@ -271,7 +273,7 @@ def test_ctrl_c_just_before_the_loop_is_woken_strands_nobody(monkeypatch):
 
 @pytest.fixture
 def slow_load(monkeypatch, gate):
-    loading, load = threading.Event(), CpuBackend._load
+    loading, load = threading.Event(), CpuBackend.__init__
 
     def load_when_open(*arguments):
         if not gate.open.is_set():
@@ -279,7 +281,7 @@ def slow_load(monkeypatch, gate):
             gate.open.wait()
         return load(*arguments)
 
-    monkeypatch.setattr(CpuBackend, "_load", load_when_open)
+    monkeypatch.setattr(CpuBackend, "__init__", load_when_open)
     return loading
 
 
@@ -357,9 +359,10 @@ def test_a_call_that_the_loop_never_sees_is_refused(threads, monkeypatch):
     async def main():
         async with asynctrt.open_pool(D, device="cpu") as pool:
             shared, rung = BlockingPool(pool), threading.Event()
-            monkeypatch.setattr(shared._portal, "_ring", rung.set)
+            monkeypatch.setattr(dispatcher_of(pool).loop, "call_from_thread", lambda _: rung.set())
             call = threads.submit(shared.infer, rows(1))
             rung.wait()
+            monkeypatch.undo()
             return call
 
     assert type(asyncio.run(main()).exception()) is PoolClosedError

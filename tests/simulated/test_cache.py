@@ -1,7 +1,6 @@
 """The cache of engines and of compiled kernels."""
 
 import asyncio
-import hashlib
 import os
 import subprocess
 import sys
@@ -9,12 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from asynctrt import Buckets, InputError, open_pool
-from asynctrt.backends.tensorrt.library import load_library
+from asynctrt import DeviceError, InputError, open_pool
 from asynctrt.cache import Cache, entry_name
 from asynctrt.cuda import device
-from asynctrt.graph import onnx_file
-from asynctrt.pool.options import check_cache
+from asynctrt.options import Options
 from tests import models
 from tests.models import D, rows
 from tests.simulated.test_faults import warnings_in
@@ -66,10 +63,10 @@ async def test_whatever_changes_the_engine_changes_the_key(simulated, folder, mo
         {"precision": "fp16"},
         {"refittable": True},
         {"workspace": "1 MiB"},
-        {"buckets": Buckets([4], {"x": 0}, trim={})},
+        {"after": {"y": D}},
     ]
     for options in changes * 2:
-        assert await answer(**options) == 3
+        assert await answer(**options) == (7 if "after" in options else 3)
     assert await answer(streams=2, graphs=False, batching=False) == 3
     assert builds(simulated) == len(changes)
     assert ("workspace", 1 << 20) in simulation.state.events
@@ -98,15 +95,10 @@ async def test_a_file_replaced_under_the_same_name_gives_the_new_answer(
     assert builds(simulated) == 3
 
 
-async def test_without_onnx_a_model_with_external_weights_is_not_cached(
-    simulated, folder, tmp_path, monkeypatch
-):
-    require = onnx_file.require
-    monkeypatch.setattr(onnx_file, "require", lambda module, why: require("absent", why))
-    for factor in (3, 5):
-        assert await answer(models.save_with_external_weights(tmp_path, factor)) == factor
+async def test_without_onnx_the_extra_is_named(simulated, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(DeviceError, match=r"needs onnx .*asynctrt\[cpu\]"):
         await answer()
-    assert builds(simulated) == 3
 
 
 @pytest.mark.parametrize(
@@ -181,11 +173,6 @@ async def test_compiled_kernels_are_kept_for_engines_too(simulated, folder):
 async def test_kernels_that_were_compiled_for_one_row_never_serve_more(simulated, folder):
     engine = models.engine(D, max_batch=4)
     assert await answer(engine, max_batch=1) == 3
-    (entry,) = folder.glob("*.runtime")
-    stack = (str(load_library()), device.opened[0].name, device.opened[0].capability)
-    as_in_5257b89 = entry_name("runtime", stack, hashlib.sha256(engine).hexdigest())
-    cache = Cache(folder.parent, 1 << 30)
-    cache.write(as_in_5257b89, *cache.read(entry.name))
     async with open_pool(engine, cache=folder.parent) as pool:
         assert pool.batching
         assert (await pool.infer(rows(1, 4)))["y"].tolist() == (2 * rows(1, 4) + 1).tolist()
@@ -242,12 +229,12 @@ async def test_a_cache_that_cannot_be_used_costs_one_warning(simulated, tmp_path
 async def test_where_the_cache_is(simulated, folder, tmp_path, monkeypatch):
     await answer(cache=False)
     assert not folder.exists()
-    assert check_cache(tmp_path) == tmp_path
+    assert Options.of(cache=tmp_path).cache.root == tmp_path
     monkeypatch.setenv("ASYNCTRT_CACHE", "OFF")
-    assert check_cache(True) is None
+    assert Options.of().cache is None
     monkeypatch.delenv("ASYNCTRT_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert check_cache(True) == tmp_path / "asynctrt"
+    assert Options.of().cache.root == tmp_path / "asynctrt"
     monkeypatch.setenv("ASYNCTRT_CACHE_LIMIT", "a lot")
     with pytest.raises(InputError, match="ASYNCTRT_CACHE_LIMIT"):
         await answer()

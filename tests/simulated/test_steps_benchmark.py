@@ -3,11 +3,9 @@
 import numpy as np
 
 import asynctrt
-from asynctrt.backends.options import Options
-from asynctrt.graph.source import identify
-from asynctrt.graph.steps import with_steps
-from asynctrt.planning.engine_name import studied
-from asynctrt.pool.options import check_steps
+from asynctrt.graph.source import read
+from asynctrt.options import Options
+from asynctrt.planning.candidates import plans
 from tests import models
 from tests.benchmarks import generated, limits, steps
 from tests.simulated.test_benchmarks import briefly, measured  # noqa: F401 - It is a fixture.
@@ -29,8 +27,7 @@ def test_the_pool_is_measured_against_the_ceiling(simulated):
 
 
 def test_the_full_detectors_batching_does_not_rest_on_the_order_of_near_ties():
-    options = Options(steps=check_steps(**steps.step_options()))
-    findings = studied(with_steps(identify(generated.detector()), options), options).findings
+    findings = next(plans(read(generated.detector()), Options.of(**steps.step_options()))).findings
     assert (findings.chosen, findings.chooses_by_row) == (
         ("detections", "detections.classes"),
         True,

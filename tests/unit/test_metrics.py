@@ -8,6 +8,7 @@ from asynctrt import Timing
 from asynctrt.admission.layouts import Layout
 from asynctrt.admission.state import RequestState
 from asynctrt.execution.metrics import Metrics
+from tests.reachable import reachable
 from tests.stepped import counted_batch
 
 
@@ -22,7 +23,7 @@ def test_percentiles_and_buckets_match_the_samples():
     for now, group in enumerate(waits.reshape(-1, 30)):
         metrics.started(counted_batch(30, now))
         metrics.answered(list(map(request_that_waited, group)), 1.0)
-    assert len(metrics._totals.answers) < 100  # The rest have been sorted away.
+    assert len(reachable(metrics)) < 5000  # The rest have been sorted away.
     timing = Timing(**metrics.timings()["queue_time"])
     assert timing == Timing(**metrics.timings()["queue_time"])
     assert (timing.count, timing.total) == (len(waits), pytest.approx(waits.sum()))

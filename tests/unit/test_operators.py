@@ -103,7 +103,7 @@ def test_a_rule_agrees_with_onnx_runtime(body):
     assert (trace.gap(), trace.values[evaluator.outputs["y"]].shape) == ("", found.shape)
 
     rows = study_rows(probe, 1, 8)
-    assert (bool(rows.mixing), rows.gap) == (body in MIXED, "")
+    assert rows.verdict.kind == ("refuted" if body in MIXED else "proven")
     if body in APART:
         (alone,) = models.alone(proto.SerializeToString(), [{"x": x[1:2]}])
         np.testing.assert_allclose(found.take([1], rows.output_axes["y"]), alone["y"], atol=1e-5)

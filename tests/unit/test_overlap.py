@@ -9,6 +9,20 @@ SIGNATURE = Signature([SimpleNamespace(name="x")], {})
 CAPTURED = [((rows, 4),) for rows in (1, 2, 4, 8, 16, 32)]
 
 
+def slots_that_take(monkeypatch, streams, replay, seconds_for):
+    """`seconds_for` gives the time of so many launches side by side."""
+    running, now = [], [0.0]
+
+    def wait():
+        now[0] += seconds_for(len(running)) if running else 0
+        running.clear()
+
+    monkeypatch.setattr(overlap, "perf_counter", lambda: now[0])
+    slot = SimpleNamespace(time_a_replay=lambda _: replay, stage=lambda _: [], wait=wait)
+    slot.launch = lambda *_: running.append(slot)
+    return [slot] * streams
+
+
 @pytest.mark.parametrize(
     ("whole", "in_parts", "streams", "captured", "expected"),
     [
@@ -24,10 +38,7 @@ CAPTURED = [((rows, 4),) for rows in (1, 2, 4, 8, 16, 32)]
 def test_a_few_rows_are_spread_only_where_that_is_no_slower(
     monkeypatch, whole, in_parts, streams, captured, expected
 ):
-    monkeypatch.setattr(
-        overlap, "_seconds", lambda slots, _, fills: in_parts if slots[1:] else whole
-    )
-    slots = [SimpleNamespace(time_a_replay=lambda _: whole)] * streams
+    slots = slots_that_take(monkeypatch, streams, whole, lambda n: in_parts if n > 1 else whole)
     assert overlap.find_spread(slots, captured, SIGNATURE) == expected
 
 
@@ -45,6 +56,5 @@ def test_a_few_rows_are_spread_only_where_that_is_no_slower(
 def test_a_batch_saturates_if_two_run_as_fast_as_four(
     monkeypatch, one, two, four, streams, full, expected
 ):
-    monkeypatch.setattr(overlap, "_seconds", lambda slots, _: four if slots[2:] else two)
-    slots = [SimpleNamespace(time_a_replay=lambda _: one)] * streams
+    slots = slots_that_take(monkeypatch, streams, one, lambda n: four if n > 2 else two)
     assert overlap.find_saturating(slots, [s for s in CAPTURED if s[0][0] == full]) == expected

@@ -1,9 +1,12 @@
 """The pacing rule, against a made-up clock."""
 
+from collections import deque
+
 import pytest
 
 from asynctrt.policy import POLICY
 from asynctrt.scheduling.pacer import MOST_KINDS, Pacer
+from tests.reachable import reachable
 
 LOOK = 10e-6
 WAKE_UP = 40e-6
@@ -51,4 +54,4 @@ def test_its_memory_is_bounded():
     pacer = Pacer(POLICY)
     for kind in range(3 * MOST_KINDS):
         pacer.finish(pacer.start(kind, 0.0))
-    assert len(pacer._durations) == pacer.MOST_KINDS
+    assert sum(type(kept) is deque for kept in reachable(pacer)) == MOST_KINDS

@@ -13,7 +13,7 @@ from asynctrt.admission.layouts import Layout
 from asynctrt.admission.state import IS_COMPILED, RequestState
 from asynctrt.admission.table import RequestTable
 from asynctrt.execution import rows
-from asynctrt.execution.sequences.record import pages_of
+from asynctrt.execution.sequences.position import pages_of
 from asynctrt.model.buckets import Padding
 from asynctrt.signature import Axes
 

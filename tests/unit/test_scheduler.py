@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from asynctrt.policy import POLICY
 from asynctrt.scheduling.scheduler import Scheduler
 from asynctrt.scheduling.sequences import Places, Turns
+from tests.reachable import reachable
 
 ROOMS = {"a": 8, "b": 8, "c": 2}
 WATCHDOG = 50
@@ -486,15 +487,7 @@ def test_withdrawn_requests_leave_nothing_behind():
     for number in range(1, 10_000):
         scheduler.add(request := Request(priority=-number, deadline=number))
         scheduler.remove([request])
-    (queue,) = scheduler._current.distinct
-    for heap in (
-        queue._by_priority,
-        queue._by_age,
-        queue._groups["a"].by_priority,
-        scheduler._deadlines._all,
-        scheduler._deadlines._unseen,
-    ):
-        assert len(heap._entries) < 100
+    assert len(reachable(scheduler)) < 1000
 
 
 def lines_run(waiting, priorities):

@@ -9,12 +9,9 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
-from asynctrt.backends.options import Options
 from asynctrt.backends.protocol import Slot
-from asynctrt.backends.tensorrt.build import rewriter_for
 from asynctrt.backends.tensorrt.detour import Detour
 from asynctrt.backends.tensorrt.engine import Engine
-from asynctrt.backends.tensorrt.library import Library
 from asynctrt.backends.tensorrt.overheads import overheads
 from asynctrt.backends.tensorrt.overlap import find_saturating, find_spread
 from asynctrt.backends.tensorrt.refit import Refitter
@@ -24,12 +21,11 @@ from asynctrt.backends.tensorrt.survey import DEFAULT_STREAMS, Survey, survey
 from asynctrt.cuda.captures import guarding_torchs_waits, is_alone_with_cuda
 from asynctrt.cuda.device import Device
 from asynctrt.errors import AsyncTRTError, DeviceError
-from asynctrt.graph.source import Source
 from asynctrt.memory import arena, reclaim
-from asynctrt.model.engines import load
+from asynctrt.options import Options
 from asynctrt.planning.memory import check_early, input_sizes, plan_memory
+from asynctrt.planning.plan import Plan
 from asynctrt.planning.state import plan_state
-from asynctrt.planning.tuning import without_one_row_profile
 from asynctrt.policy import POLICY
 from asynctrt.runtime.progress import Progress, Stopped
 from asynctrt.spec import Array, Decision, Shapes
@@ -47,8 +43,9 @@ _KEPT_APART = (
 
 
 class TensorRTBackend:
-    def __init__(self, library: Library, device: Device, source: Source, options: Options) -> None:
-        library.warn_if_unsupported(device)
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        """The engine is loaded, and is this backend's to close."""
+        library, device, options = engine.library, engine.device, plan.options
         self._device = device
         self.gpu: Device | None = device
         self.gpus = [device]
@@ -58,17 +55,15 @@ class TensorRTBackend:
         self.graph_shapes: Sequence[Shapes] = ()
 
         with device, ExitStack() as stack:
-            engine = self._engine = Engine(library, device, options.shape_memory_limit)
+            self._engine = engine
             stack.callback(engine.close)
-            profiles, self.metadata, self._kernels, model = load(engine, device, source, options)
-            self.profiles, one_row = without_one_row_profile(profiles)
+            self.profiles, one_row = plan.profiles, plan.one_row
+            self.metadata = plan.metadata
             self.outputs = engine.outputs
             is_exposed = library.starts_kernels_too_early(device.capability)
             engine.has_races = is_exposed and self.profiles.findings.convolves
             self.precaution = _KEPT_APART if engine.has_races else ""
-            self._refitter = Refitter(
-                engine, device, model, rewriter_for(options), self.profiles.findings.halved
-            )
+            self._refitter = Refitter(engine, plan)
             stack.callback(self._refitter.close)
             check_early(options, engine.size, self.profiles)
             options.progress.begin("Warming up")
@@ -113,8 +108,7 @@ class TensorRTBackend:
             for slot in self.slots if captures_more else ():
                 slot.capture_from_now_on()
             self.prefers_few_shapes = library.is_rtx or captures_more
-            if not self._kernels.were_restored:
-                self._kernels.save()
+            engine.save_kernels(unless_restored=True)
             detour.is_open = found.has_detour
             self._stack = stack.pop_all()
 
@@ -156,14 +150,14 @@ class TensorRTBackend:
         with self._device:
             try:
                 if is_sound:
-                    self._kernels.save()  # Requests may have brought new shapes.
+                    self._engine.save_kernels()  # Requests may have brought new shapes.
             finally:
                 with reclaim.stalling():
                     self._stack.close()
         self.slots, self.second_slots = [], {}
 
     def _make_arena(self, stack: ExitStack, found: Survey) -> arena.OutputArena | None:
-        """It has room for a batch in each slot, and for a few more that callers still hold."""
+        """The arena has room for a batch in each slot, and a few more that callers still hold."""
         plan, sizes = self.memory, zip(self.outputs, found.output_sizes, strict=True)
         moved = [size for spec, size in sizes if spec.name not in found.resident]
         large = sum(size for size in moved if size >= POLICY.large_output)
@@ -224,7 +218,7 @@ class TensorRTBackend:
                 with self._device:
                     first_run(slot)
             except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # They hold the slot's memory.
+                traceback.clear_frames(error.__traceback__)  # The frames hold the slot's memory.
                 return error
             return None
 

@@ -1,52 +1,42 @@
-"""Building an engine from ONNX."""
+"""Building an engine from a plan."""
 
-import dataclasses
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from asynctrt.backends.options import Options
-from asynctrt.backends.tensorrt.library import Library, Plan
+from asynctrt.backends.tensorrt.library import Library, Serialized
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.backends.tensorrt.refusals import explain_build, explain_parse
 from asynctrt.cache import Cache, entry_name
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError
-from asynctrt.findings import Findings
-from asynctrt.graph import onnx_file
 from asynctrt.graph.source import Source
-from asynctrt.graph.weight_files import private_copy
-from asynctrt.planning.axes import assumed
 from asynctrt.planning.engine_name import as_engine_name
 from asynctrt.planning.memory import check_early
-from asynctrt.planning.profiles import Profile, Profiles
-from asynctrt.planning.ranges import DeclaredInput, resolve_profiles
-from asynctrt.planning.tuning import with_one_row_profile
+from asynctrt.planning.plan import Plan
 from asynctrt.runtime.progress import Progress
-from asynctrt.spec import FREE
+from asynctrt.spec import FREE, DeclaredTensor, InputSpec
 
 
-def build_engine(
-    library: Library, source: Source, data: bytes, options: Options, device: Device | None
-) -> tuple[Plan, Profiles]:
-    """Return the plan for `data`, which is the source's content, and the ranges that it takes.
-
-    The device must be current. Only TensorRT-RTX can do without one.
-    """
-    data = _prepared(source, data, options)
-    # The conversion to fp16 has brought the weights in.
-    with nullcontext() if options.precision else private_copy(source, data) as path:
-        return _build(library, source, data, path, options, device)
+def build_engine(library: Library, plan: Plan, device: Device | None) -> Serialized:
+    """The device must be current. Only TensorRT-RTX can do without one."""
+    source, options = plan.source, plan.options
+    if options.precision:
+        options.progress.begin("Converting to fp16")
+    data = plan.rewriter(for_gpu=True).rewritten(source)
+    has_files = source.weight_files and not options.precision
+    with source.private_copy(data) if has_files else nullcontext() as path:
+        built = _build(library, plan, data, path, device)
+    source.check_unchanged()
+    return built
 
 
 def _build(
-    library: Library,
-    source: Source,
-    data: bytes,
-    path: Path | None,
-    options: Options,
-    device: Device | None,
-) -> tuple[Plan, Profiles]:
+    library: Library, plan: Plan, data: bytes, path: Path | None, device: Device | None
+) -> Serialized:
+    source, options = plan.source, plan.options
     trt, progress = library.trt, options.progress
     progress.begin("Building the engine")
     builder, problem = library.create_builder(), f"{library} cannot start its builder"
@@ -57,19 +47,13 @@ def _build(
     _parse(parser, source, data, path)
 
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
-    declared = [_describe(library, tensor) for tensor in tensors]
-    profiles = with_one_row_profile(resolve_profiles(declared, assumed(declared, (), options)))
-    if options.findings is not None:
-        metadata = onnx_file.metadata(onnx_file.outline(source, data)) | {
-            **options.findings.metadata
-        }
-        network.name = as_engine_name(
-            dataclasses.replace(options.findings, metadata=metadata, halved=bool(options.precision))
-        )
-    check_early(options, None, profiles)
-    if profiles.valued or any(FREE in spec.shape for spec in profiles.inputs):
-        for profile in profiles:
-            _add_profile(builder, config, profile)
+    plan = plan.as_declared([_describe(library, tensor) for tensor in tensors])
+    halved = bool(options.precision)
+    network.name = as_engine_name(replace(plan.findings, metadata=plan.metadata, halved=halved))
+    check_early(options, None, plan.profiles)
+    if plan.profiles.valued or any(FREE in spec.shape for spec in plan.inputs):
+        for specs in plan.built_profiles:
+            _add_profile(builder, config, specs)
     if options.refittable:
         library.warn_of_refitting()
         config.set_flag(trt.BuilderFlag.REFIT)
@@ -77,35 +61,17 @@ def _build(
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     library.target(config, device.capability if device else None)
     config.progress_monitor = monitor = _make_monitor(trt, progress)  # noqa: F841 - Kept alive.
-    timings = _Timings(library, device, options, config)
+    timings = _Timings(library, device, options.cache, config)
 
     try:
         problem = f"{library} cannot build {source}"
-        plan = checked(ModelError, problem, builder.build_serialized_network, network, config)
+        built = checked(ModelError, problem, builder.build_serialized_network, network, config)
     except ModelError as error:
-        raise ModelError(explain_build(source, data, str(error))) from None
+        raise type(error)(explain_build(source, str(error))) from None
     finally:
         progress.check()
     timings.save()
-    return memoryview(plan), profiles
-
-
-def rewriter_for(options: Options) -> onnx_file.Rewriter:
-    return onnx_file.Rewriter((options.findings or Findings()).edits, options.precision)
-
-
-def _prepared(source: Source, data: bytes, options: Options) -> bytes:
-    rewriter = rewriter_for(options)
-    if options.precision == "fp16":
-        options.progress.begin("Converting to fp16")
-        return rewriter.rewrite(onnx_file.with_weights(source, data))
-    try:
-        outline = onnx_file.outline(source, data)
-    except DeviceError:  # There is no `onnx` package, and most models need no mending.
-        return data
-    if not (rewriter.is_needed or onnx_file.has_unknown_axes(outline)):
-        return data
-    return rewriter.rewrite(onnx_file.parse(source, data))
+    return memoryview(built)
 
 
 def _parse(parser: Any, source: Source, data: bytes, path: Path | None) -> None:
@@ -115,22 +81,17 @@ def _parse(parser: Any, source: Source, data: bytes, path: Path | None) -> None:
         checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, data, *beside)
     except ModelError as error:
         found = [parser.get_error(index) for index in range(parser.num_errors)]
-        raise ModelError(explain_parse(source, data, found, str(error))) from None
+        raise ModelError(explain_parse(source, found, str(error))) from None
 
 
-def _describe(library: Library, tensor: Any) -> DeclaredInput:
-    shape = tuple(tensor.shape)
-    names = tuple(
-        (tensor.get_dimension_name(axis) or "") if length == FREE else ""
-        for axis, length in enumerate(shape)
-    )
-    dtype = library.dtype(tensor.name, tensor.dtype)
-    return DeclaredInput(tensor.name, dtype, shape, names, (), bool(tensor.is_shape_tensor))
+def _describe(library: Library, tensor: Any) -> DeclaredTensor:
+    dtype, is_shape = library.dtype(tensor.name, tensor.dtype), bool(tensor.is_shape_tensor)
+    return DeclaredTensor(tensor.name, dtype, tuple(tensor.shape), is_shape_tensor=is_shape)
 
 
-def _add_profile(builder: Any, config: Any, wanted: Profile) -> None:
+def _add_profile(builder: Any, config: Any, specs: Sequence[InputSpec]) -> None:
     profile = checked(DeviceError, "cannot make a profile", builder.create_optimization_profile)
-    for spec in wanted.inputs:
+    for spec in specs:
         try:
             if spec.min_values is not None:
                 profile.set_shape_input(
@@ -171,12 +132,12 @@ class _Timings:
     """Standard TensorRT's measurements of kernels, which all builds for one GPU share."""
 
     def __init__(
-        self, library: Library, device: Device | None, options: Options, config: Any
+        self, library: Library, device: Device | None, cache: Cache | None, config: Any
     ) -> None:
         self._timings = None
-        if options.cache is None or device is None or library.is_rtx:
+        if cache is None or device is None or library.is_rtx:
             return
-        self._cache = Cache(options.cache, options.cache_limit)
+        self._cache = cache
         self._name = entry_name("timing", *library.stack(device))
         _, saved = self._cache.read(self._name) or ({}, b"")
         for content in dict.fromkeys([saved, b""]):  # What TensorRT refuses is started afresh.

@@ -18,8 +18,7 @@ from asynctrt.cuda.graph import Graph
 from asynctrt.cuda.stream import Stream
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.memory.buffers import Buffer
-from asynctrt.planning.ranges import DeclaredInput
-from asynctrt.spec import FREE, Array, Shape, Shapes
+from asynctrt.spec import FREE, Array, DeclaredTensor, Shape, Shapes
 
 if TYPE_CHECKING:
     from asynctrt.backends.tensorrt.engine import Engine
@@ -62,7 +61,7 @@ class Context:
         With a profiler, TensorRT records an event between any two, and that has this effect.
         """
         if keeps != self._keeps_order:
-            self._context.enqueue_emits_profile = False  # It would wait for the run.
+            self._context.enqueue_emits_profile = False  # Emitting would wait for the run.
             self._context.profiler = self._library.profiler if keeps else None
             self._keeps_order = keeps
 
@@ -182,7 +181,7 @@ class Context:
             keep_if_faulted(*owners)
             owners.clear()
 
-    def _set(self, spec: DeclaredInput, shape: Shape) -> bool:
+    def _set(self, spec: DeclaredTensor, shape: Shape) -> bool:
         if not spec.is_shape_tensor:
             return bool(self._context.set_input_shape(spec.name, shape))
         self.values.append(np.array([*shape, 0], spec.dtype))  # Never empty, so it has an address.
@@ -207,7 +206,7 @@ def _make_allocator(trt: Any, provide: Callable[[str, int], int]) -> Any:
             try:
                 return provide(tensor_name, size)
             except Exception as error:  # TensorRT would swallow it.
-                self.errors.append(error.with_traceback(None))  # Its frames lead to the context.
+                self.errors.append(error.with_traceback(None))  # The frames hold the context.
                 return 0
 
         reallocate_output_async = reallocate_output

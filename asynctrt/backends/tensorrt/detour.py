@@ -66,7 +66,7 @@ class Detour:
             self._turn.release()
 
     def close(self) -> None:
-        """It may be used again."""
+        """The detour may be used again."""
         self._cache, self._contexts = None, {}
         self._stack.close()
 

@@ -1,17 +1,17 @@
-"""Naming the cause when TensorRT refuses a plan. It reports most of them as failed assertions."""
+"""Naming the cause when TensorRT refuses an engine. Its log has only a failed assertion."""
 
 import re
 import struct
 
-from asynctrt.backends.tensorrt.library import Library, Plan
+from asynctrt.backends.tensorrt.library import Library, Serialized
 
-# Since TensorRT 10, after 16 bytes: the plan's size, and the builder's four-part version.
+# Since TensorRT 10, after 16 bytes: the engine's size, and the builder's four-part version.
 # This is not documented, so it is consulted only to explain a failure.
 _HEADER = struct.Struct("<8xI4xQ4B")
 _RTX_MAGIC = b"vtrt"
 
 
-def diagnose(library: Library, plan: Plan, log: str) -> str:
+def diagnose(library: Library, serialized: Serialized, log: str) -> str:
     log = log.lower()
     if "plugin" in log:
         return "it needs a plugin that is missing; pass the plugin's library in plugins="
@@ -19,14 +19,16 @@ def diagnose(library: Library, plan: Plan, log: str) -> str:
         return "it carries code of its own; if you trust it, pass allow_engine_code=True"
     if re.search(r"\b(cu|nv)?dla", log):
         return "it has layers for a DLA, which this device lacks or has no room in; rebuild it"
-    if len(plan) < _HEADER.size:
-        return f"it is truncated, to {len(plan)} bytes"
-    layout, size, *version = _HEADER.unpack_from(plan)
+    if len(serialized) < _HEADER.size:
+        return f"it is truncated, to {len(serialized)} bytes"
+    layout, size, *version = _HEADER.unpack_from(serialized)
     rebuild = "rebuild it from ONNX, or install the version that built it"
     if 0 < layout < 16 and size < 1 << 40:
-        if len(plan) < size:
-            return f"it is truncated: it has {len(plan):,} of its {size:,} bytes; copy it again"
-        builder = f"{'TensorRT-RTX' if plan[:4] == _RTX_MAGIC else 'TensorRT'} version"
+        if len(serialized) < size:
+            return (
+                f"it is truncated: it has {len(serialized):,} of its {size:,} bytes; copy it again"
+            )
+        builder = f"{'TensorRT-RTX' if serialized[:4] == _RTX_MAGIC else 'TensorRT'} version"
         dotted = ".".join(map(str, version))
         if not f"{library.trt.__version__}.".startswith(".".join(map(str, version[:3])) + "."):
             return f"it was built by {builder} {dotted}; {rebuild}"

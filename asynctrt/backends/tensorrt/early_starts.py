@@ -41,7 +41,7 @@ def racing_edges(edges: Sequence[Edge], operands: Callable[[int], Sequence[int]]
         before.setdefault(edge.head, []).append(edge.tail)
 
     def is_whole(address: int, tail: int) -> bool:
-        """It is if the last kernel to name it came before the tail, and had to wait for it."""
+        """True if the last kernel to name the address came before the tail, which waited."""
         node = tail
         for _ in range(_FURTHEST_BACK):
             if address in (named := operands(node)):

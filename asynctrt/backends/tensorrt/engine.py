@@ -8,55 +8,62 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from asynctrt.backends.options import Options, ShapeRange
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
-from asynctrt.backends.tensorrt.library import Library, Plan
+from asynctrt.backends.tensorrt.library import Library, Serialized
 from asynctrt.backends.tensorrt.log import checked
 from asynctrt.backends.tensorrt.runtime_cache import RuntimeCache
 from asynctrt.backends.tensorrt.shape_memory import ShapeMemory
+from asynctrt.cache import Cache
 from asynctrt.cuda import fault
 from asynctrt.cuda.captures import wait_for_torchs_capture
 from asynctrt.cuda.device import Device
-from asynctrt.errors import DeviceError, ModelError
-from asynctrt.planning.ranges import DeclaredInput
-from asynctrt.spec import FREE, Shapes, TensorSpec, format_size
+from asynctrt.errors import DeviceError, DeviceFullError, ModelError, ModelTooLargeError
+from asynctrt.options.checks import size_in_environment
+from asynctrt.spec import FREE, DeclaredTensor, ShapeRange, Shapes, TensorSpec, format_size
+
+_LIMIT_VARIABLE, _SHAPE_MEMORY = "ASYNCTRT_SHAPE_MEMORY_LIMIT", 8 << 30
 
 
 class Engine:
     def __init__(
-        self, library: Library, device: Device, shape_memory_limit: int = Options.shape_memory_limit
+        self,
+        library: Library,
+        device: Device,
     ) -> None:
         self.library, self.device = library, device
         self.name = ""
-        self.inputs: list[DeclaredInput] = []
+        self.inputs: list[DeclaredTensor] = []
         self.outputs: list[TensorSpec] = []
         self.aliases: dict[str, str] = {}
         """For each output that the engine writes over an input, that input."""
-        self.size = 0  # Of the plan, which is nearly all weights.
+        self.size = 0  # When serialized, which is nearly all weights.
         self.activation_size = 0
         self.is_refittable = False
         self.has_races = False
         """Whether its kernels can start too early. See early_starts.py."""
-        self.shape_memory = ShapeMemory(shape_memory_limit)
+        self.shape_memory = ShapeMemory(size_in_environment(_LIMIT_VARIABLE, _SHAPE_MEMORY))
         self._runtime: Any = None
         self._engine: Any = None
         # The first serves the graphs, and the last the plain launches.
         self._caches: list[RuntimeCache] = []
         self._kernels = b""
+        self._store: tuple[Cache, str] | None = None
+        self._stored = 0  # The size of the kernels in the store.
 
-    def load(self, plan: Plan, label: str, *, allow_code: bool = False) -> None:
+    def load(self, serialized: Serialized, label: str, *, allow_code: bool = False) -> None:
         library = self.library
         self.close()
         self._runtime = library.create_runtime()
         self._runtime.engine_host_code_allowed = allow_code
         try:
-            self._engine = checked(ModelError, "", self._runtime.deserialize_cuda_engine, plan)
-        except ModelError as error:
-            log = str(error)
-            if "out of memory" in log.lower().replace("_", " ") or "OutOfMemory" in log:
-                raise DeviceError(f"the GPU has too little free memory for {label}{log}") from None
-            cause = diagnose(library, plan, log)
+            self._engine = checked(
+                ModelError, "", self._runtime.deserialize_cuda_engine, serialized
+            )
+        except ModelTooLargeError as log:
+            raise DeviceFullError(f"the GPU has too little free memory for {label}{log}") from None
+        except ModelError as log:
+            cause = diagnose(library, serialized, str(log))
             raise ModelError(f"{library} cannot load {label}: {cause}{log}") from None
         self.inputs, self.outputs, self.aliases = [], [], {}
         try:
@@ -65,7 +72,7 @@ class Engine:
         except UnicodeDecodeError as error:
             problem = f"{label} has a tensor whose name is not UTF-8: {error.object!r}"
             raise ModelError(problem) from None
-        self.size = len(plan)
+        self.size = len(serialized)
         with suppress(UnicodeDecodeError):  # Then it is no name of ours.
             self.name = self._engine.name
         self.activation_size = self._engine.device_memory_size_v2
@@ -98,7 +105,7 @@ class Engine:
         return any(cache.has_run(shapes) for cache in self._caches[-1:])
 
     def new_cache(self) -> RuntimeCache:
-        """It begins with the kernels that were last restored or saved."""
+        """The cache begins with the kernels that were last restored or saved."""
         cache = RuntimeCache(self.library, self._engine, self.shape_memory)
         if self._kernels and not cache.restore(self._kernels):
             self._kernels = b""
@@ -118,17 +125,21 @@ class Engine:
         problem = f"{library} cannot refit this engine"
         return checked(ModelError, problem, library.trt.Refitter, self._engine, library.logger)
 
-    def restore_kernels(self, saved: bytes) -> bool:
-        """Give TensorRT-RTX its runtime cache, before any context is made."""
-        if is_restored := self._caches[0].restore(saved):
-            self._kernels = saved
-        else:
+    def keep_kernels_in(self, cache: Cache, name: str) -> None:
+        """TensorRT-RTX's, beginning with any that are there. No context may have been made."""
+        self._store, (_, saved) = (cache, name), cache.read(name) or ({}, b"")
+        if saved and self._caches[0].restore(saved):
+            self._kernels, self._stored = saved, len(saved)
+        elif saved:
             self._caches = [self.new_cache()]
-        return is_restored
 
-    def save_kernels(self) -> bytes:
-        self._kernels = self._caches[0].kernels()
-        return self._kernels
+    def save_kernels(self, *, unless_restored: bool = False) -> None:
+        """The engine keeps them too, to begin any further runtime cache with."""
+        if self.library.is_rtx and not (unless_restored and self._stored):
+            self._kernels = self._caches[0].kernels()
+            if self._store and len(self._kernels) > self._stored:
+                self._stored = len(self._kernels)
+                self._store[0].write(self._store[1], {}, self._kernels)
 
     def close(self) -> None:
         fault.keep_if_faulted(self._engine, self._runtime)
@@ -151,12 +162,12 @@ class Engine:
                     "the engine was built for weight streaming, which is not supported: all "
                     f"{format_size(size)} of its weights must fit on the GPU; {error}"
                 ) from None
-            raise
+            raise DeviceFullError(*error.args) from None  # Memory is the likeliest cause.
         finally:
             del create, owners  # A traceback must not keep them past `close`.
 
     def _streamable_weights(self) -> int:
-        """Their size. Of an engine that has none, TensorRT logs an error, which is dropped."""
+        """In bytes. Of an engine that has none, TensorRT logs an error, which is dropped."""
         try:
             return int(
                 checked(DeviceError, "", lambda: self._engine.streamable_weights_size or None)
@@ -195,4 +206,4 @@ class Engine:
             elif FREE in shape:
                 ends = self._engine.get_tensor_profile_shape(name, number)
             profiles.append(ShapeRange(*map(tuple, ends)))
-        self.inputs.append(DeclaredInput(name, dtype, shape, (), tuple(profiles), on_host))
+        self.inputs.append(DeclaredTensor(name, dtype, shape, (), tuple(profiles), on_host))

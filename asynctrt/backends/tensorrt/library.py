@@ -18,7 +18,7 @@ from asynctrt.errors import DeviceError, ModelError, pip_install
 
 logger = logging.getLogger(__name__)
 
-Plan: TypeAlias = bytes | memoryview
+Serialized: TypeAlias = bytes | memoryview
 """A serialized engine. Copying a large one would hold the GIL."""
 
 PACKAGES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
@@ -105,7 +105,7 @@ class Library:
             made = getattr(self.trt, kind)(self.logger)
             if not has_logged("CUDA initialization failure"):
                 return made
-            fault.kept.append(made)  # It is hollow: any use of it crashes, and so does its end.
+            fault.kept.append(made)  # The object is hollow: any use crashes, and so does its end.
             return None
 
         try:

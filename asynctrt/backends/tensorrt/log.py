@@ -1,11 +1,18 @@
 """TensorRT's log. It reports most failures only as `None` or `False`, and logs the reason."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from asynctrt.errors import AsyncTRTError
+from asynctrt.errors import (
+    AsyncTRTError,
+    DeviceError,
+    DeviceFullError,
+    ModelError,
+    ModelTooLargeError,
+)
 
 logger = logging.getLogger("asynctrt.tensorrt")
 
@@ -15,6 +22,11 @@ _NEEDLESS = (
     "kSTRIPPED_WEIGHTS_SIZE is queried",  # Of every engine that has its weights.
 )
 _NOT_MADE = "returned nullptr"  # In the TypeError of a constructor that has failed.
+_NO_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)  # TensorRT has no code for it.
+_SHORT_OF_MEMORY: dict[type[AsyncTRTError], type[AsyncTRTError]] = {
+    DeviceError: DeviceFullError,
+    ModelError: ModelTooLargeError,
+}
 _MOST_LINES = 20
 
 
@@ -65,6 +77,8 @@ def checked(
         # A traceback through this frame must not keep a context or an engine alive.
         del function, arguments
     if result is None or result is False:
+        if any(map(_NO_MEMORY.search, lines)):
+            error_type = _SHORT_OF_MEMORY.get(error_type, error_type)
         raise error_type("\n  TensorRT: ".join([problem, *lines[:_MOST_LINES]]))
     for line in lines:
         logger.error("%s", line)

@@ -7,10 +7,10 @@ is measured, and the rest is allowed for by these sizes, which were seen on an H
 import statistics
 from contextlib import ExitStack, closing
 
-from asynctrt.backends.options import Options
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.late_graphs import MOST_GRAPHS
 from asynctrt.backends.tensorrt.survey import Survey
+from asynctrt.options import Options
 from asynctrt.planning.memory import input_sizes
 from asynctrt.planning.profiles import Profiles
 
@@ -35,7 +35,7 @@ def overheads(
     sizes = (found.activations, *input_sizes(profiles), *found.output_sizes)
     rounding = _PAGE + sum(-size % _PAGE for size in sizes if size > _PAGE // 2)
     shared = has_one_row + len(profiles) * (found.has_detour and found.has_other_shapes)
-    if library.is_rtx:  # It keeps the memory of the two that were measured.
+    if library.is_rtx:  # TensorRT-RTX keeps the memory of the two that were measured.
         shared = max(shared, 2 - contexts)
     return {
         "contexts": contexts * context + graphs * _GRAPH + rounding,
@@ -57,6 +57,6 @@ def _context_size(engine: Engine, options: Options) -> int:
             stack.enter_context(closing(engine.create_context(for_graphs=False)))
             return before - device.free_memory()
 
-        add_context()  # It pays the one-off costs, or reuses what the survey's context had.
+        add_context()  # The first pays the one-off costs, or reuses what the survey's context had.
         sizes = [add_context() for _ in range(1 if is_rtx else _CONTEXTS_MEASURED)]
     return min(max(statistics.median_low(sizes), least), least + engine.size)

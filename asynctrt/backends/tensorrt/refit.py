@@ -7,11 +7,10 @@ import numpy as np
 
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.log import checked
-from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, InputError, ModelError
-from asynctrt.graph.onnx_file import Rewriter
 from asynctrt.graph.weights import as_weight, check_names, not_refittable, with_new_weights
 from asynctrt.memory import reclaim
+from asynctrt.planning.plan import Plan
 from asynctrt.spec import Array
 
 
@@ -21,13 +20,11 @@ class Refitter:
     It alone knows how it folded or transposed them, and it supplies those that do not change.
     """
 
-    def __init__(
-        self, engine: Engine, device: Device, model: Any, rewriter: Rewriter, halved: bool
-    ) -> None:
-        self._engine = engine
-        self._device = device
-        self._model = model
-        self._rewriter, self._halved = rewriter, halved
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        self._engine, self._device = engine, engine.device
+        has_onnx = plan.source.is_onnx and plan.options.refittable
+        self._model = plan.source.parsed(with_external=True) if has_onnx else None
+        self._rewriter, self._halved = plan.rewriter(for_gpu=True), plan.findings.halved
         self._held: list[Any] = []  # The refitter, and then whatever owns the weights it was given.
 
     def prepare(self, weights: Mapping[str, Array]) -> Callable[[], None]:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from asynctrt.errors import AsyncTRTError, DeviceError, ModelError, pip_install
+from asynctrt.errors import DeviceError, ModelError, pip_install
 from asynctrt.graph import onnx_file
 from asynctrt.graph.source import Source
 from asynctrt.planning.profiles import Profiles
@@ -37,15 +37,14 @@ _UNCOMPILED = re.compile(r"In ixn_([a-z]+)\w* `([^`]*)`: +In shapeChangeHelper")
 _MOST_NODES = 8
 
 
-def explain_parse(source: Source, data: bytes, errors: Sequence[Any], log: str) -> str:
+def explain_parse(source: Source, errors: Sequence[Any], log: str) -> str:
     if any("convertDtype" in str(error.desc()) for error in errors):
-        with suppress(AsyncTRTError):
-            for name, kind in _declared_types(onnx_file.outline(source, data)):
-                if kind in _INSTEAD:
-                    return (
-                        f"tensor {name!r} has the type {kind}, which TensorRT lacks; export the "
-                        f"model with {_INSTEAD[kind]} in its place, or open it with device='cpu'"
-                    )
+        for name, kind in _declared_types(source.outline):
+            if kind in _INSTEAD:
+                return (
+                    f"tensor {name!r} has the type {kind}, which TensorRT lacks; export the "
+                    f"model with {_INSTEAD[kind]} in its place, or open it with device='cpu'"
+                )
     nodes = [error for error in errors if error.node() >= 0]
     if not nodes:
         return "\n  parser: ".join([_STRAY.sub("", log), *(str(error.desc()) for error in errors)])
@@ -60,12 +59,10 @@ def explain_parse(source: Source, data: bytes, errors: Sequence[Any], log: str) 
     return "\n  ".join([f"TensorRT cannot read an operator of {source}; {remedy}", *lines])
 
 
-def explain_build(source: Source, data: bytes, message: str) -> str:
+def explain_build(source: Source, message: str) -> str:
     """The builder names a node only in passing, if at all."""
     problem, _, log = _STRAY.sub("", message).partition("\n")
-    nodes = []
-    with suppress(AsyncTRTError):
-        nodes = list(onnx_file.outline(source, data).graph.node)
+    nodes = list(source.outline.graph.node)
     words = set(re.findall(r"[^\s,:;()\[\]{}'\"]+", log))
     named = [node for node in nodes if node.name in words]
     suspects = [node for node in named or nodes if _remedy(node.op_type)]

@@ -70,7 +70,7 @@ class GpuSlot:
 
         own = stack.enter_context
         self._work = own(closing(LockingStream(device)))
-        self._stream = self._work.stream
+        self.stream = self._work.stream
         self._activations = own(closing(Buffer.on_device(device, survey.activations)))
         self._allocate(stack, None)
         self._plain: dict[int, Context] = {}
@@ -93,7 +93,7 @@ class GpuSlot:
     def make_second(self, stack: ExitStack) -> "GpuSlot":
         own, second = stack.enter_context, copy.copy(self)
         second._is_second = True
-        second._work = own(closing(LockingStream(self._device, self._stream)))
+        second._work = own(closing(LockingStream(self._device, self.stream)))
         second._allocate(stack, self._io)
         stack.callback(second._drain)
         return second
@@ -177,10 +177,10 @@ class GpuSlot:
 
     def time_a_replay(self, shapes: Shapes) -> float:
         """In seconds on the GPU's own clock, which other processes hardly disturb."""
-        with closing(EventTimer(self._stream)) as timer:
+        with closing(EventTimer(self.stream)) as timer:
             self._work.lock(*self._buffers)
             with timer:
-                self.graphs.main[shapes].run.launch(self._stream)
+                self.graphs.main[shapes].run.launch(self.stream)
             self._work.synchronize()
             return timer.seconds()
 
@@ -202,9 +202,9 @@ class GpuSlot:
 
     def _capture(self, number: int) -> Captured:
         context = self._graph_contexts[number]
-        if not context.can_capture(self._stream):
+        if not context.can_capture(self.stream):
             raise DeviceError("TensorRT reports that this engine cannot be captured")
-        run = self._record(context, partial(context.enqueue, self._stream))
+        run = self._record(context, partial(context.enqueue, self.stream))
         with_copies = None
         if self._io.are_pinned:
             for buffer in self.stage(self._shapes):
@@ -227,7 +227,7 @@ class GpuSlot:
         whole = recurring = None
         if captured is None:
             if not all(fence.passed for fence in self._last_launch):
-                self._stream.synchronize()  # The context's shapes are not changed under a run.
+                self.stream.synchronize()  # The context's shapes are not changed under a run.
             recurring = self._context_to_capture()
             run = self._plain_run(recurring or self._plain_context(self._choose(self._shapes)))
         else:
@@ -247,10 +247,10 @@ class GpuSlot:
             row_sizes = captured.row_sizes if captured else self._row_sizes()
             self._enqueue(run, rows, row_sizes, carry is None)
         else:
-            whole.launch(self._stream)
+            whole.launch(self.stream)
         self._last_launch[:] = [self._work.mark()]
         if HOLDS_WORK_BACK:  # Or the run would start at the first poll, when it should be ending.
-            is_idle(int(self._stream))
+            is_idle(int(self.stream))
         if recurring and not self._took_detour:
             self._capture_late(recurring)
 
@@ -259,9 +259,9 @@ class GpuSlot:
             self.graphs.main[self._shapes] = self._describe(context, graph, None)
 
     def _run_carrying(self, run: Run, carry: Carry, stream: Stream) -> None:
-        carry.bring(self._work, self._io.on_device)
+        carry.gather_state(self._work, self._io.on_device)
         run(stream)
-        carry.keep(self._work, self._io.on_device, self._output_shapes)
+        carry.scatter_state(self._work, self._io.on_device, self._output_shapes)
 
     def _context_to_capture(self) -> Context | None:
         if not self._late.is_due(self._shapes):
@@ -328,7 +328,7 @@ class GpuSlot:
         return tensor.device.address
 
     def _record(self, context: Context, enqueue: Callable[[], object]) -> Graph:
-        graph = self._graph_stack.enter_context(closing(context.capture(self._stream, enqueue)))
+        graph = self._graph_stack.enter_context(closing(context.capture(self.stream, enqueue)))
         self._run_once(graph.launch)  # The first launch uploads the graph, and is slow.
         return graph
 
@@ -338,7 +338,7 @@ class GpuSlot:
         """The rows that only pad a batch are not copied, where `row_sizes` tells them apart."""
         sizes = [size * rows for size in row_sizes] if rows else [0] * len(self._io.on_device)
         self._io.upload(self._work, self._shapes, sizes, with_state)
-        run(self._stream)
+        run(self.stream)
         self._io.download(self._work, self._output_shapes, sizes, with_state)
 
     def _enqueue_routed(self, run: Run, route: Route) -> None:
@@ -348,7 +348,7 @@ class GpuSlot:
         self._work.lock(*self._buffers)
         for number in self._io.checked:
             self._work.copy(ports[number].host, ports[number].device)
-        run(self._stream)
+        run(self.stream)
         route.fetch(self._work, list(map(TensorBuffers.port, self._outputs, self._output_shapes)))
 
     def _check_idle(self) -> None:
@@ -366,7 +366,7 @@ class GpuSlot:
 
     def _run_once(self, run: Run) -> None:
         self._work.lock(*self._buffers)
-        run(self._stream)
+        run(self.stream)
         self._work.synchronize()
 
     def _drain(self) -> None:

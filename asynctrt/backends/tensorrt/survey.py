@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from asynctrt.backends.options import Options
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.errors import InputError, ModelError
+from asynctrt.options import Options
 from asynctrt.planning.lengths import MOST_SIZES, batch_sizes
 from asynctrt.planning.memory import input_sizes
 from asynctrt.planning.profiles import Profile, Profiles
@@ -39,7 +39,7 @@ class Survey:
     resident: set[str] = field(default_factory=set)
     """The tensors that are sequences' state."""
     unpinned: dict[str, int] = field(default_factory=dict)
-    """Their sizes, if they are too large to be worth pinning."""
+    """The state's sizes, if they are too large to be worth pinning."""
 
 
 def survey(engine: Engine, profiles: Profiles, options: Options, state: StatePlan | None) -> Survey:

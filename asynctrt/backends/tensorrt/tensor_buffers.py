@@ -22,7 +22,7 @@ class TensorBuffers:
     def __init__(self, spec: TensorSpec, host: Buffer, device: Buffer) -> None:
         self.spec, self.host, self.device = spec, host, device
         self.lent: Buffer | None = None
-        """It takes the place of `host` for one launch."""
+        """This buffer takes the place of `host` for one launch."""
         self._bytes = self._last_array = host.bytes()
 
     def size(self, shape: Shape) -> int:

@@ -5,18 +5,20 @@ import statistics
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 
 from asynctrt.backends.protocol import Backend, Slot
 from asynctrt.cli.benchmark.speeds import Bus, Traffic, host_copy_speed, measure_bus
-from asynctrt.cli.benchmark.target import Target, lacks_memory
+from asynctrt.cli.benchmark.target import NO_MEMORY, Target
 from asynctrt.cli.benchmark.workload import Workload, choose_workload
 from asynctrt.cli.samples import Sample
 from asynctrt.memory import reclaim
-from asynctrt.model.devices import load_backend
+from asynctrt.model.loaded import LoadedModel
+from asynctrt.model.loader import Loader
+from asynctrt.options import Options
 from asynctrt.runtime.progress import Progress
 from asynctrt.spec import Shapes
 
@@ -50,15 +52,14 @@ def measure_bounds(
 
     def measure() -> tuple[Bounds, Workload]:
         with ExitStack() as loaded:
-            backend = loaded.enter_context(closing(_with_most_streams(target, progress)))
-            workload = choose_workload(backend, inputs)
-            usual = workload.batch_limits[1]
-            if workload.batching and usual < rows and target.max_batch is None:
+            model = _with_most_streams(loaded, target, None, progress)
+            workload = choose_workload(model, inputs)
+            default = workload.batch_limits[1]
+            if workload.batching and default < rows:
                 loaded.close()
-                reclaim.flush()
-                wider = replace(target, max_batch=rows)
-                backend = loaded.enter_context(closing(_with_most_streams(wider, progress)))
-                workload = choose_workload(backend, inputs)
+                model = _with_most_streams(loaded, target, rows, progress)
+                workload = choose_workload(model, inputs)
+            backend = model.backend
             slots, batch = backend.slots, workload.batch_limits[1]
             launches = ceiling(slots, workload.full, seconds, progress.stop)
             traffic = _traffic(backend, workload.full, batch)
@@ -66,11 +67,13 @@ def measure_bounds(
             name, gpu, streams = backend.device_name, backend.gpu, len(slots)
         reclaim.flush()  # The slots may have left no room for the buffers of the copies.
         bus, speed = measure_bus(gpu, traffic) if gpu else None, host_copy_speed()
-        bounds = Bounds(name, latency, launches * batch, streams, batch, traffic, speed, bus, usual)
+        bounds = Bounds(
+            name, latency, launches * batch, streams, batch, traffic, speed, bus, default
+        )
         return bounds, workload
 
     try:
-        return progress.run(measure, shown=False)
+        return progress.run(measure)
     finally:
         reclaim.flush()
 
@@ -142,13 +145,19 @@ def _fill(slot: Slot, sample: Sample) -> None:
         buffer[...] = array
 
 
-def _with_most_streams(target: Target, progress: Progress) -> Backend:
+def _with_most_streams(
+    stack: ExitStack, target: Target, max_batch: int | None, progress: Progress
+) -> LoadedModel:
     streams = CEILING_STREAMS
     while True:
+        options = Options.of(**target.arguments(streams, max_batch))
+        stack.callback((loader := Loader(replace(options, progress=progress))).unload)
         try:
-            return load_backend(target.model, replace(target.options(streams), progress=progress))
-        except Exception as error:
-            if streams == 1 or not lacks_memory(error):
+            model = loader.load(target.source)
+        except NO_MEMORY:
+            if (streams := streams - 1) == 0:
                 raise
-        reclaim.flush()
-        streams -= 1
+        else:
+            if options.device == ("auto",):  # So that any warning of the CPU comes once.
+                target.given["device"] = model.backend.device
+            return model

@@ -8,7 +8,7 @@ from time import perf_counter
 
 from asynctrt.cli.benchmark.bounds import CEILING_STREAMS, Bounds
 from asynctrt.cli.benchmark.load import Measurement, closed_loop, poisson
-from asynctrt.cli.benchmark.target import Target, lacks_memory
+from asynctrt.cli.benchmark.target import NO_MEMORY, Target
 from asynctrt.cli.benchmark.workload import Workload
 from asynctrt.pool.pool import Pool
 
@@ -50,7 +50,7 @@ class Skipped:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Grid:
     """What is left empty is chosen to suit the model. With rates, there is no closed loop."""
 
     streams: Sequence[int]
@@ -58,13 +58,11 @@ class Plan:
     callers: Sequence[int]
     rates: Sequence[float]
     seconds: float
-    default_batch: int | None
-    """The `max_batch` that `open_pool` chooses, if that is known."""
 
 
 class Sweep:
-    def __init__(self, target: Target, workload: Workload, bounds: Bounds, plan: Plan) -> None:
-        self._target, self._workload, self._bounds, self._plan = target, workload, bounds, plan
+    def __init__(self, target: Target, workload: Workload, bounds: Bounds, grid: Grid) -> None:
+        self._target, self._workload, self._bounds, self._grid = target, workload, bounds, grid
         self.points: list[Point] = []
         self.skipped: list[Skipped] = []
         self.default: Setting | None = None
@@ -72,11 +70,11 @@ class Sweep:
 
     async def run(self, report: Callable[[str, float], None]) -> None:
         """`report` is told of each setting as it begins, and the share that is done."""
-        plan, (fewest, most) = self._plan, self._workload.batch_limits
+        grid, (fewest, most) = self._grid, self._workload.batch_limits
         batches: Sequence[int | None] = [None]
         if self._workload.batching:
-            batches = plan.batches or batch_sizes(fewest, most)
-        streams = plan.streams
+            batches = grid.batches or batch_sizes(fewest, most)
+        streams = grid.streams
         if not streams:
             report("Measuring the default streams", 0)
             usable = [batch for batch in batches if batch is None or fewest <= batch <= most]
@@ -84,8 +82,8 @@ class Sweep:
             streams = stream_counts(first.streams if first else self._bounds.streams)
             if first and first.max_batch is None:
                 self.default = first
-            elif first and plan.default_batch and plan.default_batch in usable:
-                self.default = Setting(first.streams, plan.default_batch)
+            elif first and self._bounds.default_batch in usable:
+                self.default = Setting(first.streams, self._bounds.default_batch)
 
         settings = [Setting(count, batch) for count in streams for batch in batches]
         measured = {point.setting for point in self.points}
@@ -100,8 +98,9 @@ class Sweep:
         self.points.sort(key=lambda point: settings.index(point.setting))
 
     async def _measure(self, streams: int | None, max_batch: int | None) -> Setting | None:
+        passed = None if max_batch == self._bounds.default_batch else max_batch
         try:
-            async with self._target.open(streams, max_batch, bool(self._workload.batching)) as pool:
+            async with self._target.open(streams, passed) as pool:
                 setting = Setting(pool.streams, max_batch)
                 # A full collection of what imports left behind would land in some p99 by chance.
                 gc.collect()
@@ -110,9 +109,7 @@ class Sweep:
                     self.points += await self._under_each_load(pool, setting)
                 finally:
                     gc.unfreeze()
-        except Exception as error:
-            if not lacks_memory(error):
-                raise
+        except NO_MEMORY as error:
             if streams is not None:
                 reason = "it does not fit in memory"
                 self.skipped.append(Skipped(Setting(streams, max_batch), reason, str(error)))
@@ -120,10 +117,10 @@ class Sweep:
         return setting
 
     async def _under_each_load(self, pool: Pool, setting: Setting) -> list[Point]:
-        plan, bounds, requests = self._plan, self._bounds, self._workload.requests
-        points, seconds = [], plan.seconds
+        grid, bounds, requests = self._grid, self._bounds, self._workload.requests
+        points, seconds = [], grid.seconds
         await pool.infer(requests[0])
-        for rate in plan.rates:
+        for rate in grid.rates:
             batch_time = bounds.streams * bounds.batch / bounds.ceiling
             patience = max(seconds, _PATIENCE_IN_BATCHES * batch_time)
             arriving = partial(poisson, pool.infer, requests, rate=rate)
@@ -133,7 +130,7 @@ class Sweep:
             await closed_loop(pool.infer, requests, callers=pool.streams, seconds=0)
             load = partial(arriving, seconds=seconds, patience=patience)
             points.append(await _point(pool, setting, None, load))
-        for callers in () if plan.rates else plan.callers or caller_counts(setting):
+        for callers in () if grid.rates else grid.callers or caller_counts(setting):
             calling = partial(closed_loop, pool.infer, requests, callers=callers)
             if callers < bounds.ceiling * seconds:  # Or one round is too long to do twice.
                 await calling(seconds=seconds * _WARM_UP)

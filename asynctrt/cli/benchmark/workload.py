@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from asynctrt.admission.checker import Inputs
-from asynctrt.backends.protocol import Backend
 from asynctrt.cli.checks import runnable
 from asynctrt.cli.samples import Sample, file_samples, random_sample
-from asynctrt.model.independence import decide_batching
-from asynctrt.model.padding import decide_buckets
+from asynctrt.model.loaded import LoadedModel
 from asynctrt.planning.profiles import Profiles
 from asynctrt.spec import Array, Decision, Shape
 
@@ -42,14 +40,14 @@ class Workload:
         return self.smallest.size, self.full.size
 
 
-def choose_workload(backend: Backend, inputs: Path | None) -> Workload:
-    profiles, batching = backend.profiles, decide_batching(backend, None)
+def choose_workload(model: LoadedModel, inputs: Path | None) -> Workload:
+    backend, profiles, batching = model.backend, model.profiles, model.batching
     if inputs is None:
         first = next(iter(profiles))
         shapes = first.tuned(first.row_limits[1]) if batching else first.opt
         samples, _ = runnable(backend, [random_sample(np.random.default_rng(0), profiles, shapes)])
     else:
-        samples = file_samples(inputs, backend, batching, decide_buckets(backend))
+        samples = file_samples(inputs, backend, batching, model.buckets)
     smallest = full = samples[0]
     if batching and full.size:
         lows, highs = zip(*profiles.row_ranges(full.key), strict=True)

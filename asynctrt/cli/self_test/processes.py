@@ -15,7 +15,7 @@ import psutil
 
 from asynctrt.cli.self_test.checks import CHECKS
 
-# It takes our import path. With -m, a folder in the current one could stand in for a package.
+# A worker takes our import path. With -m, a folder here could stand in for a package.
 PROGRAM = """
 import sys
 sys.path[:] = sys.argv[5:]
@@ -73,7 +73,7 @@ def run_checks(device: str, jobs: int, limit: float) -> list[Result]:
 
 
 class _Worker:
-    """It writes to files, since TensorRT prints too, and a pipe that nobody reads would fill."""
+    """A worker writes to files, since TensorRT prints too, and an unread pipe would fill."""
 
     def __init__(self, name: str, device: str, limit: float, folder: Path) -> None:
         self._name, self._limit = name, limit

@@ -1,105 +1,94 @@
-"""A slot as a batch of steps sees it. The state comes from its pages and goes back to them."""
+"""A batch of sequences' steps, whose state comes from its pages and goes back to them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from asynctrt.admission.state import RequestState
 from asynctrt.backends.protocol import Port, Route
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
-from asynctrt.execution.sequences.record import SequenceState, pages_of
+from asynctrt.execution.batch import Batch
+from asynctrt.execution.sequences.position import pages_of
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.state_mover import StateMover
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.model.state import Stepping
+from asynctrt.model.state import ModelState
 from asynctrt.planning.state import StatePlan
-from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
 from asynctrt.spec import Array, Shapes
 
 _MOST_MOVERS = 1024
 
 
-class StepSlot:
-    """A `Slot` for one batch, and its `Carry`. No sequence in it moves on until it has finished."""
+class SequenceBatch(Batch):
+    """No sequence in it moves on until it has finished. On a GPU it is its launch's `Carry`."""
 
-    def __init__(
-        self, steps: Stepping, slot: Any, parts: list[Part[RequestState]], key: Shapes
-    ) -> None:
-        if isinstance(slot, StepSlot):  # A part of a batch that failed is run again.
-            slot = slot._slot
-        self._steps, self._plan = steps, steps.plan
-        self._slot: Any = slot
-        self.place: int | None = slot.place
-        self.gives_away: Sequence[int] = ()
-        self.done, self.wait, self.has_read_inputs = slot.done, slot.wait, slot.has_read_inputs
-        self.key = key
-        self._sequences: list[SequenceState]
-        self._sequences, pages = pages_of(parts)
-        self._reads, self._writes = pages[0], pages[1]
-        self._padded = 0
-        if self._plan.grows:
-            self._lengths = np.array([sequence.length for sequence in self._sequences])
-            self._counts = np.array([request.step_length for request, _, _ in parts])
-            self._padded = int(self._lengths.max())
-            if key[-1].length is None:  # type: ignore[attr-defined]
-                self._padded = steps.padded_length(key, self._padded)
-                self.key = steps.at_length(key, self._padded)
-
-    def stage(self, shapes: Any) -> Sequence[Array]:
-        self._shapes: Shapes = shapes[-1]
-        staged = self._slot.stage(self._shapes)
+    def stage(self) -> Sequence[Array]:
+        staged = super().stage()
         return [staged[number] for number in self._plan.given]
 
     def launch_is_quick(self, route: Route | None) -> bool:
-        if self.place is None:
-            return False
-        return bool(self._slot.launch_is_quick(route, self))
+        return self.slot.launch_is_quick(route, self)
 
-    def launch(self, rows: int | None, route: Route | None, is_alone: bool = False) -> None:
+    def launch(self, route: Route | None, is_alone: bool = False) -> None:
         if self._plan.grows:
-            staged = self._slot.stage(self._shapes)
-            self._plan.fill(staged, self._padded, self._lengths, self._counts)
-        if self.place is not None:
-            self._slot.launch(rows, route and _Narrowed(route, self._plan), is_alone, self)
-            self.gives_away = [self._plan.shown.index(n) for n in self._slot.gives_away]
+            self._plan.fill(super().stage(), self._padded, self._lengths, self._counts)
+        if self.slot.place is not None:
+            self.slot.launch(self.rows, route and _StepRoute(route, self._plan), is_alone, self)
             return
-        self._copy_on_the_host(self._slot.stage(self._shapes), self._plan.inputs, None)
-        self._slot.launch(rows, route, is_alone)
-        outputs = self._slot.outputs()
+        self._copy_on_the_host(super().stage(), self._plan.inputs, None)
+        super().launch(route, is_alone)
+        outputs = super().outputs()
         after = self._length_after(tuple([output.shape for output in outputs]))
         self._copy_on_the_host(outputs, self._plan.outputs, after)
 
-    def has_graph(self, shapes: Any) -> bool:
-        return bool(self._slot.has_graph(shapes[-1]))
-
     def outputs(self) -> Sequence[Array]:
-        outputs = self._slot.outputs()
+        outputs = super().outputs()
         return [outputs[number] for number in self._plan.shown]
 
-    def bring(self, work: LockingStream, tensors: Mapping[str, Buffer]) -> None:
-        mover, _ = self._mover(tensors, self._shapes, is_gather=True)
-        work.lock(self._steps.pages.buffers[self.place])
+    @property
+    def gives_away(self) -> Sequence[int]:
+        return [self._plan.shown.index(number) for number in self.slot.gives_away]
+
+    def gather_state(self, work: LockingStream, tensors: Mapping[str, Buffer]) -> None:
+        mover, _ = self._mover(tensors, self.launch_shapes, is_gather=True)
+        work.lock(self._state.pages.buffers[self.slot.place])
         if self._plan.grows:
             mover.move(work, self._reads, self._padded - self._lengths, self._lengths)
         else:
             mover.move(work, self._reads)
 
-    def keep(self, work: LockingStream, tensors: Mapping[str, Buffer], outputs: Shapes) -> None:
+    def scatter_state(
+        self, work: LockingStream, tensors: Mapping[str, Buffer], outputs: Shapes
+    ) -> None:
         mover, after = self._mover(tensors, outputs, is_gather=False)
         if self._plan.grows:
             mover.move(work, self._writes, self._padded - self._lengths, self._grow(after))
         else:
             mover.move(work, self._writes)
 
+    def _lay_out(self, size: int) -> None:
+        state, key = cast(ModelState, self.model.state), cast(Any, self.key)
+        self._state, self._plan, self.tensors = state, state.plan, state.tensors
+        self._sequences, pages = pages_of(self.parts)
+        self._reads, self._writes = pages[0], pages[1]
+        if self._plan.grows:
+            self._lengths = np.array([sequence.length for sequence in self._sequences])
+            self._counts = np.array([request.step_length for request, _, _ in self.parts])
+            self._padded = int(self._lengths.max())
+            if key[-1].length is None:
+                self._padded = state.padded_length(key, self._padded)
+                self.key = state.at_length(key, self._padded)
+        self.launch_shapes, self.launched_rows = self.model.launch_for(self.key, size)
+        self.shapes = state.step_of(self.launch_shapes)
+
     def _mover(
         self, tensors: Mapping[str, Buffer], shapes: Shapes, *, is_gather: bool
     ) -> tuple[StateMover, int]:
         """For outputs, also the length of the state in them."""
-        plan, movers = self._plan, self._steps.movers
-        key = (tensors[plan.tensors[0].name].address, self.place, is_gather, shapes)
+        plan, movers = self._plan, self._state.movers
+        key = (tensors[plan.tensors[0].name].address, self.slot.place, is_gather, shapes)
         if (found := movers.get(key)) is None:
             after = 0 if is_gather else self._length_after(shapes)
             names = plan.links if is_gather else plan.links.values()
@@ -107,8 +96,10 @@ class StepSlot:
                 names, plan.inputs if is_gather else plan.outputs, plan.batch_axes, strict=True
             )
             batch = [(tensors[name].address, shapes[n], axis) for name, n, axis in placed]
-            pages = self._steps.pages
-            mover = StateMover(pages.buffers[self.place], pages.layout, batch, is_gather=is_gather)
+            pages = self._state.pages
+            mover = StateMover(
+                pages.buffers[self.slot.place], pages.layout, batch, is_gather=is_gather
+            )
             if len(movers) >= _MOST_MOVERS:
                 movers.clear()
             found = movers[key] = mover, after
@@ -116,14 +107,14 @@ class StepSlot:
 
     def _length_after(self, outputs: Shapes) -> int:
         axis = self._plan.batch_axes[0]
-        rows = 1 if axis is None else self._shapes[self._plan.inputs[0]][axis]
-        return self._steps.length_after(outputs, rows)
+        rows = 1 if axis is None else self.launch_shapes[self._plan.inputs[0]][axis]
+        return self._state.length_after(outputs, rows)
 
     def _grow(self, after: int) -> Array:
         """Each state's next length, given that of the outputs, which has the padding in it."""
         padding = self._padded - self._lengths + self._plan.step_length(self.key) - self._counts
         lengths: Array = after - padding
-        if lengths.max() > (most := self._steps.pages.layout.capacity) or lengths.min() < 0:
+        if lengths.max() > (most := self._state.pages.layout.capacity) or lengths.min() < 0:
             raise InputError(f"the step would make a state of length {after}, outside 0..{most}")
         for sequence, length in zip(self._sequences, lengths.tolist(), strict=True):
             sequence.next_length = length
@@ -133,7 +124,7 @@ class StepSlot:
         self, arrays: Sequence[Array], numbers: Sequence[int], after: int | None
     ) -> None:
         """From the pages to the inputs; or with `after`, from the outputs to the pages."""
-        plan, pages = self._plan, self._steps.pages
+        plan, pages = self._plan, self._state.pages
         starts = lengths = [0] * len(self._reads)
         if plan.grows:
             starts = (self._padded - self._lengths).tolist()
@@ -160,7 +151,7 @@ class StepSlot:
                     pages.array(page, index, length)[...] = row
 
 
-class _Narrowed:
+class _StepRoute:
     """A `Route` that was made for the steps' own tensors, as one for all of the slot's."""
 
     def __init__(self, route: Route, plan: StatePlan) -> None:

@@ -5,21 +5,16 @@ the state on, and a call that raises has not, wherever the cancellation or the f
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from asynctrt.admission.produced import Produced
 from asynctrt.admission.sequence_checker import SequenceChecker
 from asynctrt.admission.state import RequestState
 from asynctrt.errors import AsyncTRTError, InputError
+from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.execution.sequences.position import Position
 from asynctrt.runtime.failures import for_caller
-from asynctrt.scheduling.queue import Part
 from asynctrt.scheduling.sequences import Turns
-from asynctrt.spec import Array
-
-if TYPE_CHECKING:
-    from asynctrt.execution.dispatcher import Dispatcher
 
 _SKIPPED = (
     "this step was not run, because one that was sent before it in its sequence did not happen"
@@ -30,20 +25,20 @@ _ASTRAY = (
 )
 
 
-class SequenceState:
+class SequenceRecord(Position):
     def __init__(
-        self, dispatcher: "Dispatcher", checker: SequenceChecker, refusal: AsyncTRTError
+        self, dispatcher: Dispatcher, checker: SequenceChecker, refusal: AsyncTRTError
     ) -> None:
+        Position.__init__(self)
         self.refusal: AsyncTRTError | None = refusal
         self.turns = Turns(self.moved)
         self.constants: dict[str, Any] | None = None
         self.gpu: int | None = checker.gpus[0].ordinal if len(checker.gpus) == 1 else None
-        self.reads = self.writes = self.length = self.next_length = 0
         self.on_turn: Callable[[], None] | None = None
         """Called when the turn has passed to something that is no step, or to nothing."""
         self._dispatcher, self._submitter = dispatcher, dispatcher.submitter
         self._checker, self._fast_path = checker, checker.fast_path
-        self._must_fit = checker.steps.plan.grows or len(checker.gpus) > 1
+        self._must_fit = checker.state.plan.grows or len(checker.gpus) > 1
         self._failed: Sequence[Produced] = ()  # What to undo, once its slot is free.
 
     def check(self, inputs: Any) -> RequestState:
@@ -66,7 +61,7 @@ class SequenceState:
         return request
 
     def fit(self, request: RequestState) -> None:
-        plan = self._checker.steps.plan
+        plan = self._checker.state.plan
         if plan.grows:
             self._checker.fit(request, self.length)
             request.step_length = plan.step_length([source.shape for source in request.sources])
@@ -98,7 +93,7 @@ class SequenceState:
         return request.answer()
 
     def withdraw(self, request: RequestState, why: str = "") -> None:
-        """It does not happen. Nor do the steps behind it, which were sent to follow it."""
+        """The step does not happen. Nor do the steps behind it, which were sent to follow it."""
         if request.is_over or self._dispatcher.is_disowned:
             return
         request.is_over, turns = True, self.turns
@@ -157,14 +152,3 @@ class SequenceState:
                 f"cuda:{self.gpu}; move them there"
             )
         request.place = self.gpu
-
-
-def pages_of(parts: list[Part[RequestState]]) -> tuple[list[SequenceState], Array]:
-    """The steps' sequences; and the pages that they read, above those that they write."""
-    sequences, pages = [], np.empty((2, len(parts)), np.int32)
-    cells: Any = pages
-    for index, (request, _, _) in enumerate(parts):
-        sequence = request.sequence
-        sequences.append(sequence)
-        cells[0, index], cells[1, index] = sequence.reads, sequence.writes
-    return sequences, pages

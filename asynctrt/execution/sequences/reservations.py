@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from asynctrt.admission.sequence_checker import SequenceChecker
 from asynctrt.errors import AsyncTRTError
 from asynctrt.execution.dispatcher import Dispatcher
-from asynctrt.execution.sequences.record import SequenceState
-from asynctrt.model.state import Stepping
+from asynctrt.execution.sequences.record import SequenceRecord
+from asynctrt.model.state import ModelState
 from asynctrt.runtime.failures import for_caller
 from asynctrt.runtime.loop import Condition
 from asynctrt.scheduling.sequences import Places
@@ -20,16 +20,16 @@ _CLOSED = "the sequence is closed"
 
 
 class Sequences:
-    def __init__(self, dispatcher: Dispatcher, steps: Stepping) -> None:
+    def __init__(self, dispatcher: Dispatcher, state: ModelState) -> None:
         self.dispatcher = dispatcher
-        self.checker = SequenceChecker(dispatcher.model, steps)
+        self.checker = SequenceChecker(dispatcher.model, state)
         self.open: set[Reservation] = set()
-        self.places: Places[Reservation] = Places(steps.pages.sequences)
+        self.places: Places[Reservation] = Places(state.pages.sequences)
         dispatcher.on_stop(self._wake_all)
 
     def _wake_all(self, reason: AsyncTRTError) -> None:
         for reservation in (*self.open, *self.places.waiting):
-            reservation.state.constants = None
+            reservation.record.constants = None
             reservation.changed.notify()
 
 
@@ -47,7 +47,7 @@ class Reservation:
 
     def __init__(self, sequences: Sequences) -> None:
         self._sequences, self._dispatcher = sequences, sequences.dispatcher
-        self.state = SequenceState(self._dispatcher, sequences.checker, AsyncTRTError(_NOT_OPEN))
+        self.record = SequenceRecord(self._dispatcher, sequences.checker, AsyncTRTError(_NOT_OPEN))
         self.changed = Condition()
         self.place: int | None = None
         self.is_closed = False
@@ -60,7 +60,7 @@ class Reservation:
 
     async def in_turn(self, work: Callable[[], T]) -> T:
         """Run it after the steps sent so far, and before any others."""
-        turns, copy = self.state.turns, _Copy(work)
+        turns, copy = self.record.turns, _Copy(work)
         if turns.current is None:
             turns.current = copy
             self._on_turn()
@@ -76,28 +76,28 @@ class Reservation:
     def close(self) -> None:
         if self.is_closed or self._dispatcher.is_disowned:
             return
-        self.is_closed, state = True, self.state
+        self.is_closed, record = True, self.record
         self._sequences.places.withdraw(self)
         self._sequences.open.discard(self)
-        state.constants = None
-        state.refuse(AsyncTRTError(_CLOSED))
+        record.constants = None
+        record.refuse(AsyncTRTError(_CLOSED))
         self.changed.notify()
         self._on_turn()
 
     def _settle_in(self, place: int) -> None:
-        self.place, state = place, self.state
-        state.reads, state.writes = self._sequences.checker.steps.pages.blank, 2 * place
-        state.on_turn = self._on_turn
+        self.place, record = place, self.record
+        record.reads, record.writes = self._sequences.checker.state.pages.blank, 2 * place
+        record.on_turn = self._on_turn
         self._sequences.open.add(self)
         self.changed.notify()
 
     def _on_turn(self) -> None:
-        current = self.state.turns.current
+        current = self.record.turns.current
         if isinstance(current, _Copy) and not current.has_begun:
             self._begin(current)
         elif current is None and self.is_closed:
             place, self.place = self.place, None
-            self.state.on_turn = self.state.turns.on_move = None  # They are cycles.
+            self.record.on_turn = self.record.turns.on_move = None  # Both are cycles.
             if place is not None and (heir := self._sequences.places.give_back(place)):
                 heir._settle_in(place)
 
@@ -108,8 +108,8 @@ class Reservation:
     def _ended(self, copy: _Copy, result: object, error: Exception | None) -> None:
         copy.outcome = result, error
         self.changed.notify()
-        if self.state.turns.current is copy:
-            self.state.advance()
+        if self.record.turns.current is copy:
+            self.record.advance()
 
     async def _result(self, copy: _Copy) -> Any:
         try:

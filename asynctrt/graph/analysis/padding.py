@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from asynctrt.findings import Member, PaddedAxis, PaddingPlan
+from asynctrt.findings import Member, PaddedAxis, PaddingPlan, Verdict
 from asynctrt.graph.analysis.evaluation import Trace, culprit, lacks
 from asynctrt.graph.analysis.probe import Probe
 from asynctrt.graph.analysis.symbols import (
@@ -40,7 +40,8 @@ def study_padding(probe: Probe, plan: PaddingPlan, lows: Lengths) -> PaddingPlan
     first = None
     for values in [plan.values] if plan.asked else _pad_values(probe, plan.values):
         study = _Study(probe, replace(plan, values=values), lows)
-        if (tried := study.verdict()).proven:
+        tried = replace(plan, values=values, verdict=study.verdict())
+        if tried.verdict.is_proven:
             return replace(tried, masks=study.masks())
         first = first or tried
     return first or plan
@@ -76,7 +77,7 @@ class _Study:
         self._probe, self._plan, self._lows = probe, plan, lows
         self._first: tuple[Lengths, Lengths, Trace] | None = None
 
-    def verdict(self) -> PaddingPlan:
+    def verdict(self) -> Verdict:
         plan, gap = self._plan, ""
         for lengths, buckets in dict.fromkeys(self._pairs()):
             try:
@@ -89,15 +90,15 @@ class _Study:
                 continue
             except Misfit as reason:
                 if plan.asked:  # That is a mistake in the option, which the open reports.
-                    return plan
-                return replace(plan, objection=f"the model cannot run when padded: {reason}")
+                    return Verdict()
+                return Verdict("unproven", f"the model cannot run when padded: {reason}")
             if objection := self._difference(exact, padded):
-                return replace(plan, objection=objection)
+                return Verdict("refuted", objection)
             if not (exact.is_too_large or padded.is_too_large):
                 gap = gap or exact.gap() or padded.gap()
                 self._first = self._first or (lengths, buckets, exact)
         gap = gap or ("" if self._first else "the graph could not be followed at these lengths")
-        return replace(plan, proven=not gap, objection="" if plan.asked else gap)
+        return Verdict(("open" if plan.asked else "unproven") if gap else "proven", gap)
 
     def masks(self) -> tuple[Member, ...]:
         """The inputs whose pad value matters, if the graph picks among places.

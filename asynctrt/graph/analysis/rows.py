@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from asynctrt.findings import Verdict
 from asynctrt.graph.analysis.evaluation import Trace, culprit, lacks
 from asynctrt.graph.analysis.probe import Probe
 from asynctrt.graph.analysis.symbols import Misfit, Symbols
@@ -22,8 +23,7 @@ _QUANTISERS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantiz
 
 class Rows(NamedTuple):
     output_axes: Mapping[str, int]
-    mixing: str = ""
-    gap: str = ""
+    verdict: Verdict
 
 
 class _Mixed(Exception):
@@ -37,8 +37,8 @@ def study_rows(probe: Probe, low: int, high: int) -> Rows:
         for size in sorted({min(low + 1, high), high, *range(low + 1, high)[: probe.spare_runs]}):
             study.compare(size)
     except _Mixed as reason:
-        return Rows(study.axes, str(reason))
-    return Rows(study.axes, "", study.gap)
+        return Rows(study.axes, Verdict("refuted", str(reason)))
+    return Rows(study.axes, Verdict("open" if study.gap else "proven", study.gap))
 
 
 class _Study:

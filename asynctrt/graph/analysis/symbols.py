@@ -34,7 +34,7 @@ class Lost(Exception):
 
 
 class TooLarge(Lost):
-    """They would take more than MOST_CELLS."""
+    """The symbols would take more than MOST_CELLS."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Symbols:
     shape: Shape
     dtype: np.dtype[Any]
     cells: Array
-    """It broadcasts to `shape`, and has that rank."""
+    """This broadcasts to `shape`, and has that rank."""
     varies: bool = False
     """Whether it is computed from an input's values."""
 

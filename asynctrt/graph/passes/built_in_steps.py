@@ -113,7 +113,7 @@ def top_k(step: TopK, kind: Kind, opset: int) -> Piece:
 
 
 def mean_pool(step: MeanPool, kind: Kind, find: Callable[[str], Kind], opset: int) -> Piece:
-    """It sums in float32, where a long text cannot overflow."""
+    """The step sums in float32, where a long text cannot overflow."""
     masks = find(step.mask)
     shape = (None,) * 3 if kind.shape is None else kind.shape
     if (

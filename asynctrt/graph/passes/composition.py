@@ -6,7 +6,7 @@ The inputs and outputs keep their names, and so do the weights, which a refit go
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -16,30 +16,20 @@ from asynctrt.graph import ir_model
 from asynctrt.graph.passes import built_in_steps, onnx_steps
 from asynctrt.graph.passes.opsets import opset_of, raised
 from asynctrt.graph.passes.pieces import AFTER, RANKS_A_FREE_AXIS, Kind, Piece, Unfit
+from asynctrt.graph.steps import OnnxStep
 from asynctrt.steps import BuiltIn, MeanPool, Pixels, TopK
 
 _OLDEST_OPSET = 7  # Earlier ones broadcast in another way.
 _DEFAULT_OPSET = 13
 
-
-class Parsed(NamedTuple):
-    """A step that is ONNX."""
-
-    label: str
-    proto: Any
-
-    def __repr__(self) -> str:
-        return self.label
-
-
-Step: TypeAlias = BuiltIn | Parsed
+Step: TypeAlias = BuiltIn | OnnxStep
 Chains: TypeAlias = Mapping[str, Sequence[Step]]
 
 
 def compose(outline: Any, before: Chains, after: Chains) -> Any:
     """`outline` may lack its large weights. The keys name its inputs and outputs exactly."""
     steps = [step for chains in (before, after) for chain in chains.values() for step in chain]
-    model = _in_common_opset(ir_model.read(outline), [s for s in steps if isinstance(s, Parsed)])
+    model = _in_common_opset(ir_model.read(outline), [s for s in steps if isinstance(s, OnnxStep)])
     composer = _Composer(model, infers=bool(after))
     for name in [str(value.name) for value in model.graph.outputs]:
         composer.add_after(name, after.get(name, ()))
@@ -48,9 +38,9 @@ def compose(outline: Any, before: Chains, after: Chains) -> Any:
     return composer.finish()
 
 
-def _in_common_opset(model: ir.Model, steps: Sequence[Parsed]) -> ir.Model:
+def _in_common_opset(model: ir.Model, steps: Sequence[OnnxStep]) -> ir.Model:
     own = opset_of(model)
-    opsets = [(opset_of(ir_model.read(step.proto)), step.label) for step in steps]
+    opsets = [(opset_of(ir_model.read(step.proto)), repr(step)) for step in steps]
     opset, label = max(opsets, default=(0, ""))
     if 0 < own < _OLDEST_OPSET:
         raise ModelError(
@@ -98,7 +88,7 @@ class _Composer:
                     users = [node for node, operand in old.uses() if not operand]
                     piece = built_in_steps.pixels(step, Kind.of(old), users, self._opset)
                 else:
-                    assert isinstance(step, Parsed)
+                    assert isinstance(step, OnnxStep)
                     piece = onnx_steps.before(self._read(step), name, Kind.of(old), self._sent)
                 self._shared += [(step, name, value) for value in piece.further_inputs]
                 old.replace_all_uses_with(piece.given)
@@ -151,10 +141,10 @@ class _Composer:
             return built_in_steps.top_k(step, kind, self._opset)
         if isinstance(step, MeanPool):
             return built_in_steps.mean_pool(step, kind, find, self._opset)
-        assert isinstance(step, Parsed)
+        assert isinstance(step, OnnxStep)
         return onnx_steps.after(self._read(step), name, kind, find)
 
-    def _read(self, step: Parsed) -> ir.Model:
+    def _read(self, step: OnnxStep) -> ir.Model:
         read = ir_model.read(step.proto)
         for value in (value for node in read.graph.all_nodes() for value in node.inputs if value):
             if not (value.producer() or value.is_graph_input() or value.is_initializer()):
@@ -218,7 +208,7 @@ class _Composer:
 
 
 def _inferred(model: ir.Model) -> dict[ir.Value, Kind]:
-    """It may name a length by an input's axis, but makes up no name."""
+    """Inference may name a length by an input's axis, but makes up no name."""
     try:
         graph = onnx.shape_inference.infer_shapes(ir.to_proto(model)).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):

@@ -1,4 +1,4 @@
-"""Reading a model into onnx-ir, and carrying out `Edits`."""
+"""The passes that carry out a plan's `Edits`."""
 
 from functools import partial
 from typing import Any
@@ -8,28 +8,22 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from asynctrt.findings import Edits
+from asynctrt.graph.ir_model import Pass
 from asynctrt.graph.passes.nodes import Nodes
 from asynctrt.spec import is_axis_name
 
 _ROWS = "asynctrt_rows"
 
 
-def edit(model: ir.Model, edits: Edits) -> None:
-    graph = model.graph
-    inputs = {value.name: value for value in graph.inputs}
-    if edits.unzips:
-        _unzip(model)
-    for name in edits.optional:
-        graph.initializers.pop(name).const_value = None
-    for name, rank in edits.ranks.items():
-        inputs[name].shape = ir.Shape([None] * rank)
-    if edits.freed:
-        _free_rows(model, edits)
-    if edits.untied:
-        forget_shapes(model)
-    for number, group in enumerate(edits.untied):
-        for name, axis in group:
-            _name_axis(inputs[name], axis, f"asynctrt_axis_{number}")
+def passes_for(edits: Edits) -> list[Pass]:
+    wanted = [
+        (edits.unzips, _unzip),
+        (edits.optional, _take_defaults_as_inputs),
+        (edits.ranks, _give_ranks),
+        (edits.freed, _free_rows),
+        (edits.untied, _untie_axes),
+    ]
+    return [partial(rewrite, edits) for is_wanted, rewrite in wanted if is_wanted]
 
 
 def unname_unknown_axes(model: ir.Model) -> None:
@@ -62,7 +56,7 @@ def zipped_outputs(model: ir.Model) -> dict[ir.Value, tuple[ir.Value | None, lis
     return found
 
 
-def _unzip(model: ir.Model) -> None:
+def _unzip(_: Edits, model: ir.Model) -> None:
     """Labels that are text are left out, since a pool has no tensors of text."""
     graph = model.graph
     for zipped, (array, classes) in zipped_outputs(model).items():
@@ -74,7 +68,26 @@ def _unzip(model: ir.Model) -> None:
     passes.RemoveUnusedNodesPass()(model)
 
 
-def _free_rows(model: ir.Model, edits: Edits) -> None:
+def _take_defaults_as_inputs(edits: Edits, model: ir.Model) -> None:
+    for name in edits.optional:
+        model.graph.initializers.pop(name).const_value = None
+
+
+def _give_ranks(edits: Edits, model: ir.Model) -> None:
+    for value in model.graph.inputs:
+        if value.name in edits.ranks:
+            value.shape = ir.Shape([None] * edits.ranks[str(value.name)])
+
+
+def _untie_axes(edits: Edits, model: ir.Model) -> None:
+    inputs = {value.name: value for value in model.graph.inputs}
+    forget_shapes(model)
+    for number, group in enumerate(edits.untied):
+        for name, axis in group:
+            _name_axis(inputs[name], axis, f"asynctrt_axis_{number}")
+
+
+def _free_rows(edits: Edits, model: ir.Model) -> None:
     graph, nodes = model.graph, list(model.graph.all_nodes())
     inputs = {value.name: value for value in graph.inputs}
     forget_shapes(model)

@@ -30,7 +30,7 @@ _ROUNDING = {
     *("Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
     *("QuantizeLinear", "DynamicQuantizeLinear"),
 }
-# Their results are of a modest size, whatever they are given.
+# These operators' results are of a modest size, whatever they are given.
 _NARROWING = {
     *("Softmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf", "LayerNormalization"),
     *("RMSNormalization", "InstanceNormalization", "GroupNormalization"),

@@ -118,7 +118,7 @@ def _inferred(step: ir.Model, kinds: Mapping[ir.Value, Kind]) -> list[Kind]:
 def _piece(
     step: ir.Model, inputs: Mapping[ir.Value, Kind], outputs: Mapping[ir.Value, Kind]
 ) -> Piece:
-    """It takes the step apart. Weights become nodes, which no IR version takes for inputs."""
+    """The step is taken apart. Weights become nodes, which no IR version takes for inputs."""
     graph, nodes = step.graph, list(step.graph)
     edits.forget_shapes(step)
     weights = list(graph.initializers.values())

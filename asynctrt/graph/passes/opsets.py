@@ -14,7 +14,7 @@ _RESIZING, _RESIZING_CHANGED = ("Resize", "Upsample"), 11
 
 
 def opset_of(model: ir.Model) -> int:
-    """It is 0 if the model uses none of ONNX's own operators."""
+    """The opset is 0 if the model uses none of ONNX's own operators."""
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
 
 
@@ -28,7 +28,7 @@ def raised(model: ir.Model, opset: int) -> ir.Model:
     old = ir.to_proto(model)
     try:
         new = onnx.version_converter.convert_version(old, opset)
-    except Exception as error:  # Its errors have no base class.
+    except Exception as error:  # The converter's errors have no base class.
         raise Unfit(str(error).rpartition("failed: ")[2]) from None
     for field in ("input", "output", "value_info"):  # The converter names every unknown length.
         new.graph.ClearField(field)

@@ -20,10 +20,10 @@ class Catalog(ABC):
 
     async def is_ready(self, name: str, version: str) -> bool:
         found = [own for own in self.loaded() if own.name == name and version in ("", own.version)]
-        return bool(found and found[-1].pool.health)
+        return bool(found and found[-1].servable.health)
 
     async def is_all_ready(self) -> bool:
-        return all(model.pool.health for model in self.loaded())
+        return all(model.servable.health for model in self.loaded())
 
     def has_faulted(self) -> bool:
         return any(model.has_faulted for model in self.loaded())
@@ -37,7 +37,7 @@ class Catalog(ABC):
                 "reason": "" if health else Refusal(503, str(health)).message,
             }
             for model in self.loaded()
-            if (health := model.pool.health) or not only_ready
+            if (health := model.servable.health) or not only_ready
         ]
 
 

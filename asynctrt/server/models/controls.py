@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from asynctrt import ModelError, Pool
+from asynctrt import ModelError
 from asynctrt.server.calls import Step
 from asynctrt.server.models.config import FILE_NAME, Config
 from asynctrt.server.refusals import Refusal
 from asynctrt.server.schema import Control
+from asynctrt.server.servable import Servable
 
 
 class Controls:
-    def __init__(self, pool: Pool, config: Config) -> None:
+    def __init__(self, servable: Servable, config: Config) -> None:
         sequences = config.message.sequence_batching
         self._inputs = []
         for own in sequences.control_input:
             where = f"{FILE_NAME}: control_input {own.name!r}"
-            if (spec := pool.inputs.get(own.name)) is None or len(own.control) != 1:
+            if (spec := servable.inputs.get(own.name)) is None or len(own.control) != 1:
                 raise ModelError(f"{where} must be one of the model's inputs, and have one control")
             [control] = own.control
             values = [*control.int32_false_true, *control.fp32_false_true, *control.bool_false_true]
@@ -29,7 +30,7 @@ class Controls:
             elif len(values) != 2:
                 raise ModelError(f"{where} needs two values, for false and for true")
             self._inputs.append((spec, control.kind, values))
-        firsts = ((own.input_name, _first_state(own, pool, config)) for own in sequences.state)
+        firsts = ((own.input_name, _first_state(own, servable, config)) for own in sequences.state)
         self.initial = {name: array for name, array in firsts if array is not None} or None
 
     def inputs(self, step: Step) -> dict[str, NDArray[Any]]:
@@ -49,9 +50,9 @@ class Controls:
         return found
 
 
-def _first_state(state: Any, pool: Pool, config: Config) -> NDArray[Any] | None:
+def _first_state(state: Any, servable: Servable, config: Config) -> NDArray[Any] | None:
     """None where the pool's own zeros are right. Triton starts a free axis at length 1."""
-    name, spec = state.input_name, pool.inputs[state.input_name]
+    name, spec = state.input_name, servable.inputs[state.input_name]
     data = config.initial_states.get(name)
     if data is None and -1 not in state.dims:
         return None

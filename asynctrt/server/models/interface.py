@@ -8,11 +8,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from asynctrt import ModelError, Pool, State, TensorSpec
+from asynctrt import ModelError, State, TensorSpec
 from asynctrt.server.calls import DATATYPES, DTYPES, RAW, Tensor
 from asynctrt.server.models.config import FILE_NAME
 from asynctrt.server.refusals import Refusal
 from asynctrt.server.schema import DATA_TYPES
+from asynctrt.server.servable import Servable
 
 Shape = tuple[int, ...]
 
@@ -27,26 +28,30 @@ class Port:
 
 
 class Interface:
-    def __init__(self, pool: Pool, config: Any, state: State | None, as_triton: bool) -> None:
+    def __init__(
+        self, servable: Servable, config: Any, state: State | None, as_triton: bool
+    ) -> None:
         """Triton gives every tensor an axis besides its rows, if only of length 1."""
         self._as_triton = as_triton
         sequences = config.sequence_batching
         self.needs_a_sequence = state is not None or config.HasField("sequence_batching")
         kept = [*state.links.values(), state.mask or "", state.positions or ""] if state else []
         controls = {own.name for own in sequences.control_input}
-        inputs = {n: s for n, s in _without(pool.inputs, kept).items() if n not in controls}
-        outputs = _without(pool.outputs, list(state.links) if state else [])
+        inputs = {n: s for n, s in _without(servable.inputs, kept).items() if n not in controls}
+        outputs = _without(servable.outputs, list(state.links) if state else [])
 
         self.max_rows: int = config.max_batch_size
         """Triton's max_batch_size. With 0, no axis is said to be the batch."""
         self._is_strict = bool(self.max_rows)
-        if not (self.max_rows or config.input or config.output) and pool.batching:
+        if not (self.max_rows or config.input or config.output) and servable.batching:
             shapes = [spec.shape for spec in (*inputs.values(), *outputs.values())]
             is_free = all(own[:1] == (-1,) and (as_triton or len(own) > 1) for own in shapes)
-            self.max_rows = pool.max_batch if is_free else 0
-        listed = {own.name: self._port(own, pool.inputs, "input") for own in config.input}
+            self.max_rows = servable.max_batch if is_free else 0
+        listed = {own.name: self._port(own, servable.inputs, "input") for own in config.input}
         self.inputs = {n: listed.get(n) or self._unlisted(s) for n, s in inputs.items()} | listed
-        self.outputs = {own.name: self._port(own, pool.outputs, "output") for own in config.output}
+        self.outputs = {
+            own.name: self._port(own, servable.outputs, "output") for own in config.output
+        }
         self.outputs = self.outputs or {n: self._unlisted(s) for n, s in outputs.items()}
         self._configured = set(self.inputs if self._is_strict else listed)
         self._configured |= {name for name, port in self.inputs.items() if port.inner is not None}
@@ -132,7 +137,7 @@ class Interface:
         if inner is not None and _sizes(inner) != _sizes(shape):
             raise ModelError(f"{where} cannot be reshaped from {list(shape)} to {list(inner)}")
         if (spec := specs.get(own.name)) is None:
-            if kind == "input" and own.optional and datatype in DTYPES:  # It has a default.
+            if kind == "input" and own.optional and datatype in DTYPES:  # The input has a default.
                 return Port(datatype, shape, inner)
             raise ModelError(f"{where} is not one of the model's, which are {list(specs)}")
         declared = _declared(spec)

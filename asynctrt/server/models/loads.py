@@ -101,7 +101,7 @@ class Loads:
             entry.tried = entry.previous
             try:
                 return await self._bring_into_service(entry, entry.previous, deadline)
-            except (ModelError, InputError):  # Its files have changed or gone.
+            except (ModelError, InputError):  # The model's files have changed or gone.
                 entry.previous = None
         for tries_left in reversed(range(_TRIES_WHILE_FILES_CHANGE)):
             entry.tried = found = await self.read(entry)
@@ -145,7 +145,7 @@ class Loads:
         entry.versions = versions
         for own in new:
             self._host.say(
-                f"Loaded {entry.name!r}, version {own.source.number}: {own.model.pool!r}"
+                f"Loaded {entry.name!r}, version {own.source.number}: {own.model.servable!r}"
             )
 
     async def _open_on_record(self, entry: Entry, source: Version) -> OpenVersion:

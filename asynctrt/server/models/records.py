@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Protocol
 
-from asynctrt import Pool
 from asynctrt.server.models.sources import Version
 from asynctrt.server.models.versions import OpenVersion
 from asynctrt.server.refusals import Refusal
+from asynctrt.server.servable import Servable
 
 UNLOADED = "unloaded"
 
@@ -31,7 +31,7 @@ class Host(Protocol):
 
     def say(self, text: str, /) -> None: ...
 
-    async def prepare(self, pool: Pool) -> None: ...
+    async def prepare(self, servable: Servable) -> None: ...
 
     def remember(self, name: str, record: Record | None) -> asyncio.Future[Any]:
         """The future is done once a crash can no longer lose it."""

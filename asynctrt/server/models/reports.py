@@ -24,7 +24,7 @@ def metadata(model: ServedModel, versions: list[str]) -> dict[str, Any]:
 
 def config(model: ServedModel) -> dict[str, Any]:
     """The file's, completed from the pool."""
-    pool, interface = model.pool, model.interface
+    servable, interface = model.servable, model.interface
     (message := ModelConfig()).CopyFrom(model.config.message)
     message.name, message.max_batch_size = model.name, interface.max_rows
     message.platform, message.backend = _platform(model), BACKENDS[_platform(model)]
@@ -43,19 +43,19 @@ def config(model: ServedModel) -> dict[str, Any]:
         message.sequence_batching.SetInParent()
     elif interface.max_rows:
         message.dynamic_batching.SetInParent()
-    gpus = [int(device.removeprefix("cuda:")) for device in pool.devices if device != "cpu"]
+    gpus = [int(device.removeprefix("cuda:")) for device in servable.devices if device != "cpu"]
     del message.instance_group[:]
     kind = InstanceGroup.KIND_GPU if gpus else InstanceGroup.KIND_CPU
-    message.instance_group.add(name=model.name, kind=kind, count=pool.streams, gpus=gpus)
-    if pool.metadata and "metadata" not in message.parameters:
+    message.instance_group.add(name=model.name, kind=kind, count=servable.streams, gpus=gpus)
+    if servable.metadata and "metadata" not in message.parameters:
         # Ultralytics reads this with `ast.literal_eval`.
-        message.parameters["metadata"].string_value = repr(dict(pool.metadata))
+        message.parameters["metadata"].string_value = repr(dict(servable.metadata))
     return _plain(message)
 
 
 def statistics(model: ServedModel) -> dict[str, Any]:
     """Triton charges each request its batch's time. Here that is the mean batch's."""
-    own = model.pool.statistics()
+    own = model.servable.statistics()
 
     def charged(count: int) -> dict[str, Any]:
         phases = {"input": own.copy_in_time, "infer": own.compute_time, "output": own.copy_out_time}
@@ -83,9 +83,9 @@ def statistics(model: ServedModel) -> dict[str, Any]:
             {
                 "type": "CPU" if device == "cpu" else "GPU",
                 "id": int(device.partition(":")[2] or 0),
-                "byte_size": model.pool.memory.total,
+                "byte_size": model.servable.memory.total,
             }
-            for device in model.pool.devices
+            for device in model.servable.devices
         ],
     }
 
@@ -95,7 +95,7 @@ def _duration(timing: Timing, count: int) -> dict[str, int]:
 
 
 def _platform(model: ServedModel) -> str:
-    return model.platform or (ONNX if model.pool.device == "cpu" else PLAN)
+    return model.platform or (ONNX if model.servable.devices == ("cpu",) else PLAN)
 
 
 def _plain(message: Any) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from contextlib import AsyncExitStack, nullcontext
 
 import anyio
 
-from asynctrt import Sequence
 from asynctrt.server.calls import Answer, Call, Step
 from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.refusals import LostAnswer, Refusal
+from asynctrt.server.servable import Answers
 
 _MOST = 1 << 17
 
@@ -30,7 +30,7 @@ class _Session:
         """The places of the calls that were cancelled. Each ends the sequence in its turn."""
         self.held = AsyncExitStack()
         self.model: ServedModel | None = None
-        self.sequence: Sequence | None = None
+        self.sequence: Answers | None = None
         self.expiry: asyncio.TimerHandle | None = None
 
     async def end_at_a_gap(self, place: int) -> None:
@@ -128,7 +128,7 @@ class Sequences:
         else:
             await session.end()
             with await self._catalog.find(call.model, call.version, call.time_left()) as model:
-                if not (model.interface.needs_a_sequence or model.pool.memory.sequences):
+                if not (model.interface.needs_a_sequence or model.servable.memory.sequences):
                     return await model.infer(call)
                 answer = await self._begin(session, model, call, step)
         if step.end:
@@ -144,7 +144,7 @@ class Sequences:
                 "when the models' process restarts",
             )
         try:
-            if model.pool.memory.sequences:
+            if model.servable.memory.sequences:
                 await self._take_a_place(session, model, call, step)
             session.model = session.held.enter_context(model)
             return await model.infer(call, session.sequence)
@@ -158,14 +158,14 @@ class Sequences:
         with anyio.fail_after(call.time_left()), anyio.CancelScope() as waiting:
             self._waiting[waiting] = call.model, step.sequence
             try:
-                opening = model.pool.sequence(initial=model.controls.initial)
+                opening = model.servable.sequence(initial=model.controls.initial)
                 session.sequence = await session.held.enter_async_context(opening)
             finally:
                 del self._waiting[waiting]
         if waiting.cancelled_caught:
             raise Refusal(
                 429,
-                f"model {call.model!r} has {model.pool.memory.sequences:,} sequences open "
+                f"model {call.model!r} has {model.servable.memory.sequences:,} sequences open "
                 "(--max-sequences), and too many requests on this stream wait for a place",
             )
 

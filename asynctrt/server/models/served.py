@@ -7,13 +7,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from asynctrt import Pool, Sequence, State
+from asynctrt import State
 from asynctrt.server.calls import DATATYPES, Answer, Call, Tensor, bytes_of
 from asynctrt.server.models.classes import classify
 from asynctrt.server.models.config import Config
 from asynctrt.server.models.controls import Controls
 from asynctrt.server.models.interface import Interface
 from asynctrt.server.refusals import LostAnswer
+from asynctrt.server.servable import Answers, Servable
 
 # With no default in the config, any request that names a priority goes before one that does not.
 _LOWEST_LEVEL = 2**64
@@ -21,21 +22,21 @@ _MOST_RANKED_ON_THE_LOOP = 8192
 
 
 class ServedModel:
-    """It is in use, and so is not closed, during a `with` block."""
+    """The model is in use, and so is not closed, during a `with` block."""
 
     def __init__(
         self,
         name: str,
         version: str,
-        pool: Pool,
+        servable: Servable,
         config: Config,
         platform: str = "",
         state: State | None = None,
     ) -> None:
-        self.name, self.version, self.pool = name, version, pool
+        self.name, self.version, self.servable = name, version, servable
         self.config, self.platform = config, platform
-        self.interface = Interface(pool, config.message, state, config.is_in_a_repository)
-        self.controls = Controls(pool, config)
+        self.interface = Interface(servable, config.message, state, config.is_in_a_repository)
+        self.controls = Controls(servable, config)
         self.users, self.last_used, self.last_inference = 0, time.monotonic(), 0.0
         self.on_idle: Callable[[], None] = lambda: None
 
@@ -58,9 +59,9 @@ class ServedModel:
 
     @property
     def has_faulted(self) -> bool:
-        return self.pool.health.state in ("broken", "stuck")
+        return self.servable.health.state in ("broken", "stuck")
 
-    async def infer(self, call: Call, sequence: Sequence | None = None) -> Answer:
+    async def infer(self, call: Call, sequence: Answers | None = None) -> Answer:
         interface = self.interface
         arrays = interface.arrays(call.inputs)
         if call.step is not None:
@@ -72,7 +73,7 @@ class ServedModel:
             if (wanted := list(call.outputs)) != list(interface.outputs) or shows_state:
                 names = wanted
         self.last_inference = time.time()
-        found = await (sequence or self.pool).infer(
+        found = await (sequence or self.servable).infer(
             arrays,
             timeout=self._timeout_of(call),
             priority=call.priority and self._default_level - call.priority,

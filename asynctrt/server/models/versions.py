@@ -10,6 +10,7 @@ from asynctrt.server.models.options import pool_options
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.models.sources import Version
+from asynctrt.server.servable import Servable
 
 
 @dataclass(eq=False)
@@ -20,11 +21,11 @@ class OpenVersion:
 
     @property
     def size(self) -> int:
-        return self.model.pool.memory.total
+        return self.model.servable.memory.total
 
 
 class OpenVersions:
-    def __init__(self, policy: Policy, prepare: Callable[[asynctrt.Pool], Awaitable[None]]) -> None:
+    def __init__(self, policy: Policy, prepare: Callable[[Servable], Awaitable[None]]) -> None:
         self._policy, self._prepare = policy, prepare
         self._open: set[OpenVersion] = set()
         self._closing: set[asyncio.Task[None]] = set()
@@ -62,7 +63,7 @@ class OpenVersions:
         return opened
 
     def retire(self, version: OpenVersion) -> asyncio.Task[None]:
-        """It closes once its requests and sequences have ended. No new ones may find it."""
+        """The version closes once its requests and sequences have ended. No new one may find it."""
         self._closing.add(closing := asyncio.create_task(self._close_when_idle(version)))
         closing.add_done_callback(self._closing.discard)
         return closing
@@ -80,7 +81,7 @@ class OpenVersions:
 
     def _note_fault(self, model: ServedModel) -> None:
         if model.has_faulted:
-            self._fault = f"model {model.name!r} is {model.pool.health}"
+            self._fault = f"model {model.name!r} is {model.servable.health}"
 
     async def _close_when_idle(self, version: OpenVersion) -> None:
         while version.model.users:

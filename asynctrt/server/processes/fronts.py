@@ -24,7 +24,7 @@ _ENVIRONMENT = {
 
 
 class Front:
-    """Its memory and its sockets outlast a process, so no waiting connection is lost."""
+    """A front's memory and its sockets outlast a process, so no waiting connection is lost."""
 
     def __init__(self, http: Port, settings: front.Settings) -> None:
         self.memory, self.listener, self._settings = arena.create(), http.listener(), settings
@@ -39,7 +39,7 @@ class Front:
         return self.child
 
     def stop(self) -> None:
-        """It finishes what it has accepted, within the grace."""
+        """The front finishes what it has accepted, within the grace."""
         self.listener.close()
         if self.child:
             self.child.process.terminate()

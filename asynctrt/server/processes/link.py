@@ -23,7 +23,7 @@ class Ask(_Ticket):
 
 
 class Cancel(_Ticket):
-    """Its request still gets exactly one reply, which frees its inputs' room."""
+    """The request still gets exactly one reply, which frees its inputs' room."""
 
 
 class Answered(_Ticket):

@@ -29,6 +29,7 @@ from asynctrt.server.processes.children import inherited_socket, listen_for_sign
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.spinner import SingleClient
 from asynctrt.server.processes.tickets import TicketHandler
+from asynctrt.server.servable import Servable
 from asynctrt.server.service import LocalService
 
 logger = logging.getLogger(__name__)
@@ -118,9 +119,9 @@ class _Process(Operations):
         await service.close()
         await repository.close()
 
-    async def prepare(self, pool: asynctrt.Pool) -> None:
+    async def prepare(self, servable: Servable) -> None:
         """Only once a GPU is in use, since pinning would otherwise make a context on one."""
-        if pool.device != "cpu" and self._pins is None:
+        if servable.devices != ("cpu",) and self._pins is None:
             self._pins = AsyncExitStack()
             for door in self._doors:
                 pinned = asynctrt.pinned(np.frombuffer(door.inputs, np.uint8))

@@ -86,7 +86,7 @@ class Peer(link.Link):
 
     def _begin(self, number: int, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[number] = None
-        if sys.version_info >= (3, 12):  # It then need not wait for the loop's next turn.
+        if sys.version_info >= (3, 12):  # The task then need not wait for the loop's next turn.
             task = asyncio.Task(work, loop=self._loop, name="", eager_start=True)
         else:
             task = self._loop.create_task(work)

@@ -108,7 +108,7 @@ class Methods:
 
 
 def _unary(patience: float, handler: _Handler) -> Any:
-    """It is declared as a stream, since grpcio would wait for a single message for ever."""
+    """The method is declared as a stream, or grpcio would wait for its message for ever."""
 
     async def handle(_: object, context: Any) -> Any:
         try:

@@ -1,18 +1,30 @@
-"""The range of one of a session's pools, and keeping the latest for the next process."""
+"""A range that was found from requests, for a model that leaves its sizes open."""
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from asynctrt.backends.options import Options
-from asynctrt.cache import Cache, entry_name
+from asynctrt.cache import entry_name
+from asynctrt.graph.source import Source
+from asynctrt.options import Options
 from asynctrt.planning.profiles import within
-from asynctrt.session.interface import Call
 from asynctrt.signature import Axes
 from asynctrt.spec import Shape, format_range
 
 _RULES = 1  # Raise this when the same calls would lead to other ranges.
+
+
+@dataclass
+class Sizes:
+    """One request's."""
+
+    shapes: dict[str, Shape]
+    """Of the inputs that have no default."""
+    values: dict[str, Shape]
+    """Of those that might be shape tensors."""
+
+    def __str__(self) -> str:
+        return f"shapes {self.shapes}" + f" and values {self.values}" * bool(self.values)
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Range:
     def as_option(self) -> dict[str, tuple[Shape, Shape, Shape]]:
         return {name: (low, self.opt[name], self.high[name]) for name, low in self.low.items()}
 
-    def point(self, call: Call) -> dict[str, Shape]:
+    def point(self, call: Sizes) -> dict[str, Shape]:
         return call.shapes | {name: call.values.get(name, ()) for name in self.valued}
 
     def holds(self, point: Mapping[str, Shape], but_for: Mapping[str, int]) -> bool:
@@ -52,15 +64,12 @@ class Range:
 
 
 class LastRange:
-    """It lies in the engines' cache, so that a new process goes straight to the last engine."""
+    """The cache keeps it, so that a new process goes straight to the last engine."""
 
-    def __init__(self, outline: bytes, options: Options) -> None:
-        self._cache = Cache(options.cache, options.cache_limit) if options.cache else None
+    def __init__(self, source: Source, options: Options) -> None:
+        self._cache, key = options.cache, options.having("plan", "engine")
         self._name = entry_name(
-            "findings",
-            ("session", _RULES, hashlib.sha256(outline).hexdigest()),
-            (options.device, options.max_batch, options.memory_limit, options.streams),
-            (options.precision, options.frees_rows, dict(options.batch_axes)),
+            "range", _RULES, source.outline_digest, key, options.device, options.streams
         )
 
     def read(self) -> Range | None:

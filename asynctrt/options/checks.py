@@ -1,4 +1,4 @@
-"""Checking the arguments of `open_pool` and `build`, before anything is loaded."""
+"""The types that options are passed as, and a check for each, made before anything is loaded."""
 
 import operator
 import os
@@ -10,15 +10,12 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
-from asynctrt.admission.checker import as_float
-from asynctrt.backends.naming import AxisRange
-from asynctrt.backends.options import Options, ShapeRange
-from asynctrt.backends.steps import Chains, OnnxStep, Steps
-from asynctrt.cache import DEFAULT_LIMIT, default_folder
+from asynctrt.cache import DEFAULT_LIMIT, Cache, default_folder
 from asynctrt.errors import InputError
 from asynctrt.graph.source import Model
-from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
-from asynctrt.spec import Buckets, State
+from asynctrt.graph.steps import Chains, OnnxStep
+from asynctrt.runtime.progress import Progress
+from asynctrt.spec import AxisRange, Buckets, ShapeRange, State, as_float
 from asynctrt.steps import BuiltIn, Pixels
 
 
@@ -36,91 +33,36 @@ BucketsOption: TypeAlias = Buckets | Literal[False] | None
 PluginsOption: TypeAlias = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
 CacheOption: TypeAlias = bool | str | os.PathLike[str]
 
-CACHE_VARIABLE = "ASYNCTRT_CACHE"
-CACHE_LIMIT_VARIABLE = "ASYNCTRT_CACHE_LIMIT"
-SHAPE_MEMORY_VARIABLE = "ASYNCTRT_SHAPE_MEMORY_LIMIT"
-
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b", re.IGNORECASE | re.ASCII)
 
 
-def check_options(
-    *,
-    device: object,
-    max_batch: object,
-    shapes: object,
-    profiles: object,
-    precision: object,
-    refittable: object,
-    workspace: object,
-    plugins: object,
-    cache: object,
-    streams: object = None,
-    graphs: object = True,
-    memory_limit: object = None,
-    axes: object = None,
-    batch_axes: object = None,
-    buckets: object = None,
-    batching: object = None,
-    allow_engine_code: object = False,
-    state: object = None,
-    max_sequences: object = None,
-    before: object = None,
-    after: object = None,
-) -> Options:
-    if precision not in (None, "fp16"):
-        raise InputError(f"precision must be 'fp16', or None for the model's own: {precision!r}")
-    if state is None and max_sequences is not None:
-        raise InputError("max_sequences= needs state=, which links the model's outputs to inputs")
-    checked = _check_state(state)
-    return Options(
-        steps=check_steps(before, after),
-        state=checked,
-        max_sequences=check_count("max_sequences", max_sequences),
-        # The usual step is far shorter than the longest, by which the batch would be cut down.
-        fewest_rows=DEFAULT_MAX_BATCH if checked and checked.mask else 1,
-        device=check_device(device),
-        streams=check_count("streams", streams),
-        max_batch=check_count("max_batch", max_batch),
-        profiles=_check_profiles(shapes, profiles),
-        axes=check_axes(axes),
-        batch_axes=_check_batch_axes(batch_axes),
-        buckets=check_buckets(buckets),
-        frees_rows=batching is not False,
-        tunes=batching is not False,
-        adds_profiles=profiles is None,
-        graphs=check_flag("graphs", graphs),
-        memory_limit=check_size("memory_limit", memory_limit),
-        precision=None if precision is None else str(precision),
-        refittable=check_flag("refittable", refittable),
-        workspace=check_size("workspace", workspace),
-        plugins=_check_plugins(plugins),
-        allow_engine_code=check_flag("allow_engine_code", allow_engine_code),
-        cache=check_cache(cache),
-        cache_limit=_size_from(CACHE_LIMIT_VARIABLE, DEFAULT_LIMIT),
-        shape_memory_limit=_size_from(SHAPE_MEMORY_VARIABLE, Options.shape_memory_limit),
-    )
+def devices(name: str, given: Any) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for device in names:
+        if not (isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device)):
+            raise InputError(
+                f"{name} must be 'auto', 'cpu', 'cuda' or one such as 'cuda:1': {device!r}"
+            )
+    if not names or (len(names) > 1 and not all(d.startswith("cuda") for d in names)):
+        raise InputError(f"a list for {name} must name GPUs, as ['cuda:0', 'cuda:1']: {given!r}")
+    return names
 
 
-def _size_from(variable: str, default: int) -> int:
-    return check_size(variable, in_bytes(os.environ.get(variable, "").strip()) or None) or default
+def precision(name: str, given: object) -> str | None:
+    if given not in (None, "fp16"):
+        raise InputError(f"{name} must be 'fp16', or None for the model's own: {given!r}")
+    return None if given is None else "fp16"
 
 
-def check_device(device: object) -> str:
-    if isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
-        return device
-    raise InputError(f"device must be 'auto', 'cpu', 'cuda' or one such as 'cuda:1': {device!r}")
+def progress(name: str, given: object) -> Progress:
+    return Progress(is_shown=flag(name, given))
 
 
-def check_devices(given: object) -> list[str]:
-    if not isinstance(given, list | tuple):
-        return [check_device(given)]
-    devices = [check_device(device) for device in given]
-    if not devices or (len(devices) > 1 and not all(d.startswith("cuda") for d in devices)):
-        raise InputError(f"a list for device must name GPUs, as ['cuda:0', 'cuda:1']: {given!r}")
-    return devices
+def flag_or_none(name: str, given: object) -> bool | None:
+    return None if given is None else flag(name, given)
 
 
-def check_seconds(name: str, value: Any, *, zero: bool = False) -> float | None:
+def seconds(name: str, value: Any, *, zero: bool = False) -> float | None:
     if value is None:
         return None
     if (
@@ -132,7 +74,7 @@ def check_seconds(name: str, value: Any, *, zero: bool = False) -> float | None:
     return as_float(value)
 
 
-def check_count(name: str, value: Any, *, least: int = 1) -> int | None:
+def count(name: str, value: Any, *, least: int = 1) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
@@ -140,50 +82,56 @@ def check_count(name: str, value: Any, *, least: int = 1) -> int | None:
     return operator.index(value)
 
 
-def check_flag(name: str, value: object) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return value
 
 
-def in_bytes(size: str | None) -> str | None:
+def in_bytes(text: str | None) -> str | None:
     """In a variable or a flag, bare digits are bytes."""
-    return f"{size}B" if size and size.isdigit() else size
+    return f"{text}B" if text and text.isdigit() else text
 
 
-def check_size(name: str, value: Any) -> int | None:
+def size(name: str, value: Any) -> int | None:
     """A number of bytes, or text such as "2 GiB" or "500MB"."""
-    size = value
+    amount = value
     if isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
         number, prefix, binary = found.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        size = int(Decimal(number) * (1024 if binary else 1000) ** power)
+        amount = int(Decimal(number) * (1024 if binary else 1000) ** power)
     elif isinstance(value, float) and value.is_integer():
-        size = int(value)
-    if size is not None and (isinstance(size, bool) or not hasattr(size, "__index__") or size < 1):
+        amount = int(value)
+    if amount is not None and (
+        isinstance(amount, bool) or not hasattr(amount, "__index__") or amount < 1
+    ):
         raise InputError(f"{name} must be a number of bytes, or text such as '2 GiB': {value!r}")
-    return None if size is None else operator.index(size)
+    return None if amount is None else operator.index(amount)
 
 
-def check_cache(cache: object) -> Path | None:
-    """The cache's folder, or None if it is off."""
-    if cache is True:
-        cache = os.environ.get(CACHE_VARIABLE, "").strip()
-        if cache.lower() in ("off", "0", "false", "no"):
+def size_in_environment(variable: str, default: int) -> int:
+    return size(variable, in_bytes(os.environ.get(variable, "").strip()) or None) or default
+
+
+def cache(name: str, given: object) -> Cache | None:
+    limit = size_in_environment("ASYNCTRT_CACHE_LIMIT", DEFAULT_LIMIT)
+    if given is True:
+        given = os.environ.get("ASYNCTRT_CACHE", "").strip()
+        if given.lower() in ("off", "0", "false", "no"):
             return None
-        if cache.lower() in ("", "on", "1", "true", "yes"):
+        if given.lower() in ("", "on", "1", "true", "yes"):
             try:
-                return default_folder()
+                given = default_folder()
             except RuntimeError:  # This user has no home.
                 return None
-    if cache is False:
+    if given is False:
         return None
-    if not isinstance(cache, str | os.PathLike) or not os.fspath(cache):
-        raise InputError(f"cache must be True, False or a folder, not {cache!r}")
-    return Path(os.path.expanduser(cache))
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise InputError(f"{name} must be True, False or a folder, not {given!r}")
+    return Cache(Path(os.path.expanduser(given)), limit)
 
 
-def _check_state(state: object) -> State | None:
+def state(_: str, state: object) -> State | None:
     if state is None:
         return None
     if isinstance(state, State) and isinstance(state.links, Mapping) and state.links:
@@ -197,11 +145,7 @@ def _check_state(state: object) -> State | None:
     )
 
 
-def check_steps(before: object, after: object) -> Steps:
-    return Steps(_check_chains("before", before), _check_chains("after", after))
-
-
-def _check_chains(option: str, given: object) -> Chains:
+def steps(option: str, given: object) -> Chains:
     example = "{'x': steps.pixels()}" if option == "before" else "{'y': steps.top_k(5)}"
 
     def checked(name: str, step: Any) -> BuiltIn | OnnxStep:
@@ -230,7 +174,7 @@ def _check_chains(option: str, given: object) -> Chains:
     }
 
 
-def _check_plugins(plugins: Any) -> tuple[Path, ...]:
+def plugins(_: str, plugins: Any) -> tuple[Path, ...]:
     try:
         single = isinstance(plugins, str | os.PathLike)
         return tuple(Path(path).absolute() for path in ([plugins] if single else plugins))
@@ -238,13 +182,13 @@ def _check_plugins(plugins: Any) -> tuple[Path, ...]:
         raise InputError(f"plugins must be the paths of libraries, not {plugins!r}") from None
 
 
-def check_axes(axes: Any) -> dict[str, AxisRange]:
+def axes(_: str, axes: Any) -> dict[str, AxisRange]:
     if not isinstance(axes, Mapping | None):
         raise InputError(f"axes must map each axis's name to (min, max), not {axes!r}")
     checked = {}
     for name, given in (axes or {}).items():
         try:
-            found = check_range(name, [[end] for end in given])
+            found = shape_range(name, [[end] for end in given])
         except (InputError, TypeError):
             raise InputError(
                 f"axes[{name!r}] is {given!r}; it must be (min, max) or (min, opt, max): whole "
@@ -254,13 +198,13 @@ def check_axes(axes: Any) -> dict[str, AxisRange]:
     return checked
 
 
-def _check_batch_axes(given: object) -> dict[str, int | None]:
+def batch_axes(_: str, given: object) -> dict[str, int | None]:
     if not isinstance(given, Mapping | None):
         raise InputError(f"batch_axes must map tensors' names to an axis or None, not {given!r}")
-    return {n: check_count(f"batch_axes[{n!r}]", a, least=0) for n, a in (given or {}).items()}
+    return {n: count(f"batch_axes[{n!r}]", a, least=0) for n, a in (given or {}).items()}
 
 
-def check_buckets(buckets: Any) -> BucketsOption:
+def buckets(_: str, buckets: Any) -> BucketsOption:
     if buckets is None or buckets is False:
         return None if buckets is None else False
 
@@ -282,7 +226,7 @@ def check_buckets(buckets: Any) -> BucketsOption:
         is_distinct = min(axes) >= 0 and len(set(axes)) == len(axes)
         if is_distinct and (pad is None or (pad and None not in pad.values())):
             axis = axes if isinstance(buckets.axis, Iterable) else axes[0]
-            return Buckets(lengths, pad, axis, trim, check_flag("exact", buckets.exact))
+            return Buckets(lengths, pad, axis, trim, flag("exact", buckets.exact))
     except (AttributeError, IndexError, TypeError, ValueError):
         pass
     raise InputError(
@@ -291,25 +235,19 @@ def check_buckets(buckets: Any) -> BucketsOption:
     )
 
 
-def _check_profiles(shapes: object, profiles: object) -> tuple[dict[str, ShapeRange], ...]:
-    if profiles is None:
-        return (_check_shapes(shapes),)
-    if shapes is not None:
-        raise InputError("pass shapes= for one profile, or profiles= for several, but not both")
-    if not isinstance(profiles, Sequence) or not profiles:
-        raise InputError(f"profiles must be a list of what shapes= takes, not {profiles!r}")
-    return tuple(map(_check_shapes, profiles))
+def profiles(name: str, given: object) -> tuple[dict[str, ShapeRange], ...] | None:
+    if given is not None and not (isinstance(given, Sequence) and given):
+        raise InputError(f"{name} must be a list of what shapes= takes, not {given!r}")
+    return None if given is None else tuple(shapes("shapes", each) or {} for each in given)
 
 
-def _check_shapes(shapes: object) -> dict[str, ShapeRange]:
-    if shapes is None:
-        return {}
-    if not isinstance(shapes, Mapping):
-        raise InputError(f"shapes must map each input's name to (min, max), not {shapes!r}")
-    return {name: check_range(name, given) for name, given in shapes.items()}
+def shapes(name: str, given: object) -> dict[str, ShapeRange] | None:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"{name} must map each input's name to (min, max), not {given!r}")
+    return None if given is None else {key: shape_range(key, ends) for key, ends in given.items()}
 
 
-def check_range(name: str, given: Any) -> ShapeRange:
+def shape_range(name: str, given: Any) -> ShapeRange:
     try:
         low, *middle, high = (tuple(map(operator.index, shape)) for shape in given)
         opt = middle.pop() if middle else None

@@ -1,43 +1,20 @@
-"""The flags for `before=` and `after=`."""
+"""How a step is spelled in `--before` and `--after`."""
 
 import ast
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from asynctrt import steps
-from asynctrt.cli.axis_flags import flag_option
 from asynctrt.errors import InputError
 
 _CALL = re.compile(rf"({'|'.join(steps.__all__)})\s*(\(.*\))?", re.DOTALL)
 
 
-Before = Annotated[
-    list[str] | None,
-    flag_option(
-        "--before",
-        "NAME=STEP",
-        "For an input: an ONNX file, or 'pixels(scale=1/255)'. May be repeated.",
-    ),
-]
-After = Annotated[
-    list[str] | None,
-    flag_option(
-        "--after",
-        "NAME=STEP",
-        "For an output: an ONNX file, 'top_k(5)' or 'mean_pool(mask)'. Likewise.",
-    ),
-]
-
-
-def step_options(before: list[str] | None, after: list[str] | None) -> dict[str, Any]:
-    """As `open_pool` takes them. Steps for one name run in the order of their flags."""
-    return {"before": _chains("--before", before), "after": _chains("--after", after)}
-
-
-def _chains(flag: str, texts: list[str] | None) -> dict[str, list[object]]:
+def chains(flag: str, texts: list[str] | None) -> dict[str, list[object]]:
+    """Steps for one name run in the order of their flags."""
     chains: dict[str, list[object]] = {}
     for text in texts or ():
         name, _, step = text.partition("=")
@@ -65,7 +42,7 @@ def _step(text: str) -> object:
 
 def _argument(node: ast.expr) -> Any:
     match node:
-        case ast.Name(name):  # It spares a tensor's name a second pair of quotes.
+        case ast.Name(name):  # This spares a tensor's name a second pair of quotes.
             return name
         case ast.List(items) | ast.Tuple(items):
             return list(map(_argument, items))

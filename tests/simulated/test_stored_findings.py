@@ -1,7 +1,6 @@
-"""What an engine and the cache keep of a graph, and what release 5257b89 stored."""
+"""What an engine and the cache keep of a graph, and the engines of earlier releases."""
 
 import base64
-import hashlib
 import itertools
 import json
 import re
@@ -66,24 +65,11 @@ async def test_options_narrow_or_replace_what_it_remembers(simulated):
 
 
 async def test_findings_of_a_later_version_stop_batching(simulated):
-    name = "asynctrt findings " + base64.b85encode(zlib.compress(b'{"version": 3}')).decode()
+    name = "asynctrt findings " + base64.b85encode(zlib.compress(b'{"version": 4}')).decode()
     engine = serialize(models.D, {"x": ((1, 4), (8, 4), (8, 4))}, name=name)
     async with open_pool(engine) as pool:
-        assert re.search("version 3.*upgrade", pool.batching.reason)
+        assert re.search("version 4.*upgrade", pool.batching.reason)
         assert_doubled(await pool.infer(rows(1)), rows(1))
-
-
-async def test_findings_of_version_1_are_read(simulated):
-    written = """{"version": 1, "batch_axes": {"x": 0, "y": 0}, "mixing": "", "proven": true,
-        "gap": "", "most_rows": null, "declared": {}, "axis_names": {"x": ["n", "w"]},
-        "ties": [[["x", 0]], [["x", 1]]], "defaults": {}, "metadata": {"a": "b"}, "halved": false,
-        "padding": {"axes": [[[["x", 1]], []]], "values": {"x": 0}, "asked": false, "exact": true,
-            "trim": null, "proven": true, "masks": [], "objection": "", "shortest": 1},
-        "edits": {"unzips": false, "optional": [], "ranks": {}, "freed": {}, "repairs": [],
-            "untied": []}}"""
-    name = "asynctrt findings " + base64.b85encode(zlib.compress(written.encode())).decode()
-    async with open_pool(serialize(WIDE, {"x": ((1, 1), (8, 20), (8, 20))}, name=name)) as pool:
-        assert ("[16, 20]" in pool.buckets.reason, dict(pool.metadata)) == (True, {"a": "b"})
 
 
 async def test_metadata_that_has_no_room_is_left_out(simulated):
@@ -104,42 +90,52 @@ async def test_an_engine_with_no_findings_is_judged_by_its_shapes_and_samples(si
         assert_doubled(await pool.infer(rows(1, 3, 5)), rows(1, 3, 5))
 
 
-async def write_as_5257b89(cache, model, options, shape, ranges):
-    """`options` are the buckets and `max_batch`, as they stood in the key."""
-    stack = ["tensorrt 10.16.1", "Simulated GPU", [8, 9]]
-    key = [1, stack, [hashlib.sha256(model).hexdigest()], [{}], options[0]]
-    key += [[options[1], False, None], None]
-    name = f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.engine"
-    spec = {"name": "x", "dtype": "float32", "shape": shape}
-    spec["axis_names"] = ["n", "w" if shape[1] < 0 else ""]
-    spec |= dict(zip(["min_shape", "opt_shape", "max_shape"], ranges, strict=True))
-    spec |= dict.fromkeys(["min_values", "opt_values", "max_values"])
-    body = json.dumps({"name": name, "notes": {"profiles": [[spec]]}}).encode() + b"\n"
-    body += serialize(model, {"x": ranges})
-    digest = hashlib.sha256(body).hexdigest().encode()
-    await (folder := anyio.Path(cache / "v1")).mkdir()
-    await (folder / name).write_bytes(b"asynctrt cache 1\n" + digest + b"\n" + body)
+PADDING = json.loads("""{"axes": [[[["x", 1]], []]], "values": {"x": 0}, "asked": false,
+    "exact": true, "trim": null, "proven": true, "masks": [], "objection": "", "shortest": 1}""")
 
 
-async def test_a_cache_entry_that_5257b89_wrote_is_used(simulated, tmp_path):
-    ranges = (1, 4), (4, 8), (4, 8)
-    await write_as_5257b89(tmp_path, WIDE, ([[4, 8], 1, ["x"]], 4), [-1, -1], ranges)
-    options = {"max_batch": 4, "buckets": Buckets([4, 8], {"x": 0}), "cache": tmp_path}
-    async with open_pool(WIDE, **options) as pool:
-        assert_doubled(await pool.infer(rows(1, 2, 3)), rows(1, 2, 3))
-    assert "build_serialized_network" not in simulated.calls
+def as_de5306d_built(**changed):
+    written = json.loads("""{"version": 1, "batch_axes": {"x": 0, "y": 0}, "mixing": "",
+        "proven": true, "gap": "", "most_rows": null, "declared": {}, "defaults": {},
+        "axis_names": {"x": ["n", "w"]}, "ties": [[["x", 0]], [["x", 1]]], "metadata": {"a": "b"},
+        "halved": false, "edits": {"unzips": false, "optional": [], "ranks": {}, "freed": {},
+        "repairs": [], "untied": []}}""")
+    packed = zlib.compress(json.dumps(written | {"padding": PADDING} | changed).encode())
+    name = "asynctrt findings " + base64.b85encode(packed).decode()
+    return serialize(WIDE, {"x": ((1, 1), (8, 20), (8, 20))}, name=name)
 
 
-async def test_so_is_one_for_a_model_that_would_now_be_tuned(simulated, tmp_path, tune):
-    tune(heavy_row=1)
-    await write_as_5257b89(tmp_path, models.D, (None, None), [-1, 4], ((1, 4), (32, 4), (32, 4)))
-    async with open_pool(models.D, cache=tmp_path) as pool:
-        assert pool.max_batch == 32
-        assert_doubled(await pool.infer(rows(1, 100)), rows(1, 100))
-    assert "build_serialized_network" not in simulated.calls
+async def test_an_engine_that_de5306d_built_opens(simulated):
+    async with open_pool(as_de5306d_built()) as pool:
+        assert ("[16, 20]" in pool.buckets.reason, dict(pool.metadata)) == (True, {"a": "b"})
+        assert_doubled(await pool.infer(rows(1, 3, 5)), rows(1, 3, 5))
 
 
-async def test_an_untuned_entry_of_this_release_is_not_taken_for_one(simulated, tmp_path):
+@pytest.mark.parametrize(
+    ("stored", "batches", "pads"),
+    [
+        ({"mixing": "rows mix", "proven": False}, "off: rows mix", "on"),
+        ({"gap": "a gap", "proven": False}, "on: rows were independent on sample inputs; a", "on"),
+        ({"padding": PADDING | {"objection": "padding changes y"}}, "on", "off: padding changes"),
+        ({"padding": PADDING | {"objection": "top_k could choose the padding"}}, "on", "off: top"),
+    ],
+    ids=["mixed", "unknown", "changed", "ranked"],
+)
+async def test_so_are_its_verdicts(simulated, stored, batches, pads):
+    async with open_pool(as_de5306d_built(**stored)) as pool:
+        assert (str(pool.batching)[: len(batches)], str(pool.buckets)[: len(pads)]) == (
+            batches,
+            pads,
+        )
+
+
+async def test_an_engine_that_5257b89_built_has_no_name_and_opens(simulated):
+    async with open_pool(serialize(models.D, {"x": ((1, 4), (32, 4), (32, 4))})) as pool:
+        assert (pool.max_batch, dict(pool.metadata)) == (32, {})
+        assert_doubled(await pool.infer(rows(1, 30)), rows(1, 30))
+
+
+async def test_a_tuned_and_an_untuned_engine_are_cached_apart(simulated, tmp_path):
     for options, expected in (({"batching": False}, 32), ({}, 128), ({}, 128)):
         async with open_pool(models.D, cache=tmp_path, **options) as pool:
             assert pool.max_batch == expected

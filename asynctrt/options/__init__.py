@@ -1,0 +1,122 @@
+"""Every option of `open_pool` and `build`, declared once.
+
+The commands' flags and the cache's keys follow from these fields, and a test holds the public
+signatures to them.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from asynctrt.cache import Cache
+from asynctrt.errors import InputError
+from asynctrt.graph.steps import Chains
+from asynctrt.options import checks
+from asynctrt.runtime.progress import Progress
+from asynctrt.spec import AxisRange, Buckets, ShapeRange, State
+
+Effect: TypeAlias = Literal["plan", "engine"]
+"""An option shapes the engine by way of the plan's ranges and rewrites, or else directly."""
+
+
+class Declaration(NamedTuple):
+    default: object
+    check: Callable[[str, Any], Any]
+    """From the option's name and what was passed, to the field's value or an InputError."""
+    effect: Effect | None
+    help: str
+    """For its flag. An option with none has no flag."""
+
+
+def _option(default: object, check: Any, effect: Effect | None = None, help: str = "") -> Any:
+    return field(metadata={"declared": Declaration(default, check, effect, help)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments once they are checked. `Options.of` makes one."""
+
+    device: tuple[str, ...] = _option(
+        "auto", checks.devices, help="auto, cpu, cuda or cuda:N. Repeat it for several GPUs."
+    )
+    streams: int | None = _option(None, checks.count, help="Batches that run at once.")
+    max_batch: int | None = _option(None, checks.count, "plan", "The most rows in one launch.")
+    shapes: Mapping[str, ShapeRange] | None = _option(None, checks.shapes, "plan")
+    batching: bool | None = _option(
+        None, checks.flag_or_none, "plan", "Merge requests. By default, where that is safe."
+    )
+    graphs: bool = _option(True, checks.flag)
+    max_queue: int | None = _option(
+        None,
+        partial(checks.count, least=0),
+        help="Waiting requests for a model, past which it answers 429.",
+    )
+    memory_limit: int | None = _option(
+        None, checks.size, "plan", "The most memory for a pool, such as 2GiB."
+    )
+    profiles: tuple[Mapping[str, ShapeRange], ...] | None = _option(
+        None, checks.profiles, "plan", "The smallest shapes. Repeat the three for more profiles."
+    )
+    axes: Mapping[str, AxisRange] = _option(
+        None, checks.axes, "plan", "Ranges by axis name, as min:[opt:]max."
+    )
+    batch_axes: Mapping[str, int | None] = _option(
+        None, checks.batch_axes, "plan", "A tensor's batch axis, or none for a shared input."
+    )
+    buckets: Buckets | Literal[False] | None = _option(
+        None, checks.buckets, "plan", "The lengths to pad to, or off to never pad."
+    )
+    before: Chains = _option(
+        None, checks.steps, "plan", "For an input: an ONNX file, or 'pixels(scale=1/255)'."
+    )
+    after: Chains = _option(
+        None, checks.steps, "plan", "For an output: an ONNX file, 'top_k(5)' or 'mean_pool(mask)'."
+    )
+    state: State | None = _option(None, checks.state, "plan", "An output that feeds the next step.")
+    max_sequences: int | None = _option(None, checks.count, help="How many may be open.")
+    precision: str | None = _option(None, checks.precision, "engine", "Convert ONNX to fp16.")
+    refittable: bool = _option(False, checks.flag, "engine", "Allow pool.refit.")
+    workspace: int | None = _option(
+        None, checks.size, "engine", "The most scratch memory for a layer, such as 2GiB."
+    )
+    plugins: tuple[Path, ...] = _option((), checks.plugins, "engine", "A plugin library.")
+    allow_engine_code: bool = _option(
+        False, checks.flag, help="Run host code that the engine carries."
+    )
+    cache: Cache | None = _option(True, checks.cache)
+    progress: Progress = _option(False, checks.progress)
+    grace: float | None = _option(None, partial(checks.seconds, zero=True))
+    watchdog: float | None = _option(None, checks.seconds)
+    nvtx: bool = _option(False, checks.flag)
+
+    @classmethod
+    def of(cls, **given: Any) -> "Options":
+        """From some of `open_pool`'s arguments."""
+        options = cls(
+            **{
+                name: declared.check(name, given.get(name, declared.default))
+                for name, declared in DECLARATIONS.items()
+            }
+        )
+        if options.state is None and options.max_sequences is not None:
+            raise InputError(
+                "max_sequences= needs state=, which links the model's outputs to inputs"
+            )
+        if options.shapes is not None and options.profiles is not None:
+            raise InputError("pass shapes= for one profile, or profiles= for several, but not both")
+        return options
+
+    @property
+    def ranges(self) -> tuple[Mapping[str, ShapeRange], ...]:
+        """For each profile, whether `shapes=` or `profiles=` gave them."""
+        return self.profiles or (self.shapes or {},)
+
+    def having(self, *effects: Effect) -> dict[str, object]:
+        """The values of the options with these effects, for a key."""
+        names = (name for name, declared in DECLARATIONS.items() if declared.effect in effects)
+        return {name: getattr(self, name) for name in names}
+
+
+DECLARATIONS: Mapping[str, Declaration] = {f.name: f.metadata["declared"] for f in fields(Options)}
