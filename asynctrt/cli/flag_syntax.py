@@ -26,7 +26,7 @@ def flag(example: str, text: str = "", *names: str) -> Any:
     return typer.Option(*names, metavar=example, help=text, show_default=False)
 
 
-def device(device: Annotated[Texts, flag("DEVICE")] = None) -> object:
+def device(device: Annotated[Texts, flag("cuda:N")] = None) -> object:
     return device[0] if device and len(device) == 1 else device
 
 

@@ -58,7 +58,7 @@ def test_which_early_starts_could_race(anyio_backend, kernels, racing):
         ("1, 2, 3, 3", None, 3),
         ("n, 2, 3, w", {"axes": {"w": (2, 8)}, "buckets": False}, 5),
     ],
-    ids=["batched", "unbatched", "plain", "one row", "another tool's", "a later graph"],
+    ids=["batched", "unbatched", "plain", "one row", "another tool's", "a shape that recurs"],
 )
 @pytest.mark.parametrize("cuda", [12090, 13000])
 async def test_no_launch_lets_a_kernel_race(
@@ -73,7 +73,7 @@ async def test_no_launch_lets_a_kernel_race(
             found = await answers(pool, given[:count])
             np.testing.assert_equal(found, models.alone(model, given[:count]))
         assert "kernels that could race are kept apart, because" in str(pool)
-        assert bool(pool.statistics().graph_batches) == bool(pool.graphs)
+        assert bool(pool.statistics().graph_batches) == (bool(pool.graphs) and width == 3)
 
 
 @FLAVOURS

@@ -105,7 +105,7 @@ class TensorRTBackend:
             self._captured = frozenset(captured)
             # Standard TensorRT needs a context for each further graph, which no plan has counted.
             captures_more = self.graphs.enabled and (library.is_rtx or options.memory_limit is None)
-            for slot in self.slots if captures_more else ():
+            for slot in self.slots if captures_more and not engine.has_races else ():
                 slot.capture_from_now_on()
             self.prefers_few_shapes = library.is_rtx or captures_more
             engine.save_kernels(unless_restored=True)

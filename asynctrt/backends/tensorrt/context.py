@@ -40,7 +40,6 @@ class Context:
         self._overwritten: list[tuple[int, int, int]] = []  # An output, its address, its input's.
         self._memory: list[Buffer] = []
         self._allocator: Any = None
-        self._keeps_order = False
         self.values: list[Array] = []
         """The shape tensors that are set. A graph that captured them must keep them."""
 
@@ -55,15 +54,14 @@ class Context:
                 )
                 stream.synchronize()
 
-    def keep_order(self, keeps: bool) -> None:
-        """Whether each kernel of a plain launch waits until the one before it has ended.
+    def keep_order(self) -> None:
+        """Make each kernel of a plain launch wait until the one before it has ended.
 
-        With a profiler, TensorRT records an event between any two, and that has this effect.
+        With a profiler, TensorRT records an event between any two, and that has this effect. A
+        profiler cannot be taken off again, so such a context is never captured.
         """
-        if keeps != self._keeps_order:
-            self._context.enqueue_emits_profile = False  # Emitting would wait for the run.
-            self._context.profiler = self._library.profiler if keeps else None
-            self._keeps_order = keeps
+        self._context.enqueue_emits_profile = False  # Emitting would wait for the run.
+        self._context.profiler = self._library.profiler
 
     def bind(self, activations: Buffer, tensors: Mapping[str, Buffer]) -> None:
         """An output that the engine writes over an input is copied to its own buffer afterwards."""
@@ -158,14 +156,8 @@ class Context:
 
     def capture(self, stream: Stream, enqueue: Callable[[], object]) -> Graph:
         """`enqueue` launches this context, on the shapes of its last launch."""
-        if not self._engine.has_races:
-            return Graph(stream, enqueue)
-        kept_order = self._keeps_order
-        try:
-            self.keep_order(False)  # The graph needs no events for that.
-            return Graph(stream, enqueue, partial(forbid_races, self._memory))
-        finally:
-            self.keep_order(kept_order)
+        edit = partial(forbid_races, self._memory) if self._engine.has_races else None
+        return Graph(stream, enqueue, edit)
 
     def can_capture(self, stream: Stream, patience: float | None = None) -> bool:
         """For the shapes of its last launch."""

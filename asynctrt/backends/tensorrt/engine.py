@@ -95,7 +95,8 @@ class Engine:
                     # Selecting fails for want of memory. So would this, but without a crash.
                     self._create_context(cache, for_graphs).close()
                 context.select(profile)
-                context.keep_order(self.has_races and not for_graphs)
+                if self.has_races and not for_graphs:
+                    context.keep_order()
             except BaseException:
                 context.close()
                 raise

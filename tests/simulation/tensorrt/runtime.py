@@ -248,7 +248,17 @@ class _InvalidDims:
 
 
 class IExecutionContext:
-    profiler = None
+    _profiler = None
+
+    @property
+    def profiler(self):
+        return self._profiler
+
+    @profiler.setter
+    def profiler(self, profiler):
+        assert profiler is not None, "TensorRT refuses to take a profiler off"
+        self._profiler = profiler
+
     enqueue_emits_profile = True
 
     def __init__(self, engine, config):
