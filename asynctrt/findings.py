@@ -19,16 +19,16 @@ Member: TypeAlias = tuple[str, int]
 
 Kind: TypeAlias = Literal[
     "proven",  # The graph shows that the answer stays the same.
-    "open",  # The graph shows neither that nor the opposite, so samples are to decide.
-    "sampled",  # Samples did, and found no change.
+    "open",  # The graph shows neither that nor the opposite, so it takes the user's word.
     "allowed",  # The user said so.
     "declined",  # The user said no.
-    "unproven",  # Nothing shows that it stays the same, and samples are not enough.
+    "unproven",  # Nothing shows that it stays the same, and the user has not said so.
     "refuted",  # The answer changes, or the model cannot run that way.
     "ranked",  # A `top_k` step could choose the padding, which no option allows.
     "faulty",  # The graph shows that it stays the same, and the engine's samples do not.
 ]
 RANKED = "top_k could choose the padding"
+_OLD = "an earlier asynctrt built the engine, and tried its graph at a few sizes only"
 
 
 class Verdict(NamedTuple):
@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 
     @property
     def allows(self) -> bool:
-        return self.kind in ("proven", "open", "sampled", "allowed")
+        return self.kind in ("proven", "open", "allowed")
 
     @property
     def is_proven(self) -> bool:
@@ -57,6 +57,37 @@ class PaddedAxis(NamedTuple):
     """If there are none, they are chosen from the range."""
 
 
+class Cut(NamedTuple):
+    """An output's axis that follows a padded length."""
+
+    axis: int
+    length: Any
+    """As `sizes.written` gives it."""
+
+
+class Hidden(NamedTuple):
+    """An operand that holds a mask's large number, and is to hold an infinity in the padding."""
+
+    node: int
+    operand: int
+    axis: int
+    rows: int | None
+    rank: int
+    dtype: str
+    is_high: bool
+
+
+class Masking(NamedTuple):
+    """An input that is padded with a sentinel, by which the graph finds the pool's padding."""
+
+    input: str
+    axis: int
+    rows: int | None
+    sentinel: float
+    pad: float
+    hidden: tuple[Hidden, ...]
+
+
 @dataclass(frozen=True)
 class PaddingPlan:
     axes: tuple[PaddedAxis, ...]
@@ -70,6 +101,9 @@ class PaddingPlan:
     """The proof holds only while each of these leaves something in sight."""
     shortest: int = 1
     """After a verdict against `Buckets`: the length at which the inputs' range is to begin."""
+    maskings: tuple[Masking, ...] = ()
+    cuts: Mapping[str, tuple[Cut, ...]] | None = None
+    """For each output that has any, if the graph gives them all."""
 
     @property
     def applies(self) -> bool:
@@ -99,6 +133,7 @@ class Edits:
     repairs: tuple[Repair, ...] = ()
     untied: tuple[tuple[Member, ...], ...] = ()
     """Each group gets an axis name of its own, since TensorRT holds like-named axes equal."""
+    maskings: tuple[Masking, ...] = ()
 
 
 class Default(NamedTuple):
@@ -134,6 +169,8 @@ class Findings:
     """For the tensors whose rows are not on the first axis."""
     rows: Verdict = field(default_factory=Verdict)
     """Whether rows may share a launch, as far as the graph shows."""
+    splitting: Verdict = field(default_factory=Verdict)
+    """Whether a request of more rows than a batch holds may be cut up, if rows may share one."""
     most_rows: int | None = None
     """In place of the default `max_batch`."""
     declared: Mapping[str, Shape] = field(default_factory=dict)
@@ -154,9 +191,6 @@ class Findings:
     """The inputs' axes along which a `top_k` step chooses, or may. They are never padded."""
     chosen: tuple[str, ...] = ()
     """The outputs that follow from a step's choice, which rounding can tip either way."""
-    chooses_by_row: bool = False
-    """Whether the graph keeps rows apart in the smallest batch, though a larger one may be too
-    large to follow. It is asked only if outputs are `chosen`."""
     bounds: tuple[Bound, ...] = ()
     divides: bool = False
     """Whether a request's values can make an integer division trap on the CPU."""
@@ -182,29 +216,44 @@ class Findings:
             _add_verdicts(fields)
         elif version != VERSION:
             raise ValueError(f"it has version {version!r}")
-        fields["rows"] = Verdict(*fields["rows"])
+        fields["rows"], fields["splitting"] = (Verdict(*fields[n]) for n in ("rows", "splitting"))
         fields["defaults"] = {name: Default(*d) for name, d in fields["defaults"].items()}
         fields["tuning"] = Tuning(*fields.get("tuning", ()))
         fields["bounds"] = tuple(Bound(*bound) for bound in fields.get("bounds", ()))
         edits = fields["edits"]
-        fields["edits"] = Edits(**edits | {"repairs": tuple(Repair(*r) for r in edits["repairs"])})
+        repairs = tuple(Repair(*repair) for repair in edits["repairs"])
+        fields["edits"] = Edits(**edits | {"repairs": repairs, "maskings": _maskings(edits)})
         if plan := fields["padding"]:
-            axes = tuple(PaddedAxis(*axis) for axis in plan["axes"])
-            fields["padding"] = PaddingPlan(
-                **plan | {"axes": axes, "verdict": Verdict(*plan["verdict"])}
-            )
+            plan["axes"] = tuple(PaddedAxis(*axis) for axis in plan["axes"])
+            plan["verdict"], plan["maskings"] = Verdict(*plan["verdict"]), _maskings(plan)
+            for name, cuts in (plan.get("cuts") or {}).items():
+                plan["cuts"][name] = tuple(Cut(*cut) for cut in cuts)
+            fields["padding"] = PaddingPlan(**plan)
         return cls(**fields)
 
 
+def _maskings(fields: Mapping[str, Any]) -> tuple[Masking, ...]:
+    found = (Masking(*own) for own in fields.get("maskings", ()))
+    return tuple(own._replace(hidden=tuple(Hidden(*h) for h in own.hidden)) for own in found)
+
+
 def _add_verdicts(fields: dict[str, Any]) -> None:
-    """Versions 1 and 2 stored a flag and sentences in their place, so the words must tell."""
-    mixing, gap, is_proven = map(fields.pop, ("mixing", "gap", "proven"))
-    fields["rows"] = ("refuted", mixing) if mixing else ("proven" if is_proven else "open", gap)
+    """Versions 1 and 2 stored a flag and sentences in their place, so the words must tell.
+
+    Their proofs came from a few sizes, so only what they refuted still counts.
+    """
+    mixing, gap, _ = map(fields.pop, ("mixing", "gap", "proven"))
+    fields.pop("chooses_by_row", None)
+    fields["rows"], fields["splitting"] = (
+        ("refuted", mixing) if mixing else ("open", gap or _OLD),
+        (),
+    )
     if plan := fields["padding"]:
-        reason, kind = plan.pop("objection"), "proven" if plan.pop("proven") else "open"
+        reason, _ = map(plan.pop, ("objection", "proven"))
         openings = {"padding changes": "refuted", RANKED: "ranked", "": "unproven"}
         against = next(kind for opening, kind in openings.items() if reason.startswith(opening))
-        plan["verdict"] = (against if reason else kind, reason)
+        doubt = "open" if plan["asked"] else "unproven", _OLD
+        plan["verdict"] = (against, reason) if reason else doubt
 
 
 def _with_tuples(value: Any) -> Any:

@@ -12,7 +12,7 @@ from asynctrt.blocking.client import open_blocking, pool_of
 from asynctrt.errors import AsyncTRTError, InputError, pip_install
 from asynctrt.graph.source import Model
 from asynctrt.pool.open import open_pool
-from asynctrt.pool.pool import Outputs, signature_of
+from asynctrt.pool.pool import Outputs, profiles_of
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Array
 
@@ -97,7 +97,7 @@ class PoolStage:
             raise
         self._columns = {name: (columns or {}).get(name, name) for name in pool.inputs}
         self._outputs = list(pool.outputs) if wanted is None else wanted
-        signature = signature_of(pool_of(pool))
+        signature = profiles_of(pool_of(pool)).signature
         self._axes = {name: signature[name].batch for name in (*pool.inputs, *pool.outputs)}
         self._has_rows_first = all(axis == 0 for axis in self._axes.values())
 

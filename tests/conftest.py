@@ -97,7 +97,7 @@ def alone_with_cuda(monkeypatch):
 
 
 @pytest.fixture
-def samples_only(monkeypatch):
+def no_graph(monkeypatch):
     """No graph is studied, as with an engine that another tool has built."""
 
     def unreadable(*_):

@@ -39,7 +39,7 @@ class Layouts:
     def __init__(self, profiles: Profiles, batching: Decision, buckets: Padded) -> None:
         self._profiles = profiles
         self._specs = profiles.data
-        self._batching = batching
+        self._batching, self._splitting = batching, profiles.findings.splitting
         self._bucketer, self._advice_on_shapes = buckets.bucketer, buckets.advice
         self._keys: set[Shapes] = set()
         self._ties = profiles.tied_axes()
@@ -72,7 +72,8 @@ class Layouts:
         profiles, signature = self._profiles, self._profiles.signature
         rows = {n for n in map(Axes.rows, signature.inputs, shapes) if n is not None}
         is_uneven = len(rows) > 1 and self._rows_may_differ
-        whole = not self._batching or 0 in rows or shared == ALONE or is_uneven
+        is_too_many = max(rows, default=0) > profiles.max_rows and not self._splitting.allows
+        whole = not self._batching or 0 in rows or shared == ALONE or is_uneven or is_too_many
         for spec, axes, shape in zip(self._specs, signature.inputs, shapes, strict=True):
             if not fits_but_for_rows(spec, Axes(None) if whole else axes, shape):
                 raise InputError(
@@ -121,6 +122,8 @@ class Layouts:
             return "resize it, or open with wider shapes=" if wider else "resize it"
         if axes.rows(shape) == 0:
             return "send at least one row"
+        if self._batching and not self._splitting.allows:
+            return f"raise max_batch=, since among more rows {self._splitting.reason}"
         if self._batching:
             return "rows are not split, as its shared inputs are large or on a GPU, or rows differ"
         return f"rows are neither split nor padded, because batching is {self._batching}"

@@ -172,3 +172,9 @@ def _integers(flag: str, text: str | None) -> list[int] | None:
     if text is not None and not re.fullmatch(r"[0-9]+(,[0-9]+)*", text.replace(" ", "")):
         raise typer.BadParameter(f"{text!r} is not a list of whole numbers", param_hint=flag)
     return None if text is None else list(map(int, text.split(",")))
+
+
+def batching(
+    batching: Annotated[bool | None, typer.Option(show_default=False)] = None,
+) -> bool | None:
+    return batching

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from asynctrt.errors import InputError
-from asynctrt.findings import HIDDEN_BELOW, PaddedAxis, PaddingPlan
+from asynctrt.findings import HIDDEN_BELOW, Cut, PaddedAxis, PaddingPlan
 from asynctrt.memory.dtypes import as_element
-from asynctrt.model.trims import Trim
+from asynctrt.model.trims import length_of
 from asynctrt.planning.lengths import span
 from asynctrt.planning.profiles import Profiles
 from asynctrt.signature import Index
@@ -55,13 +55,14 @@ class Padding(NamedTuple):
 
 class Bucketer:
     def __init__(
-        self, profiles: Profiles, plan: PaddingPlan, trims: Mapping[str, Sequence[Trim]]
+        self, profiles: Profiles, plan: PaddingPlan, trims: Mapping[str, Sequence[Cut]]
     ) -> None:
         self.plan, self.trims = plan, trims
         self._specs, self._inputs = profiles.data, profiles.signature.inputs
         self._places = {spec.name: index for index, spec in enumerate(self._specs)}
+        values = {**plan.values, **{masking.input: masking.sentinel for masking in plan.maskings}}
         self._pads = [
-            as_element(plan.values[spec.name], spec.dtype) if spec.name in plan.values else None
+            as_element(values[spec.name], spec.dtype) if spec.name in values else None
             for spec in self._specs
         ]
         masks = () if plan.asked else plan.masks
@@ -82,11 +83,12 @@ class Bucketer:
             axis.lengths[bisect.bisect_left(axis.lengths, length)]
             for axis, length in zip(self.plan.axes, lengths, strict=True)
         )
-        return (shapes, None) if buckets == lengths else self.pad(shapes, lengths, buckets)
+        return (shapes, None) if buckets == lengths else self.pad(shapes, buckets)
 
-    def pad(self, shapes: Shapes, lengths: Shape, buckets: Shape) -> tuple[Shapes, Padding]:
+    def pad(self, shapes: Shapes, buckets: Shape) -> tuple[Shapes, Padding]:
         inputs = list(zip(self._inputs, shapes, strict=True))
-        kept = {name: _kept(trims, lengths) for name, trims in self.trims.items()}
+        named = dict(zip(self._places, shapes, strict=True))
+        kept = {name: _kept(trims, named) for name, trims in self.trims.items()}
         filled = [axes.filled(shape) for axes, shape in inputs]
         padding = Padding(self._pads, filled, kept, self.masks)
         return tuple(axes.with_lengths(shape, buckets) for axes, shape in inputs), padding
@@ -108,6 +110,6 @@ class Bucketer:
         return length
 
 
-def _kept(trims: Sequence[Trim], lengths: Shape) -> Index:
-    own = {trim.axis: trim.length(lengths[trim.padded]) for trim in trims}
+def _kept(trims: Sequence[Cut], shapes: Mapping[str, Shape]) -> Index:
+    own = {trim.axis: length_of(trim, shapes) for trim in trims}
     return tuple(slice(own.get(axis)) for axis in range(max(own) + 1))

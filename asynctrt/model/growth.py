@@ -5,20 +5,19 @@ vouched for that by naming the mask, so samples decide, as they do for `Buckets`
 """
 
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from asynctrt.backends.protocol import Backend, run_blocking
 from asynctrt.errors import InputError, ModelError
-from asynctrt.findings import RANKED
+from asynctrt.findings import RANKED, Cut, PaddedAxis
 from asynctrt.memory.pages import PageLayout
 from asynctrt.model import samples
 from asynctrt.model.buckets import Bucketer
 from asynctrt.model.padding import Padded
 from asynctrt.model.state import ModelState
-from asynctrt.model.trims import Trim
+from asynctrt.model.trims import same_as
 from asynctrt.spec import Array, Decision, Shapes
 
 logger = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ def decide_growth(backend: Backend, state: ModelState, *, is_refused: bool = Fal
     if padding := state.tensors.profiles.padding:
         try:
             bucketer = Bucketer(
-                state.tensors.profiles, padding, samples.check_steps(padding.axes[0].lengths)
+                state.tensors.profiles, padding, samples.check_steps(padding.axes[0])
             )
             described += f", and steps to {list(padding.axes[0].lengths)}"
         except _Changes as reason:
@@ -135,16 +134,17 @@ class _Samples:
                 advice = "" if plan.positions else "; if an input takes positions, name it in State"
                 raise _Changes(f"padding the state changes output {name!r}{advice}")
 
-    def check_steps(self, lengths: Sequence[int]) -> dict[str, list[Trim]]:
+    def check_steps(self, axis: PaddedAxis) -> dict[str, list[Cut]]:
         """Returns how to cut back the outputs of a padded step."""
         plan, count = self._plan, self._odd
-        longer = next(length for length in lengths if length > count)
+        longer = next(length for length in axis.lengths if length > count)
         bucket = plan.lengths(longer)[0]
         exact = self._run(plan.shortest, count, plan.shortest, count)
         padded, trims = self._run(plan.shortest, count, bucket, longer), {}
         for spec in self._state.tensors.output_specs:
             pairs = list(zip(exact[spec.name][0].shape, padded[spec.name][0].shape, strict=True))
-            if own := [Trim(a, 0) for a, pair in enumerate(pairs) if pair == (count, longer)]:
+            step = same_as(axis.members[0])
+            if own := [Cut(a, step) for a, pair in enumerate(pairs) if pair == (count, longer)]:
                 trims[spec.name] = own
                 kept = tuple(slice(count if pair == (count, longer) else None) for pair in pairs)
                 padded[spec.name] = [padded[spec.name][0][kept]]

@@ -1,9 +1,8 @@
 """Deciding whether requests may share a batch.
 
-They may if each output row depends on the matching input row and on nothing else. The graph is
-asked first. Sample batches then look for three kinds of dependence: on the other rows' values, on
-the row's position, and on the size of the batch. Unless the graph gave proof, whatever is
-inconclusive counts against batching.
+They may if each output row depends on the matching input row and on nothing else. That takes the
+graph's proof, or the user's word. Samples can only take it back: they look for dependence on the
+other rows' values, on the row's position, and on the size of the batch.
 """
 
 import itertools
@@ -44,12 +43,8 @@ class _Differs(_Dependent):
     """A sample's answer changed."""
 
 
-class _Inconclusive(_Dependent):
-    """The samples showed nothing either way."""
-
-
 def decide_batching(
-    backend: Backend, batching: bool | None, state: StatePlan | None = None
+    backend: Backend, batching: bool | str | None, state: StatePlan | None = None
 ) -> Verdict:
     """Blocks, and uses the first slot."""
     if batching is False:
@@ -61,29 +56,29 @@ def decide_batching(
             raise _Dependent(f"the size of output {name!r} depends on the inputs' values")
         for profile in backend.profiles:
             _check_batch_axes(profile)
-        if batching:
+        if batching is True:
             return Verdict("allowed", "batching=True was passed")
         if not rows.allows:
             return rows
-        with suppress(*[_Inconclusive] * (rows.is_proven and backend.profiles.max_rows > 1)):
-            _check_samples(backend, state, is_proven=rows.is_proven)
+        if not (rows.is_proven or batching):
+            why = rows.reason or "a launch holds one row"
+            return Verdict("unproven", f"{why}; pass batching=True if its rows are independent")
+        _check_samples(backend, state, is_proven=rows.is_proven)
     except _Dependent as reason:
-        if batching:
+        if batching is True:
             raise ModelError(f"batching=True is impossible: {reason}") from None
         if rows.is_proven and isinstance(reason, _Differs):
             return Verdict("faulty", f"{reason}{_UNEXPLAINED}")
-        return Verdict("unproven" if isinstance(reason, _Inconclusive) else "refuted", str(reason))
+        return Verdict("refuted", str(reason))
     if rows.is_proven:
         return Verdict("proven", "the graph keeps rows independent, and no sample showed otherwise")
-    gap = f"; {rows.reason}" if rows.reason else ""
-    return Verdict("sampled", f"rows were independent on sample inputs{gap}")
+    return Verdict("allowed", "the rows are declared independent, and no sample showed otherwise")
 
 
 def find_dependence(backend: Backend, state: StatePlan | None) -> str | None:
     """After a refit: how rows now depend on each other, if the samples show that they do."""
     try:
-        with suppress(_Inconclusive):
-            _check_samples(backend, state, is_proven=False)
+        _check_samples(backend, state, is_proven=False)
     except _Dependent as reason:
         return str(reason)
     return None
@@ -106,10 +101,7 @@ def _check_batch_axes(profile: Profile) -> None:
 def _check_samples(backend: Backend, state: StatePlan | None, *, is_proven: bool) -> None:
     profile = backend.profiles.widest
     if profile.row_limits[1] < 2:
-        raise _Inconclusive(
-            "a launch holds one row, so rows cannot be compared; "
-            "pass batching=True if they are independent"
-        )
+        return
     modest = tuple(
         tuple(
             max(low, min(high, _SAMPLE_LENGTH))
@@ -134,11 +126,9 @@ def _check_samples(backend: Backend, state: StatePlan | None, *, is_proven: bool
         ):
             keys = {key: captured[key]} | {k: own for k, own in keys.items() if k != key}
     for key, own in keys.items():
-        try:
-            return _Probe(backend, profile, key, own, is_proven).check()
-        except InputError as error:
-            refusal = str(error)
-    raise _Inconclusive(f"sample inputs were refused, so rows could not be compared: {refusal}")
+        with suppress(InputError):  # The model may take other samples.
+            _Probe(backend, profile, key, own, is_proven).check()
+            return
 
 
 def _values_in(shapes: Shapes) -> int:
@@ -177,12 +167,11 @@ class _Probe:
     def check(self) -> None:
         base = self._sample("unit")
         expected = self._run(base)
-        responds = False
         for kind, kept in zip(self._kinds(), itertools.cycle((0, -1))):
             other = self._sample(kind)
             # The model may refuse an extreme sample, which then shows nothing.
             with suppress(*([] if kind == "unit" else [InputError])):
-                responds |= self._check_neighbours(base, expected, other, kept, kind)
+                self._check_neighbours(base, expected, other, kept)
 
         self._check_placement(base, expected)
         if not self._is_proven:
@@ -191,11 +180,6 @@ class _Probe:
                 self._check_placement(zeros, self._run(zeros))
         if self._sizes[-1] > self._rows:
             self._check_largest(base, expected)
-        if not responds:
-            raise _Inconclusive(
-                "every sample input gave the same answer, so rows could not be compared; "
-                "pass batching=True if they are independent"
-            )
 
     def _kinds(self) -> Iterator[str]:
         yield "unit"
@@ -205,9 +189,9 @@ class _Probe:
                 yield from ("wild", "huge")
 
     def _check_neighbours(
-        self, base: Tensors, expected: Tensors, other: Tensors, kept: int, kind: str
-    ) -> bool:
-        """Swap one row between two batches. Returns whether their answers differ at all."""
+        self, base: Tensors, expected: Tensors, other: Tensors, kept: int
+    ) -> None:
+        """Swap one row between two batches."""
         # Mixing is checked from both sides, because an operation such as a maximum over the
         # batch disturbs only the smaller row.
         theirs = self._run(other)
@@ -220,9 +204,6 @@ class _Probe:
         for output, source in zip(wanted, expected, strict=True):
             output[kept] = source[kept]
         self._require(self._run(mixed), wanted, "the other rows", same_kernels=True)
-        return kind not in ("wild", "huge") and not all(
-            map(samples.agree, theirs, expected, itertools.repeat(0.0))
-        )
 
     def _check_placement(self, sample: Tensors, expected: Tensors) -> None:
         moved = self._run([np.roll(array, 1, axis=0) for array in sample])
@@ -249,7 +230,7 @@ class _Probe:
         # Between near ties a step may choose either way, and the scores beside it show a fault.
         findings = self._backend.profiles.findings
         has_scores = len(findings.chosen) < len(found)
-        may_tip = findings.chooses_by_row and (has_scores or not same_kernels)
+        may_tip = findings.rows.is_proven and (has_scores or not same_kernels)
         for spec, a, b in zip(self._backend.outputs, found, wanted, strict=True):
             if may_tip and spec.name in findings.chosen:
                 continue

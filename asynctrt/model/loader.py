@@ -38,6 +38,10 @@ class Loader:
             loaded = first_that_works(candidates, self._load_and_check)
         if loaded.rows.kind == "faulty":
             logger.warning("batching is off, because %s", loaded.rows.reason)
+        elif loaded.rows.kind == "unproven" and loaded.profiles.max_rows > 1:
+            logger.warning("requests are not merged, because %s", loaded.rows.reason)
+        elif loaded.rows.kind == "allowed" and not loaded.profiles.findings.rows.is_proven:
+            logger.info("requests are merged on your word: %s", loaded.rows.reason)
         self._backends.append(loaded.backend)
         return loaded
 

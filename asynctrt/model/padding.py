@@ -75,16 +75,20 @@ def find_change(backend: Backend, bucketer: Bucketer) -> str:
         return ""
     shapes = fitting[0]
     count = len(profiles.data)
-    padded_shapes, padding = bucketer.pad(shapes[:count], lengths, buckets)
+    try:
+        padded_shapes, padding = bucketer.pad(shapes[:count], buckets)
+    except InputError:  # The model does not take that length.
+        return ""
     for kind in (
         ("unit", "ones") if plan.verdict.is_proven else ("unit", "ones", "negative", "large")
     ):
         arrays = [
             samples.sample(random, kind, *pair) for pair in zip(profiles.data, shapes, strict=False)
         ]
-        for array, value in zip(arrays, padding.values, strict=True):
-            if value is not None and array.size and array.dtype.kind in "biu":
-                array[..., 0] = not value  # A mask that hides everything has no right answer.
+        for array, name in zip(arrays, (spec.name for spec in profiles.data), strict=True):
+            if name in plan.values and array.size and array.dtype.kind in "biu":
+                # A mask that hides everything has no right answer.
+                array[..., 0] = not plan.values[name]
         padded = padding.apply(arrays, padded_shapes)
         try:
             exact = run_blocking(backend.slots[0], arrays, shapes[count:])

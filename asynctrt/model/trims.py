@@ -1,60 +1,70 @@
-"""Finding how the outputs' lengths follow the padded ones."""
+"""How long a padded request's outputs are: by the graph's shape inference, or else the engine's."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import bisect
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from asynctrt.backends.protocol import Backend
 from asynctrt.errors import InputError, ModelError
-from asynctrt.findings import PaddingPlan
+from asynctrt.findings import Cut, Member, PaddingPlan
+from asynctrt.graph.analysis.sizes import computed
+from asynctrt.planning.lengths import span
 from asynctrt.spec import FREE, Shape, Shapes, matched
 
-_LARGEST_DIVISOR = 1024
-_MOST_TRIES = 40
-_CONFIRMATIONS = 3
+_MOST_ASKED = 20_000
 _ADVICE = "say which axes to cut back with Buckets(..., trim={output: axis}), or trim={} for none"
 
 
-class Trim(NamedTuple):
-    """An output's axis has length `(times * length + plus) // over`, as after strides."""
+class Table(NamedTuple):
+    """The engine's word. Between two of these lengths, the output's is the same throughout."""
 
-    axis: int
-    padded: int
-    """Which of the padded lengths that is."""
-    times: int = 1
-    plus: int = 0
-    over: int = 1
-
-    def length(self, own: int) -> int:
-        return max((self.times * own + self.plus) // self.over, 0)
+    member: Member
+    lengths: tuple[int, ...]
+    outputs: tuple[int | None, ...]
 
 
 class Untrimmable(ModelError):
-    """An output's length follows the inputs' in some other way."""
+    """Nothing gives an output's length."""
 
 
-def find_trims(backend: Backend, plan: PaddingPlan) -> dict[str, list[Trim]]:
+def length_of(cut: Cut, shapes: Mapping[str, Shape]) -> int:
+    """For a request whose inputs have these shapes."""
+    if not isinstance(table := cut.length, Table):
+        return max(int(computed(cut.length, shapes)), 0)
+    name, axis = table.member
+    place = bisect.bisect_right(table.lengths, own := shapes[name][axis])
+    if not place or (length := table.outputs[place - 1]) is None:
+        raise InputError(
+            f"input {name!r}: the engine cannot say how long its outputs are for a length of "
+            f"{own}; build it with a range that has that length, or {_ADVICE}"
+        )
+    return length
+
+
+def same_as(member: Member) -> object:
+    return ("Axis", *member)
+
+
+def find_trims(backend: Backend, plan: PaddingPlan) -> dict[str, Sequence[Cut]]:
     """Blocks, and uses the first slot."""
-    names = [spec.name for spec in backend.outputs]
     given = None if plan.trim is None else _given(backend, plan.trim)
-    trims: dict[str, list[Trim]] = {name: [] for name in names}
-    for which in range(len(plan.axes)):
-        for (index, axis), trim in _Fitting(backend, plan, which, given).trims().items():
-            if any(other.axis == axis for other in trims[names[index]]):
-                raise Untrimmable(
-                    f"an axis of output {names[index]!r} follows two lengths; {_ADVICE}"
-                )
-            trims[names[index]].append(trim)
-    for index, axis in given or ():  # The axis has one length, so nothing could be seen to follow.
-        if len(plan.axes) == 1 and all(trim.axis != axis for trim in trims[names[index]]):
-            (longest,) = lengths = plan.axes[0].lengths[-1:]
-            shapes = _output_shapes(backend, lengths)
-            times = shapes[index][axis] if shapes and len(plan.axes[0].lengths) == 1 else longest
-            trims[names[index]].append(Trim(axis, 0, times, longest - 1, longest))
+    trims: dict[str, list[Cut]] = {spec.name: [] for spec in backend.outputs}
+    for which in range(len(plan.axes)) if plan.asked else ():
+        _Inference(backend, plan, which).check_buckets()
+    if plan.cuts is not None:
+        for name in trims:
+            trims[name] = [
+                c for c in plan.cuts.get(name, ()) if given is None or (name, c.axis) in given
+            ]
+    for which in range(len(plan.axes)) if plan.cuts is None and given != set() else ():
+        for name, cut in _Inference(backend, plan, which).cuts(given):
+            if any(other.axis == cut.axis for other in trims[name]):
+                raise Untrimmable(f"an axis of output {name!r} follows two lengths; {_ADVICE}")
+            trims[name].append(cut)
     return {name: found for name, found in trims.items() if found}
 
 
-def _given(backend: Backend, trim: Mapping[str, Sequence[int]]) -> set[tuple[int, int]]:
+def _given(backend: Backend, trim: Mapping[str, Sequence[int]]) -> set[Member]:
     ranks = {spec.name: len(spec.shape) for spec in backend.outputs}
     given = matched("trim=", trim, list(ranks), "outputs")
     for name, axes in given.items():
@@ -62,127 +72,93 @@ def _given(backend: Backend, trim: Mapping[str, Sequence[int]]) -> set[tuple[int
             raise ModelError(
                 f"trim= gives output {name!r} the axes {axes}, but it has {ranks[name]}"
             )
-    return {(index, axis) for index, name in enumerate(ranks) for axis in given.get(name, ())}
+    return {(name, axis) for name in ranks for axis in given.get(name, ())}
 
 
-def _output_shapes(backend: Backend, lengths: Shape) -> Shapes | None:
-    """None if no profile takes these lengths. Raises InputError if the model does not."""
-    for profile in backend.profiles:
-        shapes = profile.tuned(max(profile.row_limits[0], 1), lengths)
-        if profile.fits(shapes):
-            return backend.output_shapes(shapes)
-    return None
+class _Inference:
+    """The outputs' shapes as one padded length varies. They are taken not to shrink as it grows."""
 
-
-class _Fitting:
-    """A search that varies one padded length, until the rule that it has found holds."""
-
-    def __init__(
-        self, backend: Backend, plan: PaddingPlan, which: int, given: set[tuple[int, int]] | None
-    ) -> None:
-        self._backend, self._which, self._given = backend, which, given
+    def __init__(self, backend: Backend, plan: PaddingPlan, which: int) -> None:
+        self._backend, self._which = backend, which
         self._others = [axis.lengths[0] for axis in plan.axes]
-        self._ladder, self._is_exact = plan.axes[which].lengths, plan.exact
-        self._seen: dict[int, Shapes] = {}
-        self._tried: set[int] = set()
+        self._members, self._ladder = plan.axes[which]
+        self._seen: dict[int, Shapes | None] = {}
 
-    def trims(self) -> dict[tuple[int, int], Trim]:
-        """A model that rounds to its stride follows no such rule, except at the buckets."""
+    def check_buckets(self) -> None:
         try:
-            return self._search()
-        except Untrimmable:
-            if self._is_exact or len(self._ladder) < 2 or self._ladder[0] not in self._seen:
-                raise
-        self._seen, self._tried = {}, set()
-        while self._look_at_one(iter(self._ladder)):
-            pass
-        return self._fit()
+            for length in self._ladder[:2]:
+                self._ask(length)
+        except InputError as error:
+            problem = f"buckets= must pad every input that shares the axis: {error}"
+            raise Untrimmable(problem) from None
 
-    def _search(self) -> dict[tuple[int, int], Trim]:
-        first, last = self._ladder[0], self._ladder[-1]
-        for length in self._ladder[:2]:
-            try:
-                self._look(length)
-            except InputError as error:
-                problem = f"buckets= must pad every input that shares the axis: {error}"
-                raise Untrimmable(problem) from None
-        spare = itertools.chain(
-            (first + 1, first - 1, last),
-            range(first + 2, first + 5),
-            self._ladder,
-            range(first)[::-1],
-        )
-        found, held = None, 0
-        for _ in range(_MOST_TRIES):
-            if len(self._seen) > 1:
-                earlier, found = found, self._fit()
-                held = held + 1 if found == earlier else 0
-                is_plain = all(trim[2:] == (1, 0, 1) for trim in found.values())
-                if held >= (1 if is_plain else _CONFIRMATIONS) and not any(self._telling(found)):
-                    break
-            if not self._look_at_one(itertools.chain(self._telling(found or {}), spare)):
-                break
-        if len(self._seen) < 2 and self._given is None:
+    def cuts(self, given: set[Member] | None) -> list[tuple[str, Cut]]:
+        for length in [n for bucket in self._ladder for n in (bucket, bucket - 1) if n]:
+            self._look(length)
+        if given is None or not all(map(self._is_as_long, given)):
+            for profile in self._backend.profiles:
+                low, _, high = span(profile.inputs, self._members)
+                self._look_between(max(low, 1), min(high, self._ladder[-1]))
+                self._seen.setdefault(high + 1, None)
+        if given is None and len(self._known()) < 2:
             raise Untrimmable(f"the padded axis takes one length only, so {_ADVICE}")
-        return self._fit()
+        places = [(s.name, axis) for s in self._backend.outputs for axis in range(len(s.shape))]
+        rules = (
+            (p, self._rule(p, given is not None)) for p in places if given is None or p in given
+        )
+        return [(name, Cut(axis, rule)) for (name, axis), rule in rules if rule is not None]
 
-    def _look(self, length: int) -> bool:
-        self._tried.add(length)
-        lengths = (*self._others[: self._which], length, *self._others[self._which + 1 :])
-        if (shapes := _output_shapes(self._backend, lengths)) is not None:
-            self._seen[length] = shapes
-        return shapes is not None
+    def _rule(self, place: Member, is_given: bool) -> object:
+        known, member = self._lengths(place), self._members[0]
+        if FREE in known.values():
+            raise Untrimmable(f"the shape of output {place[0]!r} depends on the values; {_ADVICE}")
+        if len(set(known.values())) < 2 and not (is_given and len(known) == len(self._others) == 1):
+            return None
+        if self._is_as_long(place):
+            return same_as(member)
+        (own, output), *_ = known.items()
+        if (
+            is_given
+            and known.keys() <= {*self._ladder}
+            and all(n * output == m * own for n, m in known.items())
+        ):
+            # The engine takes the buckets alone, and the user says that this axis follows them.
+            scaled = ("Add", "int64", ("Mul", "int64", same_as(member), output), own - 1)
+            return ("FloorDiv", "int64", scaled, own)
+        lengths = tuple(sorted(self._seen))
+        return Table(member, lengths, tuple(map(known.get, lengths)))
 
-    def _look_at_one(self, lengths: Iterator[int]) -> bool:
-        for length in lengths:
+    def _is_as_long(self, place: Member) -> bool:
+        return all(length == own for length, own in self._lengths(place).items())
+
+    def _known(self) -> dict[int, Shapes]:
+        return {length: shapes for length, shapes in self._seen.items() if shapes is not None}
+
+    def _lengths(self, place: Member) -> dict[int, int]:
+        index = [spec.name for spec in self._backend.outputs].index(place[0])
+        return {length: shapes[index][place[1]] for length, shapes in self._known().items()}
+
+    def _look_between(self, low: int, high: int) -> None:
+        first, last = self._look(low), self._look(high)
+        if high - low > 1 and (first is None or first != last):
+            self._look_between(low, middle := (low + high) // 2)
+            self._look_between(middle, high)
+
+    def _look(self, length: int) -> Shapes | None:
+        if len(self._seen) > _MOST_ASKED:
+            raise Untrimmable(f"the outputs take too many shapes to list; {_ADVICE}")
+        if self._seen.get(length) is None:
             try:
-                if len(self._tried) > 2 * _MOST_TRIES:
-                    break
-                if length > 0 and length not in self._tried and self._look(length):
-                    return True
+                self._seen[length] = self._ask(length)
             except InputError:
-                continue
-        return False
+                self._seen[length] = None
+        return self._seen[length]
 
-    def _telling(self, found: Mapping[tuple[int, int], Trim]) -> Iterator[int]:
-        """Lengths whose outputs would settle where a quotient steps up."""
-        for place, trim in found.items():
-            low, high = _offsets(self._points(place), trim.times, trim.over)
-            middle, start = (low + high + 1) // 2, self._ladder[0]
-            for length in range(start, start + trim.over) if low < high else ():
-                if (trim.times * length + middle) % trim.over == 0 and length not in self._tried:
-                    yield length
-
-    def _points(self, place: tuple[int, int]) -> dict[int, int]:
-        return {length: shapes[place[0]][place[1]] for length, shapes in self._seen.items()}
-
-    def _fit(self) -> dict[tuple[int, int], Trim]:
-        found = {}
-        for index, shapes in enumerate(zip(*self._seen.values(), strict=True)):
-            for axis, lengths in enumerate(zip(*shapes, strict=False)):
-                is_wanted = self._given is None or (index, axis) in self._given
-                if is_wanted and len(set(lengths)) > 1:
-                    rule = None if FREE in lengths else _rule(self._points((index, axis)))
-                    if rule is None:
-                        raise Untrimmable(
-                            f"output {self._backend.outputs[index].name!r} has shapes {shapes[:4]} "
-                            f"for lengths {list(self._seen)[:4]}; {_ADVICE}"
-                        )
-                    found[index, axis] = Trim(axis, self._which, *rule)
-        return found
-
-
-def _rule(points: Mapping[int, int]) -> tuple[int, int, int] | None:
-    """The simplest that fits. Where the points leave it open, a quotient is rounded up."""
-    a, b = min(points), max(points)
-    for over in range(1, _LARGEST_DIVISOR + 1):
-        times = max(round((points[b] - points[a]) * over / (b - a)), 1)
-        low, high = _offsets(points, times, over)
-        if low <= high:
-            return times, high, over
-    return None
-
-
-def _offsets(points: Mapping[int, int], times: int, over: int) -> tuple[int, int]:
-    least = [over * found - times * length for length, found in points.items()]
-    return max(least), min(least) + over - 1
+    def _ask(self, length: int) -> Shapes | None:
+        """None if no profile takes this length. Raises InputError if the model does not."""
+        lengths = (*self._others[: self._which], length, *self._others[self._which + 1 :])
+        for profile in self._backend.profiles:
+            shapes = profile.tuned(max(profile.row_limits[0], 1), lengths)
+            if profile.fits(shapes):
+                return self._backend.output_shapes(shapes)
+        return None

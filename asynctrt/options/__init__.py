@@ -44,8 +44,8 @@ class Options:
     streams: int | None = _option(None, checks.count, help="Batches that run at once.")
     max_batch: int | None = _option(None, checks.count, "plan", "The most rows in one launch.")
     shapes: Mapping[str, ShapeRange] | None = _option(None, checks.shapes, "plan")
-    batching: bool | None = _option(
-        None, checks.flag_or_none, "plan", "Merge requests. By default, where that is safe."
+    batching: bool | Literal["declared"] | None = _option(
+        None, checks.batching, "plan", "Merge requests. By default, where that is safe."
     )
     graphs: bool = _option(True, checks.flag)
     max_queue: int | None = _option(

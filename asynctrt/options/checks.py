@@ -58,7 +58,9 @@ def progress(name: str, given: object) -> Progress:
     return Progress(is_shown=flag(name, given))
 
 
-def flag_or_none(name: str, given: object) -> bool | None:
+def batching(name: str, given: object) -> bool | str | None:
+    if isinstance(given, str) and given == "declared":
+        return given
     return None if given is None else flag(name, given)
 
 

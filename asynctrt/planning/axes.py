@@ -197,7 +197,7 @@ def placed(
 def assumed(
     inputs: Sequence[DeclaredTensor], outputs: Sequence[TensorSpec], options: Options
 ) -> Findings:
-    """For a model whose graph is not at hand. Samples must confirm them."""
+    """For a model whose graph is not at hand."""
     given = given_batch_axes(inputs, outputs, options)
     data = data_inputs(classified(inputs, options))
     profiles = next(placed(inputs, choices(data, given), options, Findings()))
@@ -206,7 +206,8 @@ def assumed(
         verdict = Verdict("unproven", "the model's graph is not at hand to check")
         plan = dataclasses.replace(plan, verdict=verdict)
     batch_axes = output_axes(outputs) | dict(profiles.findings.batch_axes)
-    return Findings(batch_axes=batch_axes, padding=plan)
+    rows = Verdict("open", "the model's graph is not at hand to check")
+    return Findings(batch_axes=batch_axes, rows=rows, padding=plan)
 
 
 def _plan(

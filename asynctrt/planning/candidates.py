@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RULES = 5  # Raise this when the same graph and options would lead to other steps or findings.
+_RULES = 6  # Raise this when the same graph and options would lead to other steps or findings.
 _FEWEST_NODES_CACHED = 64  # What follows from a smaller graph is as soon worked out again.
 
 
@@ -91,5 +91,5 @@ def _studied(source: Source, options: Options, fewest_rows: int) -> Findings:
                 f"{RANKED}, and the graph cannot be read to rule that out ({error!r}); "
                 "leave out buckets=, or the step"
             ) from None
-        logger.info("only samples can check %s, whose graph is unread: %s", source, repr(error))
+        logger.info("nothing is known of %s, whose graph is unread: %s", source, repr(error))
     return assumed(*source.tensors(Findings()), options)

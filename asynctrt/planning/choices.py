@@ -19,8 +19,10 @@ class Choice(NamedTuple):
 
 def choices(profiles: Profiles, options: Options, *, is_onnx: bool) -> list[Choice]:
     findings, rows = profiles.findings, profiles.findings.rows
-    if options.batching is not None:
+    if isinstance(options.batching, bool):
         rows = Verdict("allowed" if options.batching else "declined", "batching= was passed")
+    elif rows.kind == "open":
+        rows = Verdict("unproven", rows.reason or "the graph shows nothing either way")
     axes = {name: profiles.signature[name].batch for name in findings.batch_axes}
     found = [
         *_rewrites(profiles, options),
@@ -70,6 +72,7 @@ def _rewrites(profiles: Profiles, options: Options) -> Iterator[Choice]:
         (edits.ranks, f"give the ranks {dict(edits.ranks)}", "the model declares none"),
         (edits.freed, "free the batch axis", "the export takes one row, and its rows stay apart"),
         (edits.untied, "rename like-named axes", "TensorRT would hold them equal"),
+        (edits.maskings, "mask the padding exactly", "the model's mask only adds a large number"),
         (findings.divides, "guard integer divisions", "on the CPU, a bad divisor would trap"),
     ):
         if is_made:

@@ -24,6 +24,9 @@ _MOST_UNPACKED = 16 << 20
 def as_engine_name(findings: Findings) -> str:
     """What matters least is left out, if the name would be too long."""
     whole = replace(findings, edits=Edits())
+    if plan := whole.padding:
+        maskings = tuple(masking._replace(hidden=()) for masking in plan.maskings)
+        whole = replace(whole, padding=replace(plan, maskings=maskings))
     plain = replace(whole, metadata={})
     nameless = replace(plain, axis_names={}, ties=None)
     shorter = (whole, plain, nameless, replace(nameless, padding=None))
@@ -73,8 +76,6 @@ def _judged_as(plan: PaddingPlan | None, known: PaddingPlan | None) -> PaddingPl
         return plan
     if {frozenset(a.members) for a in plan.axes} != {frozenset(a.members) for a in known.axes}:
         return plan
-    return (
-        replace(plan, verdict=known.verdict)
-        if known.verdict.kind in ("proven", "refuted")
-        else plan
-    )
+    plan = replace(plan, cuts=known.cuts, maskings=known.maskings)
+    is_settled = known.verdict.kind in ("proven", "refuted")
+    return replace(plan, verdict=known.verdict) if is_settled else plan

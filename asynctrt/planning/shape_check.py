@@ -5,7 +5,6 @@ It needs onnx-ir, so it is imported only where it is used.
 
 import functools
 import logging
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from asynctrt.graph import ir_model
 from asynctrt.graph.analysis.evaluation import Evaluator
-from asynctrt.graph.analysis.symbols import Misfit, Symbols
+from asynctrt.graph.analysis.symbolic import Misfit, Symbolic
 from asynctrt.graph.source import Source
 from asynctrt.spec import DeclaredTensor, Shape
 
@@ -64,10 +63,10 @@ def _run(
         return Fit()
     feed = {name: evaluator.unknown(name, shape) for name, shape in shapes}
     for name, own in values:
-        feed[name] = Symbols.of(np.reshape(own, declared[name].shape), declared[name].dtype)
+        feed[name] = Symbolic.of(np.reshape(own, declared[name].shape), declared[name].dtype)
     try:
         found = evaluator.run(feed).values
     except Misfit as misfit:
         return Fit(str(misfit))
     outputs = [found[value] for value in evaluator.outputs.values() if value in found]
-    return Fit("", len(found), sum(math.prod(t.shape) * t.dtype.itemsize for t in outputs))
+    return Fit("", len(found), sum(t.count * t.dtype.itemsize for t in outputs))

@@ -21,9 +21,9 @@ from asynctrt.graph.analysis.choices import (
     ranked_axes,
     rankings,
 )
-from asynctrt.graph.analysis.evaluation import Evaluator
-from asynctrt.graph.analysis.padding import shortest_that_runs, study_padding
-from asynctrt.graph.analysis.probe import Probe
+from asynctrt.graph.analysis.evaluation import Evaluator, Trace
+from asynctrt.graph.analysis.padding import PaddingStudy, shortest_that_runs
+from asynctrt.graph.analysis.probe import Probe, Range
 from asynctrt.graph.analysis.repairs import find_repairs
 from asynctrt.graph.analysis.rows import study_rows
 from asynctrt.graph.analysis.ties import find_ties
@@ -37,7 +37,7 @@ from asynctrt.planning.lengths import span, with_lengths
 from asynctrt.planning.links import find_links
 from asynctrt.planning.profiles import Profiles
 from asynctrt.planning.ranges import MissingRange, classified, data_inputs
-from asynctrt.planning.trials import Trials, free_axes
+from asynctrt.planning.trials import Trials, at_any_values, free_axes, length_ranges
 from asynctrt.policy import POLICY
 from asynctrt.signature import Axes
 from asynctrt.spec import FREE, DeclaredTensor, is_axis_name, matched
@@ -81,6 +81,7 @@ class _Study:
         self._trials = Trials(self._inputs)
         given_axes = axes.given_batch_axes(self._inputs, self._outputs, options)
         self._given = dict.fromkeys(defaults) | given_axes
+        self._traces: dict[tuple[Evaluator, object], Trace | None] = {}
 
     def findings(self) -> Findings:
         try:
@@ -93,7 +94,9 @@ class _Study:
             profiles = self._tuned(self._with_ties(profiles, probe), probe)
         if rankings(self._evaluator.nodes):
             profiles = self._with_ranked_axes(profiles, probe)
-        return replace(profiles.findings, padding=self._padding(profiles, probe))
+        findings, plan = profiles.findings, self._padding(profiles, probe)
+        edits = replace(findings.edits, maskings=plan.maskings if plan else ())
+        return replace(findings, padding=plan, edits=edits)
 
     def _evaluator_for(self, edits: Edits, model: ir.Model | None = None) -> Evaluator:
         model = model or ir_model.read(self._outline, passes_for(edits))
@@ -184,28 +187,30 @@ class _Study:
     def _judged(self, profiles: Profiles, probe: Probe | None) -> Profiles:
         low, high = profiles.widest.row_limits
         verdict = Verdict("open", "the graph does not run on the shapes that were tried")
-        placed, by_row = dict(profiles.findings.batch_axes), False
+        placed, splitting = dict(profiles.findings.batch_axes), Verdict()
         if high < 2 or len(profiles.signature.shared) == len(profiles.data):
             verdict = Verdict()
         elif probe is not None:
-            output_axes, verdict = study_rows(probe, max(low, 1), high)
+            profiles = self._with_ties(profiles, probe)
+            shapes = {spec.name: spec.shape for spec in profiles.data}
+            is_fixed = low == high and any(shapes[n][axis] != FREE for n, axis in probe.row_axes)
+            output_axes, verdict, splitting, trace = study_rows(
+                at_any_values(probe, profiles), length_ranges(profiles), high, is_fixed=is_fixed
+            )
             placed |= output_axes
-            if any(value.is_known for value in probe.values.values()):
-                if verdict.is_proven:
-                    verdict = Verdict("open", "shape tensors were tried at their opt values only")
-            elif self._base.chosen and verdict.allows:
-                fewest = max(low, 1), min(max(low, 1) + 1, high)
-                by_row = verdict.is_proven or study_rows(probe, *fewest).verdict.is_proven
+            self._traces[probe.evaluator, probe.row_axes] = trace
         lead = next(
             (t.axis_names[n] for t in self._inputs if (n := placed.get(t.name)) is not None), ""
         )
         guessed = axes.output_axes(self._outputs, lead)
-        return _with(profiles, batch_axes=guessed | placed, rows=verdict, chooses_by_row=by_row)
+        return _with(profiles, batch_axes=guessed | placed, rows=verdict, splitting=splitting)
 
     def _tuned(self, profiles: Profiles, probe: Probe) -> Profiles:
         low, high = profiles.widest.row_limits
-        may_tune = profiles.findings.rows.allows and self._options.batching is not False
-        if not (may_tune and low == 1 < high):
+        rows, word = profiles.findings.rows, self._options.batching
+        if not (
+            ((rows.is_proven and word is not False) or (rows.allows and word)) and low == 1 < high
+        ):
             return profiles
         cost = _cost(profiles, probe.with_rows(1))
         chosen = tuning.choose(profiles, cost, self._options, self._fewest_rows)
@@ -213,7 +218,7 @@ class _Study:
             return _with(profiles, tuning=chosen)
         specs = tuning.with_rows(profiles.widest.inputs, profiles.signature, chosen.rows)
         tuned = Profiles({0: specs}, replace(profiles.findings, tuning=chosen))
-        if chosen.rows > high and not self._judged(tuned, probe).findings.rows.is_proven:
+        if chosen.rows > high and not profiles.findings.splitting.is_proven:
             return _with(profiles, tuning=chosen._replace(rows=None))
         return tuned
 
@@ -221,6 +226,8 @@ class _Study:
 
     def _with_ties(self, profiles: Profiles, probe: Probe) -> Profiles:
         findings, profile = profiles.findings, profiles.widest
+        if findings.ties is not None:
+            return profiles
         free = free_axes(profile, with_rows=True)
         if profile.rows_vary and (wider := probe.with_rows(_ROWS)).fits():
             probe = wider
@@ -249,37 +256,64 @@ class _Study:
     def _padding(self, profiles: Profiles, probe: Probe | None) -> PaddingPlan | None:
         plan = profiles.findings.padding or axes.planned_by_range(profiles, self._options)
         plan = axes.unless_ranked(plan, profiles.findings)
-        if plan is None or not plan.exact:
-            return plan
-        full = with_lengths(plan, [profile.inputs for profile in profiles])
-        if plan.verdict.allows:
-            full, probe = self._padding_judged(full, profiles, probe)
-        if plan.asked and probe is not None and not full.verdict.allows:
-            full = replace(full, shortest=shortest_that_runs(probe, full.axes))
-        return replace(full, axes=plan.axes)
-
-    def _padding_judged(
-        self, plan: PaddingPlan, profiles: Profiles, probe: Probe | None
-    ) -> tuple[PaddingPlan, Probe | None]:
-        def in_doubt(plan: PaddingPlan, reason: str) -> PaddingPlan:
-            return replace(plan, verdict=Verdict("open" if plan.asked else "unproven", reason))
-
-        rows, shapes = profiles.findings.rows, {t.name: t.shape for t in self._inputs}
+        if plan is None or not plan.applies:
+            return self._with_shortest(plan, profiles, probe)
+        shapes = {t.name: t.shape for t in self._inputs}
         members = [member for axis in plan.axes for member in axis.members]
         if probe is None or any(shapes[name][axis] != FREE for name, axis in members):
-            gap = rows.reason if rows.kind == "open" else ""
-            return in_doubt(plan, gap or "the graph cannot be followed"), probe
+            rows = profiles.findings.rows
+            return _in_doubt(
+                plan, (rows.kind == "open" and rows.reason) or "the graph cannot be followed"
+            )
         if len(plan.axes) > _MOST_PADDED_AXES and not plan.asked:
-            return in_doubt(
-                plan, f"the inputs have {len(plan.axes)} lengths that vary apart"
-            ), probe
-        if not rows.is_proven and (count := min(profiles.widest.row_limits[1], _ROWS)) > 1:
-            # What holds for one row then says nothing of several.
-            probe = wider if (wider := probe.with_rows(count)).fits() else probe
-        lows = tuple(1 if plan.asked else span(profiles.inputs, a.members)[0] for a in plan.axes)
-        plan = study_padding(probe, plan, lows)
-        doubt = rows.reason if rows.kind == "open" or profiles.max_rows > 1 else ""
-        return in_doubt(plan, doubt) if plan.verdict.is_proven and doubt else plan, probe
+            return _in_doubt(plan, f"the inputs have {len(plan.axes)} lengths that vary apart")
+        if plan.asked and not _runs_padded(plan, profiles, probe):
+            return plan  # That is a mistake in the option, which the open reports.
+        padding = self._padding_study(plan, profiles, probe)
+        plan = padding.judged(plan) if plan.exact else plan
+        if not plan.applies:
+            return self._with_shortest(plan, profiles, probe)
+        return replace(plan, cuts=padding.cuts())
+
+    def _padding_study(self, plan: PaddingPlan, profiles: Profiles, probe: Probe) -> PaddingStudy:
+        full, padded = with_lengths(plan, [profile.inputs for profile in profiles]), []
+        for axis in full.axes:
+            low, _, high = span(profiles.inputs, axis.members)
+            low = min(shortest_that_runs(probe, [axis]), low) if plan.asked else low
+            padded.append(Range(axis.members, max(low, 1), high))
+        ranges, fixed = length_ranges(profiles), {t.name: t.shape for t in profiles.data}
+        groups = (
+            [probe.row_axes] if profiles.findings.rows.is_proven else [(m,) for m in probe.row_axes]
+        )
+        for members in filter(None, groups):
+            if all(fixed[name][axis] == FREE for name, axis in members):
+                low, _, high = span(profiles.inputs, members)
+                ranges.append(Range(members, min(max(low, 1), high), high))
+        rows = self._traces.get((probe.evaluator, probe.row_axes))
+        indexes = {bound.input for bound in self._base.bounds}
+        may_mask = self._options.state is None and (rows is not None or profiles.max_rows == 1)
+        carriers = [name for name in plan.values if may_mask and name not in indexes]
+        return PaddingStudy(at_any_values(probe, profiles), ranges, padded, rows, carriers)
+
+    def _with_shortest(
+        self, plan: PaddingPlan | None, profiles: Profiles, probe: Probe | None
+    ) -> PaddingPlan | None:
+        if not (plan and plan.asked and probe):
+            return plan
+        full = with_lengths(plan, [profile.inputs for profile in profiles])
+        return replace(plan, shortest=shortest_that_runs(probe, full.axes))
+
+
+def _runs_padded(plan: PaddingPlan, profiles: Profiles, probe: Probe) -> bool:
+    axes = with_lengths(plan, [profile.inputs for profile in profiles]).axes
+    return all(
+        probe.with_lengths((m, axis.lengths[end]) for axis in axes for m in axis.members).fits()
+        for end in (0, -1)
+    )
+
+
+def _in_doubt(plan: PaddingPlan, reason: str) -> PaddingPlan:
+    return replace(plan, verdict=Verdict("open" if plan.asked else "unproven", reason))
 
 
 def _cost(profiles: Profiles, probe: Probe) -> tuning.Cost:
@@ -291,9 +325,9 @@ def _cost(profiles: Profiles, probe: Probe) -> tuning.Cost:
 
     def size(tensors: Iterable[ir.Value]) -> int:
         found = [values[tensor] for tensor in tensors if tensor in values]
-        return sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in found)
+        return sum(tensor.count * tensor.dtype.itemsize for tensor in found)
 
-    computed = sum(math.prod(tensor.shape) for tensor in values.values() if tensor.varies)
+    computed = sum(tensor.count for tensor in values.values() if tensor.varies)
     moved = size([*evaluator.inputs.values(), *evaluator.outputs.values()])
     weights = size(evaluator.graph.initializers.values())
     return tuning.Cost(int(computed * scale), int(moved * scale), weights)

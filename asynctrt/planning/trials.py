@@ -8,10 +8,11 @@ import numpy as np
 
 from asynctrt.findings import Member
 from asynctrt.graph.analysis.evaluation import Evaluator
-from asynctrt.graph.analysis.probe import Probe
-from asynctrt.graph.analysis.symbols import Symbols
+from asynctrt.graph.analysis.probe import Probe, Range
+from asynctrt.graph.analysis.symbolic import Symbolic
 from asynctrt.planning import axes
 from asynctrt.planning.axis_names import possible_sums, terms
+from asynctrt.planning.lengths import span
 from asynctrt.planning.profiles import Profile, Profiles
 from asynctrt.planning.ranges import SUGGESTED_RANGE, MissingRange, data_inputs, missing_ranges
 from asynctrt.spec import FREE, DeclaredTensor, is_axis_name
@@ -37,7 +38,7 @@ class Trials:
         }
         unknown = {s.name: evaluator.unknown(s.name, s.shape) for s in profiles.valued}
         given = {
-            spec.name: Symbols.of(np.reshape(spec.opt_values or (), spec.shape), spec.dtype)
+            spec.name: Symbolic.of(np.reshape(spec.opt_values or (), spec.shape), spec.dtype)
             for spec in profile.inputs
             if spec.name in unknown
         }
@@ -112,3 +113,22 @@ def free_axes(profile: Profile, *, with_rows: bool) -> list[Member]:
         for axis, length in enumerate(spec.shape)
         if length == FREE and (with_rows or axis != own.batch)
     ]
+
+
+def length_ranges(profiles: Profiles) -> list[Range]:
+    """Each length but the rows. Axes share a range only if admission holds them equal."""
+    rows = set(profiles.row_axes())
+    groups = [
+        [(n, axis)] for n, spec in enumerate(profiles.data) for axis in range(len(spec.shape))
+    ]
+    found = []
+    for group in [*groups, *profiles.tied_axes()]:
+        if members := tuple((profiles.data[n].name, a) for n, a in group if (n, a) not in rows):
+            low, _, high = span(profiles.data, members)
+            found += [Range(members, low, high)] * (low < high)
+    return found
+
+
+def at_any_values(probe: Probe, profiles: Profiles) -> Probe:
+    ends = {s.name: (s.min_values or (), s.max_values or ()) for s in profiles.valued}
+    return probe.with_any_values(ends)

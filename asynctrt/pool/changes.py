@@ -178,7 +178,7 @@ class Changes:
         apply()
         backend, (profiles, batching, buckets) = self._dispatcher.model.backend, self._terms
         state = self._dispatcher.model.state
-        is_checked = batching and self._loader.options.batching is None
+        is_checked = batching and self._loader.options.batching is not True
         if is_checked and (dependence := find_dependence(backend, state.plan if state else None)):
             logger.warning("batching is off, because after the refit %s", dependence)
             batching = Decision(False, f"after a refit, {dependence}")

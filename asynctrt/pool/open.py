@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import AsyncIterator, Sequence
+from typing import Literal
 
 import anyio
 
@@ -35,7 +36,7 @@ async def open_pool(
     streams: int | None = None,
     max_batch: int | None = None,
     shapes: checks.ShapesOption | None = None,
-    batching: bool | None = None,
+    batching: bool | Literal["declared"] | None = None,
     graphs: bool = True,
     max_queue: int | None = None,
     memory_limit: int | str | None = None,

@@ -22,6 +22,7 @@ from asynctrt.model.loader import Loader
 from asynctrt.model.weights import Weights
 from asynctrt.options import checks
 from asynctrt.planning import tables
+from asynctrt.planning.profiles import Profiles
 from asynctrt.pool.changes import Changes
 from asynctrt.pool.health import Health
 from asynctrt.pool.map import AnyItems, Items, Results
@@ -30,7 +31,6 @@ from asynctrt.pool.request import Request
 from asynctrt.pool.sequence import Sequence
 from asynctrt.pool.snapshots import Snapshots
 from asynctrt.pool.statistics import Statistics, Timing
-from asynctrt.signature import Signature
 from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
 
 Outputs: TypeAlias = dict[str, Array]
@@ -393,8 +393,8 @@ def dispatcher_of(pool: Pool) -> Dispatcher:
     return pool._dispatcher
 
 
-def signature_of(pool: Pool) -> Signature:
-    return pool._checker.profiles.signature
+def profiles_of(pool: Pool) -> Profiles:
+    return pool._checker.profiles
 
 
 def gpus_of(pool: Pool) -> list[Device]:

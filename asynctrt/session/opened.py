@@ -9,7 +9,7 @@ from asynctrt.admission.shared_inputs import MOST_BYTES
 from asynctrt.blocking.client import open_blocking, pool_of
 from asynctrt.graph.source import Model
 from asynctrt.planning.open_range import Range
-from asynctrt.pool.pool import signature_of
+from asynctrt.pool.pool import profiles_of
 from asynctrt.session.interface import Call
 from asynctrt.spec import FREE, Buckets
 
@@ -29,8 +29,8 @@ class Opened:
         self.last_used = 0
         self._is_the_users = states_ranges(options)
         self._is_capped = options.get("max_batch") is not None
-        self._batches = bool(pool.batching)
-        specs, signature = pool.inputs, signature_of(pool_of(pool))
+        self._batches = bool(pool.batching) and profiles_of(pool_of(pool)).findings.splitting.allows
+        specs, signature = pool.inputs, profiles_of(pool_of(pool)).signature
         self._rows = {
             name: axis
             for name, spec in specs.items()

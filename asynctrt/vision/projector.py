@@ -10,7 +10,7 @@ from asynctrt.admission.selection import Names
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.options import checks
-from asynctrt.pool.pool import Pool, gpus_of, signature_of
+from asynctrt.pool.pool import Pool, gpus_of, profiles_of
 from asynctrt.spec import InputSpec
 from asynctrt.vision import matrices
 from asynctrt.vision.arguments import Size, whole
@@ -55,7 +55,7 @@ class Projector:
         spec = _choose_input(pool, input)
         frames = whole("history", history, 1, _LONGEST_PAST)
         self._step = whole("step", step, 1, _LONGEST_PAST // max(frames - 1, 1))
-        is_padded = bool(pool.buckets and signature_of(pool)[spec.name].padded)
+        is_padded = bool(pool.buckets and profiles_of(pool).signature[spec.name].padded)
         try:
             self._style = choose_style(
                 spec,

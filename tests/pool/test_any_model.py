@@ -45,9 +45,9 @@ async def test_mixing_that_few_samples_would_show(open_pool, name):
         assert re.search(r"at the \w+ node that makes '\w+'", pool.batching.reason)
 
 
-@pytest.mark.usefixtures("samples_only")
+@pytest.mark.usefixtures("no_graph")
 async def test_samples_reach_the_largest_batch(open_pool):
-    async with open_pool(HIDDEN["in large batches"], streams=1) as pool:
+    async with open_pool(HIDDEN["in large batches"], batching="declared", streams=1) as pool:
         assert "the size of the batch" in pool.batching.reason
 
 

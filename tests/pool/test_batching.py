@@ -99,22 +99,20 @@ async def test_softmax_over_rows_answers_each_request_as_if_alone(open_pool):
 async def test_the_check_finds_dependence(open_pool, name, by_graph, request):
     model, reason = DEPENDENT[name]
     if not by_graph:
-        request.getfixturevalue("samples_only")
-    async with open_pool(model, streams=1) as pool:
+        request.getfixturevalue("no_graph")
+    async with open_pool(model, batching="declared", streams=1) as pool:
         assert not pool.batching
         assert reason in pool.batching.reason
         assert ("node that makes" in pool.batching.reason) == by_graph
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("by_graph", [True, False])
-async def test_samples_that_all_give_one_answer_prove_nothing(open_pool, by_graph, request):
-    model = rowwise("y = Greater(x, huge)", "bool[n, 4]", huge=np.float32(1e9))
-    if not by_graph:
-        request.getfixturevalue("samples_only")
-    async with open_pool(model, streams=1) as pool:
-        assert bool(pool.batching) == by_graph
-        assert ("the graph" if by_graph else "the same answer") in pool.batching.reason
+@pytest.mark.parametrize("word", [None, "declared", True])
+async def test_without_a_graph_only_the_users_word_merges(open_pool, no_graph, word, caplog):
+    caplog.set_level("INFO", "asynctrt")
+    async with open_pool(models.D, batching=word, streams=1) as pool:
+        assert bool(pool.batching) == bool(word)
+    assert caplog.text.count("merged on your word" if word else "pass batching=True") == 1
 
 
 async def test_with_batching_off_nothing_is_merged_split_or_padded(open_pool):

@@ -129,7 +129,6 @@ WIDE = dict.fromkeys("ab", ((1, 1), (8, 6)))
         (TEXT, {"buckets": Buckets([2, 4], {"a": 0}), "shapes": WIDE}, "every input that shares"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, trim={"z": 1})}, "names 'z'"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, trim={"both": 2})}, "but it has 2"),
-        (SQUARED, {"buckets": Buckets([2, 4, 8], {"a": 0}, exact=False)}, r"\(1, 16\).*trim="),
         (TEXT, {"buckets": Buckets([[4], [8]], BUCKETS.pad)}, "lengths for 2 axes, but pads 1"),
         (TEXT, {"buckets": Buckets([4], BUCKETS.pad, exact=0)}, "must be like"),
         (models.D, {"buckets": Buckets(exact=False)}, "no free axis"),
@@ -140,3 +139,14 @@ async def test_buckets_that_cannot_work(open_pool, model, options, message):
     with pytest.raises((InputError, ModelError), match=message):
         async with open_pool(model, **options):
             pass
+
+
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+@pytest.mark.parametrize("by_graph", [True, False])
+async def test_an_output_of_any_length_is_cut_back(open_pool, by_graph, request):
+    if not by_graph:
+        request.getfixturevalue("no_graph")
+    options = {"buckets": Buckets([2, 4, 8], {"a": 0}, exact=False), "axes": {"t": (1, 8)}}
+    async with open_pool(SQUARED, **options) as pool:
+        for length in range(1, 9):
+            assert (await pool.infer(np.ones((1, length), "f")))["y"].shape == (1, length**2)

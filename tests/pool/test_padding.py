@@ -92,7 +92,21 @@ async def test_attention_under_each_kind_of_mask(open_pool, kind, hiding, shown,
     given = [{"x": rows(0, *mask.shape) + 1, "mask": mask} for mask in masks]
     async with open_pool(model, axes=RANGE, streams=1, graphs=False) as pool:
         found = await answers(pool, given)
-        assert pool.statistics().batches == 3  # A row that is wholly hidden is not padded.
+        assert pool.statistics().batches == 1
+    await assert_as_alone(model, given, found)
+
+
+async def test_with_no_input_for_a_sentinel_a_row_that_is_wholly_hidden_is_not_padded(open_pool):
+    model = models.model(
+        "(uint8[n, length] x, bool[n, length] mask) => (float[n, length] y)",
+        "f = Cast<to = 1>(x) s = Where(mask, f, least) y = Softmax(s)",
+        least=np.finfo(np.float32).min,
+    )
+    masks = [np.bool_(p) for p in ([[1, 1, 1]], [[1, 0, 1, 1, 0]], [[0, 0, 0]], [[1, 1], [0, 0]])]
+    given = [{"x": np.uint8(mask) + 1, "mask": mask} for mask in masks]
+    async with open_pool(model, axes=RANGE, streams=1, graphs=False) as pool:
+        found = await answers(pool, given)
+        assert pool.statistics().batches == 3
     await assert_as_alone(model, given, found)
 
 
@@ -139,7 +153,7 @@ async def test_false_never_pads(open_pool, caplog):
 async def test_buckets_that_would_change_the_answer(open_pool, caplog, by_graph, request):
     options = {}
     if not by_graph:
-        request.getfixturevalue("samples_only")
+        request.getfixturevalue("no_graph")
         options = {"shapes": {"x": ((1, 1), (8, 8))}}
     async with open_pool(MEAN, buckets=Buckets([4, 8], {"x": 0}), **options) as pool:
         assert (await pool.infer([[2, 4]]))["y"] == 3

@@ -239,7 +239,7 @@ MIXING = models.model(
 
 
 @ASYNCIO
-@pytest.mark.usefixtures("samples_only")
+@pytest.mark.usefixtures("no_graph")
 async def test_a_refit_that_makes_rows_depend_on_each_other_turns_batching_off(open_pool, caplog):
     async def answers(pool):
         requests = [pool.submit(np.float32([[value]])) for value in (1, 101, 1, 101)]
@@ -249,7 +249,7 @@ async def test_a_refit_that_makes_rows_depend_on_each_other_turns_batching_off(o
         while not done:
             assert await answers(pool) == [1, 101, 1, 101]
 
-    async with open_pool(MIXING, refittable=True, streams=1) as pool:
+    async with open_pool(MIXING, refittable=True, batching="declared", streams=1) as pool:
         for w in (1, 0, 1):
             done = False
             async with anyio.create_task_group() as tasks:

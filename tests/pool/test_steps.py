@@ -8,7 +8,6 @@ import pytest
 import asynctrt
 from asynctrt import Buckets, InputError, ModelError, steps
 from asynctrt.backends.cpu import CpuBackend
-from asynctrt.graph.analysis import symbols
 from examples import gpt2
 from tests import models
 from tests.sequences.models import CACHE, gpt2_weights
@@ -144,7 +143,7 @@ def test_an_engine_remembers_its_ranked_axis(simulated):
         asynctrt.open_blocking(plan, buckets=Buckets([8, 16], {"x": 0}, exact=False))
 
 
-def test_buckets_are_refused_if_the_graph_cannot_be_read(samples_only):
+def test_buckets_are_refused_if_the_graph_cannot_be_read(no_graph):
     with pytest.raises(ModelError, match="cannot be read to rule that out"):
         asynctrt.open_blocking(negating("n, w"), device="cpu", buckets=Buckets([8]), **TOP_TWO)
 
@@ -160,27 +159,17 @@ async def test_another_axis_than_the_ranked_one_is_padded(open_pool):
         assert (await pool.infer(text(3)))["y"][0].tolist() == np.sort(TABLE[:3])[:, :3:-1].tolist()
 
 
-@pytest.mark.parametrize(
-    ("step", "most_cells", "reason"),
-    [
-        (steps.top_k(2), 1000, PROVEN),
-        (BEST, 1000, PROVEN),
-        (steps.top_k(2), 100, "rows were independent on sample inputs"),
-        (steps.top_k(2), 1, "a row of output 'y.indices' changes with the size of the batch"),
-    ],
-    ids=["top_k", "ArgMax", "a full batch is too large to follow", "nothing can be followed"],
-)
-def test_a_choice_may_tip_if_the_graph_keeps_rows_apart(monkeypatch, step, most_cells, reason):
+@pytest.mark.parametrize("step", [steps.top_k(2), BEST], ids=["top_k", "ArgMax"])
+def test_a_choice_may_tip_if_the_graph_keeps_rows_apart(monkeypatch, step):
     def other_kernels_for_one_row(self, arrays, values):
         *scores, places = run(self, arrays, values)
         return [*scores, (places + (len(places) == 1)) % 8]
 
     run = CpuBackend.run
     monkeypatch.setattr(CpuBackend, "run", other_kernels_for_one_row)
-    monkeypatch.setattr(symbols, "MOST_CELLS", most_cells)
     model = models.rowwise("a = Neg(x) y = Concat<axis = 1>(x, a)", "float[n, 8]")
     with asynctrt.open_blocking(model, device="cpu", after={"y": step}) as pool:
-        assert reason in pool.batching.reason
+        assert PROVEN in pool.batching.reason
 
 
 @pytest.mark.parametrize(("axis", "is_padded"), [(-1, True), (1, False)])

@@ -108,6 +108,7 @@ def test_fields_become_the_pools_options_and_flags_win(read):
     groups = "instance_group [{ count: 2 gpus: [0, 1] }, { count: 1 gpus: 1 }]"
     config = read(USUAL.replace("{ }", "{ default_queue_policy { max_queue_size: 5 } }") + groups)
     placed = {"device": ["cuda:0", "cuda:1"], "streams": 3, "max_batch": 8, "max_queue": 5}
+    placed["batching"] = "declared"
     assert pool_options(config, {}, {"x": (-1, 4)}) == placed
     assert pool_options(config, {"device": "cpu"}, {}) == {**placed, "device": "cpu"}
     assert pool_options(read("instance_group { kind: KIND_CPU }"), {}, {}) == {"device": "cpu"}

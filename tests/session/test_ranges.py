@@ -218,7 +218,7 @@ def test_a_call_that_fails_only_as_it_runs_changes_no_range(opens, tmp_path):
         assert session.pool.inputs["x"].max_shape == (32, 256)
 
 
-def test_a_graph_that_cannot_be_read_is_served_all_the_same(agrees, monkeypatch, samples_only):
+def test_a_graph_that_cannot_be_read_is_served_all_the_same(agrees, monkeypatch, no_graph):
     def unreadable(*_):
         raise ValueError("unreadable")
 

@@ -61,7 +61,7 @@ async def test_an_engine_never_runs_on_the_cpu(simulated, engine):
 async def test_an_engine_from_bytes_or_a_path(engine, tmp_path):
     (tmp_path / "plan").write_bytes(engine)
     for model in (engine, tmp_path / "plan"):
-        async with open_pool(model) as pool:
+        async with open_pool(model, batching=True) as pool:
             assert (pool.inputs["x"].max_shape, pool.max_batch) == ((16, 8), 16)
             assert_doubled(await pool.infer(rows(1, 40)), rows(1, 40))
 

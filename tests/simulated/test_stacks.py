@@ -213,13 +213,13 @@ async def test_a_stripped_engine_is_refused(simulated, monkeypatch, caplog, has_
     if not has_statistics:
         monkeypatch.delattr(simulation, "EngineStat")
     await assert_refused(ModelError, "weight-stripped", serialize(D, RANGE, stripped=8))
-    await assert_served(serialize(D, RANGE, refittable=True))
+    await assert_served(serialize(D, RANGE, refittable=True), batching=True)
     assert warnings_in(caplog) == []
 
 
 async def test_an_engine_for_weight_streaming_must_fit_whole(simulated, caplog):
     engine = serialize(D, RANGE, streamable=3 << 30)
-    await assert_served(engine)
+    await assert_served(engine, batching=True)
     simulated.faults["create_execution_context"] = simulated.CUresult.CUDA_ERROR_OUT_OF_MEMORY
     await assert_refused(DeviceError, r"weight streaming.*all 3\.00 GiB", engine)
     await assert_refused(DeviceError, "^cannot create", serialize(D, RANGE))

@@ -28,7 +28,7 @@ def test_the_pool_is_measured_against_the_ceiling(simulated):
 
 def test_the_full_detectors_batching_does_not_rest_on_the_order_of_near_ties():
     findings = next(plans(read(generated.detector()), Options.of(**steps.step_options()))).findings
-    assert (findings.chosen, findings.chooses_by_row) == (
+    assert (findings.chosen, findings.rows.is_proven) == (
         ("detections", "detections.classes"),
         True,
     )

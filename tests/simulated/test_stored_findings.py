@@ -79,11 +79,12 @@ async def test_metadata_that_has_no_room_is_left_out(simulated):
         assert (dict(pool.metadata), bool(pool.batching)) == ({}, False)
 
 
-async def test_an_engine_with_no_findings_is_judged_by_its_shapes_and_samples(simulated):
+async def test_an_engine_with_no_findings_merges_on_the_users_word(simulated):
     model, given = models.recurrent_step(), [models.step_inputs(n) for n in range(4)]
     ranges = {"x": ((1, 4), (8, 4), (8, 4)), "state": ((2, 1, 4), (2, 8, 4), (2, 8, 4))}
     async with open_pool(serialize(model, ranges), streams=1) as pool:
-        assert str(pool.batching) == "on: rows were independent on sample inputs"
+        assert re.match("off: .*not at hand.*batching=True", str(pool.batching))
+    async with open_pool(serialize(model, ranges), batching=True, streams=1) as pool:
         await assert_as_alone(model, given, await answers(pool, given))
     async with open_pool(serialize(WIDE, {"x": ((1, 1), (8, 8), (8, 8))})) as pool:
         assert "graph is not at hand" in pool.buckets.reason
@@ -106,22 +107,24 @@ def as_de5306d_built(**changed):
 
 
 async def test_an_engine_that_de5306d_built_opens(simulated):
-    async with open_pool(as_de5306d_built()) as pool:
-        assert ("[16, 20]" in pool.buckets.reason, dict(pool.metadata)) == (True, {"a": "b"})
-        assert_doubled(await pool.infer(rows(1, 3, 5)), rows(1, 3, 5))
+    for options in ({}, {"batching": True, "buckets": Buckets([16, 20], {"x": 0})}):
+        async with open_pool(as_de5306d_built(), **options) as pool:
+            assert (bool(pool.batching), bool(pool.buckets)) == (bool(options),) * 2
+            assert dict(pool.metadata) == {"a": "b"}
+            assert_doubled(await pool.infer(rows(1, 3, 5)), rows(1, 3, 5))
 
 
 @pytest.mark.parametrize(
     ("stored", "batches", "pads"),
     [
-        ({"mixing": "rows mix", "proven": False}, "off: rows mix", "on"),
-        ({"gap": "a gap", "proven": False}, "on: rows were independent on sample inputs; a", "on"),
-        ({"padding": PADDING | {"objection": "padding changes y"}}, "on", "off: padding changes"),
-        ({"padding": PADDING | {"objection": "top_k could choose the padding"}}, "on", "off: top"),
+        ({"mixing": "rows mix", "proven": False}, "off: rows mix", "off: an earlier"),
+        ({"gap": "a gap", "proven": False}, "off: a gap; pass", "off: an earlier"),
+        ({"padding": PADDING | {"objection": "padding changes y"}}, "off: an", "off: padding"),
+        ({"padding": PADDING | {"objection": "top_k could choose the padding"}}, "off", "off: top"),
     ],
     ids=["mixed", "unknown", "changed", "ranked"],
 )
-async def test_so_are_its_verdicts(simulated, stored, batches, pads):
+async def test_only_what_it_refuted_still_counts(simulated, stored, batches, pads):
     async with open_pool(as_de5306d_built(**stored)) as pool:
         assert (str(pool.batching)[: len(batches)], str(pool.buckets)[: len(pads)]) == (
             batches,

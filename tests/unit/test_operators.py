@@ -102,8 +102,8 @@ def test_a_rule_agrees_with_onnx_runtime(body):
     trace = probe.run()
     assert (trace.gap(), trace.values[evaluator.outputs["y"]].shape) == ("", found.shape)
 
-    rows = study_rows(probe, 1, 8)
-    assert rows.verdict.kind == ("refuted" if body in MIXED else "proven")
+    rows = study_rows(probe, [], 8)
+    assert rows.merging.kind == ("refuted" if body in MIXED else "proven")
     if body in APART:
         (alone,) = models.alone(proto.SerializeToString(), [{"x": x[1:2]}])
         np.testing.assert_allclose(found.take([1], rows.output_axes["y"]), alone["y"], atol=1e-5)

@@ -85,7 +85,7 @@ def test_the_digest_follows_what_is_built_and_not_how_it_was_asked_for():
         (models.double("n, 3, 1024, 1024"), {}, "max_batch", "4", "more rows would move"),
         (models.double("4, 4"), {}, "max_batch", "4", "allow no more"),
         (models.SOFTMAX_OVER_ROWS, {}, "batching", "off", "changes with the other rows"),
-        (models.rowwise("y = Unheard(x)"), {}, "batching", "if samples agree", "Unheard"),
+        (models.rowwise("y = Unheard(x)"), {}, "batching", "off", "Unheard"),
         (FREEABLE["flattened"], {}, "rewrite", "free the batch axis", "takes one row"),
         (MASKED_MEAN, {"axes": RANGE}, "padding", "is padded to [16,", "the graph shows"),
         (MEAN, {"axes": {"t": (1, 64)}}, "padding", "off", "padding changes output 'y'"),

@@ -1,1 +1,1 @@
-"""What an ONNX graph shows about rows, lengths and padding, found by running it on symbols."""
+"""What an ONNX graph shows about rows, lengths and padding, at every size and for any values."""

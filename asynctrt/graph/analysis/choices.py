@@ -11,7 +11,6 @@ from asynctrt.graph.analysis.probe import Probe
 from asynctrt.graph.ir_model import graphs_in
 from asynctrt.graph.passes.pieces import AFTER, RANKS_A_FREE_AXIS
 from asynctrt.graph.passes.types import infer_types
-from asynctrt.spec import Shape
 
 _CHOOSING = {
     *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Floor", "Ceil", "Round", "Sign"),
@@ -77,7 +76,7 @@ def check_enough_to_rank(probe: Probe) -> None:
 def ranked_axes(probe: Probe, groups: Sequence[Sequence[Member]]) -> tuple[Member, ...]:
     """The inputs' axes whose length may decide how many values a `top_k` chooses among."""
 
-    def lengths(tried: Probe) -> Shape | None:
+    def lengths(tried: Probe) -> tuple[object, ...] | None:
         try:
             values = tried.run().values
             return tuple(

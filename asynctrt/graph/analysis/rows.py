@@ -1,121 +1,108 @@
-"""Whether each row of the outputs comes from that row of the inputs alone, and where it lies.
+"""Whether each row of the outputs comes from that row of the inputs alone, and where it lies."""
 
-Two runs settle it for one size of batch. If the first row is as it is alone, and moving every row
-on by one place moves every answer with it, then each place in turn is as good as the first.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-import onnx_ir as ir
-
 from asynctrt.findings import Verdict
-from asynctrt.graph.analysis.evaluation import Trace, culprit, lacks
-from asynctrt.graph.analysis.probe import Probe
-from asynctrt.graph.analysis.symbols import Misfit, Symbols
+from asynctrt.graph.analysis.evaluation import Trace, unshifted
+from asynctrt.graph.analysis.operators.call import Subject
+from asynctrt.graph.analysis.probe import Probe, Range, any_lengths
+from asynctrt.graph.analysis.sizes import LARGEST, Axis, equal
+from asynctrt.graph.analysis.symbolic import Fault, Mark, Misfit, Symbolic
 from asynctrt.graph.ir_model import describe
 
-_MOST_ROWS = 1024
 # Each takes one scale from a whole tensor. They are looked for where the graph cannot be followed.
 _QUANTISERS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 
 
 class Rows(NamedTuple):
     output_axes: Mapping[str, int]
-    verdict: Verdict
+    merging: Verdict
+    splitting: Verdict = Verdict()
+    """For a request of more rows than a batch holds."""
+    trace: Trace | None = None
 
 
-class _Mixed(Exception):
-    pass
+def study_rows(probe: Probe, ranges: Sequence[Range], most: int, *, is_fixed: bool = False) -> Rows:
+    """For batches of up to `most` rows, at each length in the ranges.
 
-
-def study_rows(probe: Probe, low: int, high: int) -> Rows:
-    """The model must run on `low` rows."""
-    study, high = _Study(probe, low), min(high, _MOST_ROWS)
+    A graph that `is_fixed` takes exactly that many, so a row has no answer but as one of them.
+    """
     try:
-        for size in sorted({min(low + 1, high), high, *range(low + 1, high)[: probe.spare_runs]}):
-            study.compare(size)
-    except _Mixed as reason:
-        return Rows(study.axes, Verdict("refuted", str(reason)))
-    return Rows(study.axes, Verdict("open" if study.gap else "proven", study.gap))
+        for rows in dict.fromkeys([most] if is_fixed else [max(_rows_of(probe), 2), most]):
+            probe.with_rows(rows).run()
+    except Misfit as reason:
+        return Rows({}, Verdict("refuted", f"the model cannot run on {rows} rows: {reason}"))
+    found = _run(probe, ranges, most if is_fixed else Axis(1, LARGEST))
+    if is_fixed or found.merging.is_proven:
+        return found._replace(splitting=found.merging)
+    bounded = _run(probe, ranges, Axis(1, most))
+    if not bounded.merging.is_proven:
+        return bounded
+    return bounded._replace(splitting=Verdict("refuted", found.merging.reason))
 
 
-class _Study:
-    def __init__(self, probe: Probe, low: int) -> None:
-        self._probe, self._low = probe, low
-        self._alone = self._among_strangers(0, low)
-        self.axes: dict[str, int] = {}
-        self.gap = self._alone.gap()
-
-    def compare(self, size: int) -> None:
-        rows = list(range(size))
-        try:
-            batch, moved = self._probe.run(rows), self._probe.run(rows[-1:] + rows[:-1])
-        except Misfit as reason:
-            raise _Mixed(f"the model cannot run on {size} rows: {reason}") from None
-        self.gap = self.gap or batch.gap()
-        for name, value in self._probe.evaluator.outputs.items():
-            alone, first, second = (t.values.get(value) for t in (self._alone, batch, moved))
-            if not (alone and first and second):
-                continue
-            axis = self.axes[name] = self._axis(name, alone, first, size)
-            follows = second.equals(first.having(first.shape, np.roll(first.cells, 1, axis)))
-            if not (follows and _row(first, axis, 0).equals(_row(alone, axis, 0))):
-                cause = "the size of the batch" if follows else "its position in the batch"
-                for place in (0, size - 1):
-                    other = self._among_strangers(place, size).values[value]
-                    if not _row(other, axis, place).equals(_row(first, axis, place)):
-                        cause = "the other rows"
-                where = self._where(value, moved if size > self._low else batch)
-                raise _Mixed(f"a row of output {name!r} changes with {cause}{where}")
-        if batch.lost:
-            self._check_what_was_not_followed(batch)
-
-    def _among_strangers(self, place: int, size: int) -> Trace:
-        return self._probe.run([n if n == place else _MOST_ROWS + n for n in range(size)])
-
-    def _axis(self, name: str, alone: Symbols, batch: Symbols, size: int) -> int:
-        axes = [
-            axis
-            for axis, length in enumerate(batch.shape)
-            if length == size
-            and alone.shape == (*batch.shape[:axis], self._low, *batch.shape[axis + 1 :])
-        ]
-        given = self._probe.batch_axes.get(name, -1)
-        if not axes or given not in (-1, *axes):
-            node = self._probe.evaluator.outputs[name].producer()
-            raise _Mixed(
-                f"output {name!r} has shape {batch.shape} for {size} rows, so it cannot be split "
-                f"by row{f'; it comes from {describe(node)}' if node else ''}"
-            )
-        return max(axes, key=lambda axis: (axis == given, batch.cells.shape[axis] > 1))
-
-    def _where(self, value: ir.Value, batch: Trace) -> str:
-        """Beside strangers, only a row's own symbols are known to belong in a value."""
-        own = self._alone
-        if self._low > 1:
-            again = self._probe.run([0, *range(2 * _MOST_ROWS, 2 * _MOST_ROWS + self._low - 1)])
-            node = culprit(value, lambda v: _shares_nothing(again, own, v))
-        else:
-            node = culprit(value, lambda v: lacks(batch, own, v))
-        return f", at {describe(node)}" if node else ""
-
-    def _check_what_was_not_followed(self, batch: Trace) -> None:
-        evaluator = self._probe.evaluator
-        for node in evaluator.nodes:
-            unseen = node in batch.lost or any(v and v not in batch.values for v in node.inputs)
-            if unseen and node.op_type in _QUANTISERS and node.graph is evaluator.graph:
-                raise _Mixed(f"{describe(node)} takes one scale from all the rows")
-            for value in node.inputs if unseen and self._low == 1 else ():
-                if value is not None and lacks(batch, self._alone, value):
-                    raise _Mixed(f"a row changes with the batch{self._where(value, batch)}")
+def _rows_of(probe: Probe) -> int:
+    name, axis = probe.row_axes[0]
+    return probe.shapes[name][axis]
 
 
-def _row(tensor: Symbols, axis: int, place: int) -> Symbols:
-    return tensor.cut(axis, slice(place, place + 1))
+def _run(probe: Probe, ranges: Sequence[Range], axis: Axis | int) -> Rows:
+    rows = axis if isinstance(axis, int) else axis.size
+    lengths = any_lengths(ranges) | dict.fromkeys(probe.row_axes, rows)
+    feed = probe.feed(lengths, dict.fromkeys(probe.row_axes, Mark(rows)))
+    try:
+        trace = probe.evaluator.run(feed, Subject(None if isinstance(axis, int) else axis))
+    except Misfit as reason:
+        return Rows({}, Verdict("open", f"the graph cannot be followed at every size: {reason}"))
+    axes, objection = {}, ""
+    for name, value in probe.evaluator.outputs.items():
+        if (tensor := trace.values.get(value)) is None:
+            continue
+        node = value.producer()
+        tensor, given = unshifted(tensor, node) if node else tensor, probe.batch_axes.get(name, -1)
+        places = [n for n, length in enumerate(tensor.shape) if equal(length, rows)]
+        kept = [n for n in places if _holds_rows(tensor, n) and given in (-1, n)]
+        if places:
+            axes[name] = (kept or places)[0]
+        if tensor.fault and places:
+            objection = objection or f"a row of output {name!r} changes {_where(tensor.fault)}"
+        elif tensor.fault or not kept:
+            objection = objection or _unsplittable(probe, name)
+    if objection := objection or _objection_before_a_gap(probe, trace):
+        return Rows(axes, Verdict("refuted", objection), trace=trace)
+    is_whole = all(value in trace.values for value in probe.evaluator.outputs.values())
+    return Rows(axes, Verdict("proven") if is_whole else Verdict("open", trace.gap()), trace=trace)
 
 
-def _shares_nothing(a: Trace, b: Trace, value: ir.Value) -> bool:
-    first, second = a.values.get(value), b.values.get(value)
-    return bool(first and second and not np.isin(first.cells, second.cells).any())
+def _holds_rows(tensor: Symbolic, axis: int) -> bool:
+    return (
+        tensor.marks[axis].is_plain
+        if axis in tensor.marks
+        else not tensor.marks and axis in tensor.repeats
+    )
+
+
+def _where(fault: Fault) -> str:
+    return f"with {fault.cause}, at {describe(fault.node)}"
+
+
+def _unsplittable(probe: Probe, name: str) -> str:
+    value, rows = probe.evaluator.outputs[name], max(_rows_of(probe), 2)
+    tensor, node = probe.with_rows(rows).run().values.get(value), value.producer()
+    shape = f"shape {tensor.shape} for {rows} rows" if tensor else "no axis for the rows"
+    source = f"; it comes from {describe(node)}" if node else ""
+    return f"output {name!r} has {shape}, so it cannot be split by row{source}"
+
+
+def _objection_before_a_gap(probe: Probe, trace: Trace) -> str:
+    """What the user's word on an unknown operator could not make good."""
+    for node in probe.evaluator.graph if trace.lost else ():
+        if node.outputs and node.outputs[0] in trace.values:
+            continue
+        if node.op_type in _QUANTISERS:
+            return f"{describe(node)} takes one scale from all the rows"
+        for tensor in (trace.values.get(value) for value in node.inputs if value is not None):
+            if tensor and tensor.fault and tensor.varies:
+                return f"a row changes {_where(tensor.fault)}"
+    return ""

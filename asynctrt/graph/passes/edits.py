@@ -1,5 +1,6 @@
 """The passes that carry out a plan's `Edits`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from onnx_ir.passes import common as passes
 
 from asynctrt.findings import Edits
 from asynctrt.graph.ir_model import Pass
+from asynctrt.graph.passes.masking import mask_padding
 from asynctrt.graph.passes.nodes import Nodes
 from asynctrt.spec import is_axis_name
 
@@ -16,12 +18,13 @@ _ROWS = "asynctrt_rows"
 
 
 def passes_for(edits: Edits) -> list[Pass]:
-    wanted = [
+    wanted: list[tuple[object, Callable[[Edits, ir.Model], None]]] = [
         (edits.unzips, _unzip),
         (edits.optional, _take_defaults_as_inputs),
         (edits.ranks, _give_ranks),
         (edits.freed, _free_rows),
         (edits.untied, _untie_axes),
+        (edits.maskings, lambda edits, model: mask_padding(edits.maskings, model)),
     ]
     return [partial(rewrite, edits) for is_wanted, rewrite in wanted if is_wanted]
 

@@ -17,7 +17,7 @@ def pool_options(config: Config, flags: Mapping[str, Any], declared: Declared) -
     message = config.message
     options = _placement(message.instance_group)
     if message.max_batch_size:
-        options["max_batch"] = message.max_batch_size
+        options |= {"max_batch": message.max_batch_size, "batching": "declared"}
     if size := message.dynamic_batching.default_queue_policy.max_queue_size:
         options["max_queue"] = size
     if states := message.sequence_batching.state:

@@ -1,4 +1,4 @@
-"""A rule for each ONNX operator, which gives its outputs' symbols from its inputs'."""
+"""A rule for each ONNX operator, which gives what is known of its outputs."""
 
 from asynctrt.graph.analysis.operators import elementwise, indexing, layers, movement, reductions
 

@@ -1,160 +1,290 @@
 """Operators whose every element comes from the same element of each input."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from asynctrt.graph.analysis.operators.call import Call, broadcast, rule
-from asynctrt.graph.analysis.symbols import (
-    Misfit,
-    Symbols,
-    compact,
-    hidden,
-    hide,
-    known,
-    number_cells,
-)
-from asynctrt.spec import Array
+from asynctrt.graph.analysis import sizes, spans
+from asynctrt.graph.analysis.operators.call import Call, aligned, broadcast, rule
+from asynctrt.graph.analysis.sizes import FUNCTIONS, Dim, Size
+from asynctrt.graph.analysis.spans import Span
+from asynctrt.graph.analysis.symbolic import POSITION, Lost, Misfit, Ramp, Symbolic, is_small
 
-
-def _each(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    return lambda *numbers: functools.reduce(function, numbers)
-
-
-_TESTS: dict[str, Callable[..., Any]] = {
-    "Equal": np.equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Xor": np.logical_xor,
-    "Not": np.logical_not,
-    "IsNaN": np.isnan,
-}
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Neg": np.negative,
-    "Abs": np.abs,
-    "Sign": np.sign,
-    "Floor": np.floor,
-    "Ceil": np.ceil,
-    "Round": np.round,
-    "Sqrt": np.sqrt,
-    "Exp": np.exp,
-    "Log": np.log,
-    "Tanh": np.tanh,
-    "Reciprocal": np.reciprocal,
-    "Relu": lambda x: np.maximum(x, 0),
-    "Min": _each(np.minimum),
-    "Max": _each(np.maximum),
-    "Sum": _each(np.add),
-    "Where": np.where,
-}
+_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_TESTS = {*_COMPARISONS, "And", "Or", "Xor", "Not", "IsNaN", "IsInf"}
+_OF_SEVERAL = {"Sum": "Add", "Mean": "Add", "Min": "Min", "Max": "Max"}
 _OTHERS = """
-    Acos Acosh Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Clip
-    Cos Cosh Elu Erf Gelu HardSigmoid HardSwish IsInf LeakyRelu Mean Mish Mod PRelu Selu Shrink
-    Sigmoid Sin Sinh Softplus Softsign Swish Tan ThresholdedRelu
+    Div Pow Neg Abs Sign Floor Ceil Round Sqrt Exp Log Tanh Reciprocal Relu Where Mod
+    Acos Acosh Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu
+    Cos Cosh Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Selu Shrink Sigmoid Sin Sinh
+    Softplus Softsign Swish Tan ThresholdedRelu
+    com.microsoft.Gelu com.microsoft.FastGelu com.microsoft.QuickGelu com.microsoft.BiasGelu
 """
-# For each operator, the operand that decides the result whatever the other is.
-_ABSORBING = {"Mul": 0.0, "And": 0.0, "Or": 1.0}
 
 
-@rule(" ".join([*_TESTS, *_ARITHMETIC, _OTHERS]))
-def _elementwise(call: Call) -> Symbols:
-    operator, tensors = call.step.operator, call.given
+@rule(" ".join([*_TESTS, _OTHERS]))
+def _elementwise(call: Call) -> Symbolic:
+    function = "FMod" if call.attribute("fmod") else call.operator
+    found = combined(call, function, call.given)
+    if function in _COMPARISONS and (ramp := _ramp(call.given, "Sub", found.rank)):
+        fills = {
+            axis: spans.of_function(function, [own, spans.exactly(0)], found.dtype)
+            for axis, own in _beyond(replace(found, ramp=ramp)).items()
+        }
+        return _with_fills(found, fills)
+    if function == "Where" and _replaces_nans(call.node):
+        fills = {a: m.fill.finite() for a, m in found.marks.items() if m.fill.may_be_nan}
+        return replace(_with_fills(found, fills), has_wild_corner=False)
+    return found
+
+
+@rule("Add Sub Mul", follows_shifts=True)
+def _arithmetic(call: Call) -> Symbolic:
+    if call.operator != "Mul":
+        for index, tensor in enumerate(call.inputs):
+            is_a_bias = call.inputs[1 - index].span.number is None
+            if tensor.marks and is_a_bias:
+                call.inputs[index] = call.masking(index, max(tensor.marks))
+    (a, b), found = call.given, combined(call, call.operator, call.given)
+    shift = a.shift + b.shift if call.operator == "Add" else a.shift - b.shift
+    if call.operator == "Mul":
+        shift = a.shift * (_scalar(b) or 0) + b.shift * (_scalar(a) or 0)
+        if (a.shift != 0 and _scalar(b) is None) or (b.shift != 0 and _scalar(a) is None):
+            call.fail(POSITION)
+    below = None
+    if call.operator != "Sub" and (zero := next((t for t in (a, b) if t.below == 1), None)):
+        below = 1 if call.operator == "Mul" else (b if zero is a else a).below
+    found = replace(found, shift=shift, below=below, ramp=_ramp([a, b], call.operator, found.rank))
+    return _with_fills(found, _beyond(found))
+
+
+@rule(" ".join(_OF_SEVERAL))
+def _of_several(call: Call) -> Symbolic:
+    function = _OF_SEVERAL[call.operator]
+    found = functools.reduce(lambda a, b: combined(call, function, [a, b]), call.given)
+    if call.operator == "Mean":
+        return combined(call, "Div", [found, Symbolic.of(len(call.given), found.dtype)])
+    return found
+
+
+@rule("Clip")
+def _clip(call: Call) -> Symbolic:
+    found = call.x
+    for index, name, function in ((1, "min", "Max"), (2, "max", "Min")):
+        end = call.attribute(name)
+        if limit := call.input(index) or (end is not None and Symbolic.of(end, found.dtype)):
+            found = combined(call, function, [found, limit])
+    return replace(found, ramp=None, below=None, columns=())
+
+
+def combined(call: Call, function: str, tensors: Sequence[Symbolic]) -> Symbolic:
     shape = broadcast(*(tensor.shape for tensor in tensors))
-    is_test = operator in _TESTS or operator == "IsInf"
-    dtype = np.dtype(bool) if is_test else tensors[operator == "Where"].dtype
-    operands = [tensor.ranked(len(shape)) for tensor in tensors]
-    cells = call.symbol(*operands)
-    if call.simplifies:
-        cells = _simplified(operator, tensors, operands, cells)
-    are_known = [known(operand) for operand in operands]
-    if all(mask.any() for mask in are_known):
-        numbers = _computed(call, dtype, [operand.view(np.float64) for operand in operands])
-        if numbers is not None:
-            where = functools.reduce(np.logical_and, are_known)
-            cells = compact(np.where(where, number_cells(_rounded(numbers, dtype)), cells))
-    return call.x.having(shape, cells, dtype)
-
-
-def _computed(call: Call, dtype: np.dtype[Any], numbers: list[Array]) -> Array | None:
-    operator = call.step.operator
-    if operator in ("Div", "Mod") and dtype.kind in "iu" and (numbers[1] == 0).any():
-        raise Misfit("it divides an integer by zero")
-    function = _TESTS.get(operator) or _ARITHMETIC.get(operator)
-    if operator == "Mod":
-        function = np.fmod if call.attribute("fmod") else np.mod
-    elif operator == "Clip":
-        rest = iter(numbers[1:])
-        low, high = (
-            call.attribute(name, end) if call.input(index) is None else next(rest)
-            for index, name, end in ((1, "min", -np.inf), (2, "max", np.inf))
+    dtype = np.dtype(bool) if function in _TESTS else tensors[function == "Where"].dtype
+    if function in ("Div", "Mod", "FMod") and dtype.kind in "iu":
+        divisor = tensors[1].values
+        if divisor is not None and (divisor == 0).any():
+            raise Misfit("it divides an integer by zero")
+    if function in FUNCTIONS and is_small(shape) and all(t.values is not None for t in tensors):
+        return Symbolic.of(_folded(function, [t.values for t in tensors], dtype), dtype)
+    sources = [aligned(tensor, len(shape)) for tensor in tensors]
+    span = spans.of_function(function, [tensor.span for tensor in tensors], dtype)
+    if function in ("Div", "Reciprocal", "Log", "Sqrt", "Exp", "Pow") or span.may_be_nan:
+        span = _of_real_values(function, span, tensors)
+    found = call.result(shape, *sources, dtype=dtype, span=span)
+    repeats = {
+        axis
+        for axis in range(len(shape))
+        if all(_repeats(tensor, axis - len(shape) + tensor.rank) for tensor in tensors)
+    }
+    if not call.subject.pads:
+        return replace(found, repeats=frozenset(repeats))
+    fills = {}
+    for axis in found.marks:
+        each = [tensor.fill(axis - len(shape) + tensor.rank) for tensor in tensors]
+        is_a_square = function == "Mul" and len(set(call.node.inputs)) == 1
+        fills[axis] = (
+            spans.of_function("Pow", [each[0], spans.exactly(2)], dtype)
+            if is_a_square
+            else spans.of_function(function, each, dtype)
         )
-        return np.asarray(np.clip(numbers[0], low, high))
-    return None if function is None else np.asarray(function(*numbers))
+    is_wild = any(tensor.has_wild_corner for tensor in tensors)
+    if len(fills) > 1:
+        corner = spans.of_function(
+            function, [t.junk if t.marks else t.fill(None) for t in tensors], dtype
+        )
+        is_wild = (is_wild or corner.may_be_nan) and dtype.kind not in "biu"
+    return replace(_with_fills(found, fills), repeats=frozenset(repeats), has_wild_corner=is_wild)
 
 
-def _simplified(
-    operator: str, tensors: list[Symbols], operands: list[Array], cells: Array
-) -> Array:
-    if operator == "Where":
-        condition, yes, no = operands
-        return np.where(known(condition), np.where(condition != 0, yes, no), cells)
-    if operator in _ABSORBING:
-        result = number_cells(_ABSORBING[operator])
-        for tensor, operand in zip(tensors, operands, strict=True):
-            if tensor.varies or operand.size > 1:  # A refit could change a single constant.
-                cells = np.where(operand == result, result, cells)
-    elif operator == "Add":
-        return hide(cells, hidden(operands[0]) | hidden(operands[1]))
-    elif operator == "Max":
-        return hide(cells, functools.reduce(np.logical_and, map(hidden, operands)))
-    return cells
+def _of_real_values(function: str, span: Span, tensors: Sequence[Symbolic]) -> Span:
+    """What a request itself computes is taken to be finite, unless a constant was not."""
+    if function in ("Sqrt", "Exp") or (function == "Div" and min(t.span.low for t in tensors) >= 0):
+        return Span(max(span.low, 0), span.high).finite()
+    return span.finite()
 
 
-def _rounded(numbers: Array, dtype: np.dtype[Any]) -> Array:
-    if dtype.kind in "iu":
-        return np.asarray(np.trunc(numbers))
-    return np.asarray(numbers != 0) if dtype.kind == "b" else numbers.astype(dtype)
+def _folded(function: str, operands: list[Any], dtype: np.dtype[Any]) -> Any:
+    if all(operand.dtype != object for operand in operands):
+        if function == "Div" and dtype.kind in "iu":
+            return (operands[0] - np.fmod(*operands)) // operands[1]
+        return FUNCTIONS[function](*operands)
+
+    def one(*items: Any) -> Any:
+        if function == "Where" and not isinstance(items[0], Size):
+            return items[1 if items[0] else 2]
+        if dtype.kind == "f":
+            return sizes.applied(function, *items, dtype=dtype.name)
+        if all(map(sizes.is_whole, items)) and (found := _simplified(function, *items)) is not None:
+            return found
+        return sizes.applied(function, *items, dtype="bool" if dtype.kind == "b" else "int64")
+
+    return np.frompyfunc(one, len(operands), 1)(*(operand.astype(object) for operand in operands))
 
 
-@rule("Cast CastLike")
-def _cast(call: Call) -> Symbols:
+def _simplified(function: str, a: Any, b: Any = 0, *_: Any) -> Any:
+    """On whole numbers, without trying each size."""
+    a, b = (n if isinstance(n, Size) else int(n) for n in (a, b))
+    if function in _COMPARISONS:
+        low, high = sizes.ends(a - b)
+        return spans.of_function(
+            function, [Span(low, high), spans.exactly(0)], np.dtype(bool)
+        ).number
+    if function == "Div" and (exact := sizes.quotient(a, b)) is None:
+        return a // b if sizes.at_least(a, 0) and sizes.at_least(b, 1) else None
+    rules: dict[str, Any] = {
+        "Add": lambda: a + b,
+        "Sub": lambda: a - b,
+        "Mul": lambda: a * b,
+        "Div": lambda: exact,
+        "Neg": lambda: -a,
+        "Abs": lambda: sizes.maximum(a, -a),
+        "Min": lambda: sizes.minimum(a, b),
+        "Max": lambda: sizes.maximum(a, b),
+        "Mod": lambda: None if sizes.quotient(a, b) is None else 0,
+    }
+    return rules[function]() if function in rules else None
+
+
+def _repeats(tensor: Symbolic, axis: int) -> bool:
+    return axis < 0 or tensor.shape[axis] == 1 or axis in tensor.repeats
+
+
+def _scalar(tensor: Symbolic) -> Dim | None:
+    """The one whole number that it holds."""
+    items = set(tensor.items()) if tensor.values is not None and tensor.values.size < 9 else set()
+    if len(items) != 1 or not sizes.is_whole(item := items.pop()):
+        return None
+    return item if isinstance(item, Size) else int(item)
+
+
+def _ramp(tensors: Sequence[Symbolic], function: str, rank: int) -> Ramp | None:
+    ramps: list[list[Dim]] = []
+    for tensor in tensors:
+        if (number := _scalar(tensor)) is not None:
+            ramps.append([number, *[0] * rank])
+        elif tensor.ramp and tensor.dtype.kind == "i":
+            slopes = zip(tensor.ramp.slopes, tensor.shape, strict=True)
+            own = [0 if length == 1 else slope for slope, length in slopes]
+            ramps.append([tensor.ramp.start, *[0] * (rank - tensor.rank), *own])
+        else:
+            return None
+    a, b = sorted(ramps, key=lambda ramp: set(ramp[1:]) <= {0}) if function == "Mul" else ramps
+    if function == "Mul":
+        found = [n * b[0] for n in a] if set(b[1:]) <= {0} else None
+    else:
+        found = [m + n if function == "Add" else m - n for m, n in zip(a, b, strict=True)]
+    return Ramp(found[0], tuple(found[1:])) if found else None
+
+
+def _beyond(tensor: Symbolic) -> dict[int, Span]:
+    """For the difference of two places, as in a causal mask: a padded one is past each real one."""
+    if tensor.ramp is None or isinstance(tensor.ramp.start, Size):
+        return {}
+    sloped = {axis: slope for axis, slope in enumerate(tensor.ramp.slopes) if slope != 0}
+    marks = [tensor.marks.get(axis) for axis in sloped]
+    if set(sloped.values()) != {1, -1} or len(marks) != 2 or not (marks[0] and marks[1]):
+        return {}
+    if not (marks[0].is_plain and marks[0].matches(marks[1])):
+        return {}
+    start = tensor.ramp.start
+    return {
+        axis: Span(start + 1, sizes.LARGEST) if slope == 1 else Span(-sizes.LARGEST, start - 1)
+        for axis, slope in sloped.items()
+    }
+
+
+def _with_fills(tensor: Symbolic, fills: dict[int, Span]) -> Symbolic:
+    marks = tensor.marks
+    return tensor.with_marks({a: m._replace(fill=fills.get(a, m.fill)) for a, m in marks.items()})
+
+
+def _replaces_nans(where: ir.Node) -> bool:
+    condition, _, other = where.inputs
+    test = condition.producer() if condition else None
+    return test is not None and test.op_type == "IsNaN" and test.inputs[0] is other
+
+
+@rule("Cast CastLike", follows_shifts=True)
+def _cast(call: Call) -> Symbolic:
     x, like = call.x, call.input(1)
+    call.read.add(1)
     dtype = ir.DataType(call.attribute("to")).numpy() if like is None else like.dtype
-    if dtype.kind == "O":
-        return x.having(x.shape, call.symbol(x.cells), dtype)
-    numbers = number_cells(_rounded(x.cells.view(np.float64), dtype))
-    return x.having(x.shape, np.where(known(x.cells), numbers, x.cells), dtype)
+    if dtype.kind == "O" or x.dtype.kind == "O":
+        if x.shift != 0:
+            call.fail(POSITION)
+        return call.result(x.shape, aligned(x, x.rank), dtype=dtype, span=spans.WILD)
+    keeps_indexes = x.dtype.kind in "if" and dtype.kind == "i" and dtype.itemsize > 2
+    if x.values is not None:
+        found = Symbolic.of(_cast_values(x.values, dtype), dtype)
+        return replace(found, ramp=x.ramp) if keeps_indexes else found
+    if not keeps_indexes:
+        if x.shift != 0:
+            call.fail(POSITION)
+        x = replace(x, shift=0, below=None, ramp=None, columns=())
+    found = replace(x, dtype=dtype, span=spans.rounded(x.span, dtype))
+    return _with_fills(found, {a: spans.rounded(m.fill, dtype) for a, m in x.marks.items()})
 
 
-@rule("Identity")
-def _identity(call: Call) -> Symbols:
+def _cast_values(values: Any, dtype: np.dtype[Any]) -> Any:
+    def one(item: Any) -> Any:
+        if dtype.kind == "b":
+            return sizes.applied("Not", sizes.applied("Not", item, dtype="bool"), dtype="bool")
+        if dtype.itemsize < 4 and dtype.kind != "f":
+            raise Lost("it casts a length to a type that may not hold it")
+        if dtype.kind == "f":
+            is_exact = dtype.itemsize > 2 and sizes.is_whole(item)
+            return item if is_exact else sizes.applied("Identity", item, dtype=dtype.name)
+        return (
+            item
+            if isinstance(item, Size) and sizes.is_whole(item)
+            else sizes.applied("Trunc", item)
+        )
+
+    return np.frompyfunc(one, 1, 1)(values) if values.dtype == object else values.astype(dtype)
+
+
+@rule("Identity", follows_shifts=True)
+def _identity(call: Call) -> Symbolic:
     return call.x
 
 
 @rule("Dropout")
-def _dropout(call: Call) -> list[Symbols]:
-    return [call.x, call.x.having(call.x.shape, call.symbol(call.x.cells), bool)]
+def _dropout(call: Call) -> list[Symbolic]:
+    if (training := call.input(2)) is not None and training.span.number != 0:
+        raise Lost("it is in training mode, and so answers at random")
+    return [call.x, call.result(call.x.shape, aligned(call.x, call.x.rank), dtype=bool)]
 
 
 @rule("QuantizeLinear DequantizeLinear")
-def _quantise(call: Call) -> Symbols:
-    x, operands = call.x, []
-    for tensor in call.given[1:]:
-        if tensor.rank == 1 < x.rank:
-            after = x.rank - 1 - x.axis(call.attribute("axis", 1))
-            operands.append(tensor.cells.reshape(-1, *(1,) * after))
-        else:
-            operands.append(tensor.cells if tensor.shape == x.shape else tensor.whole())
-    return x.having(x.shape, call.symbol(x.cells, *operands), call.inferred()[0][1])
+def _quantise(call: Call) -> Symbolic:
+    x = call.x
+    axis = x.axis(call.attribute("axis", 1)) if x.rank > 1 else 0
+    scales = [
+        (t, {0: axis} if t.rank == 1 else dict(enumerate(range(t.rank)))) for t in call.given[1:]
+    ]
+    dtype = call.inferred()[0][1]
+    return call.result(x.shape, aligned(x, x.rank), *scales, dtype=dtype, span=spans.ANY)
