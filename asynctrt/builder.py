@@ -4,11 +4,13 @@ import functools
 import os
 import traceback
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.cache import write_atomically
+from asynctrt.checking.examiner import Examiner
 from asynctrt.cuda.captures import disturbing
 from asynctrt.cuda.device import get_device
 from asynctrt.errors import DeviceError, InputError, ModelError
@@ -19,6 +21,8 @@ from asynctrt.planning.candidates import first_that_works, plans
 from asynctrt.planning.plan import Plan
 from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
 from asynctrt.spec import State
+
+_MOST_SKETCHES = 12
 
 
 def build(
@@ -39,6 +43,7 @@ def build(
     refittable: bool = False,
     workspace: int | str | None = None,
     plugins: checks.PluginsOption = (),
+    check: bool = True,
     cache: checks.CacheOption = True,
     progress: bool = True,
 ) -> bytes:
@@ -79,7 +84,7 @@ def _build(source: Source, options: Options) -> bytes:
 
     def attempt(plan: Plan) -> bytes:
         try:
-            return bytes(build_engine(library, plan, device))
+            return bytes(build_engine(library, _with_sketches(plan), device))
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # The frames hold the builder.
             raise
@@ -88,6 +93,25 @@ def _build(source: Source, options: Options) -> bytes:
         library.plugins.load(options.plugins)
         # Whoever opens the engine may send that many rows with batching off.
         return first_that_works(plans(source, options, DEFAULT_MAX_BATCH), attempt)
+
+
+def _with_sketches(plan: Plan) -> Plan:
+    """Another tool may give a refittable engine other weights, which a sketch would then refuse."""
+    if not plan.options.check or plan.options.refittable:
+        return plan
+    plan.options.progress.begin("Running ONNX Runtime")
+    launches = [
+        shapes
+        for profile in plan.profiles
+        for lengths in [(), *plan.profiles.buckets()]
+        if profile.fits(shapes := profile.tuned(max(profile.row_limits[0], 1), lengths))
+    ]
+    examiner = Examiner(plan)
+    try:
+        sketches = tuple(examiner.sketches(launches[:_MOST_SKETCHES]))
+    finally:
+        examiner.rest()
+    return replace(plan, findings=replace(plan.findings, sketches=sketches))
 
 
 def _check_output(output: object, source: Source) -> Path:

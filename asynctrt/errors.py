@@ -41,6 +41,14 @@ class ModelTooLargeError(ModelError, OutOfMemory):
     """The model does not fit in `memory_limit`, or TensorRT has no room to build it."""
 
 
+class WrongAnswerError(ModelError):
+    """Private. The engine does not compute the graph, at inputs of these shapes."""
+
+    def __init__(self, fault: str, shapes: tuple[tuple[int, ...], ...] = ()) -> None:
+        super().__init__(fault)
+        self.shapes = shapes
+
+
 def pip_install(extra: str) -> str:
     """The command that adds an extra. Double quotes suit every shell, Windows' included."""
     return f'pip install "asynctrt[{extra}]"'

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from asynctrt.spec import Decision, Shape
+from asynctrt.spec import Decision, Shape, Shapes
 
 VERSION = 3
 SMALL_CONSTANT = 64 << 10
@@ -154,6 +154,22 @@ class Bound(NamedTuple):
     stop: int = 0
 
 
+class SketchedOutput(NamedTuple):
+    shape: Shape
+    rows: tuple[tuple[float, ...], ...]
+    is_wild: bool
+    spread: float
+    allowed: float
+
+
+class Sketch(NamedTuple):
+    """Enough of ONNX Runtime's answer to one sample to check an engine without the graph."""
+
+    shapes: Shapes
+    seed: int
+    outputs: Mapping[str, SketchedOutput]
+
+
 class Tuning(NamedTuple):
     """What the pool chose for speed alone."""
 
@@ -194,6 +210,7 @@ class Findings:
     bounds: tuple[Bound, ...] = ()
     divides: bool = False
     """Whether a request's values can make an integer division trap on the CPU."""
+    sketches: tuple[Sketch, ...] = ()
 
     @property
     def is_freed(self) -> bool:
@@ -220,6 +237,10 @@ class Findings:
         fields["defaults"] = {name: Default(*d) for name, d in fields["defaults"].items()}
         fields["tuning"] = Tuning(*fields.get("tuning", ()))
         fields["bounds"] = tuple(Bound(*bound) for bound in fields.get("bounds", ()))
+        fields["sketches"] = tuple(
+            Sketch(shapes, seed, {name: SketchedOutput(*own) for name, own in outputs.items()})
+            for shapes, seed, outputs in fields.get("sketches", ())
+        )
         edits = fields["edits"]
         repairs = tuple(Repair(*repair) for repair in edits["repairs"])
         fields["edits"] = Edits(**edits | {"repairs": repairs, "maskings": _maskings(edits)})

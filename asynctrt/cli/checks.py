@@ -5,8 +5,10 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from asynctrt.backends.protocol import Backend, Slot, run_blocking
-from asynctrt.cli.comparison import Tally, error
+from asynctrt.backends.protocol import Backend, Slot
+from asynctrt.checking.expected import largest_error
+from asynctrt.checking.reference import Reference
+from asynctrt.cli.comparison import Tally
 from asynctrt.cli.samples import Sample
 from asynctrt.errors import InputError, ModelError
 from asynctrt.spec import Array, Decision
@@ -30,7 +32,7 @@ class Checks:
         self.first_failure: Sample | None = None
         """Against the reference."""
 
-    def against_reference(self, reference: Backend | None) -> Tally:
+    def against_reference(self, reference: Reference | None) -> Tally:
         tally = Tally("engine against ONNX Runtime", self._tolerance, excused=self._excused)
         if reference is None:
             tally.skipped = "give the engine's ONNX model with --onnx"
@@ -45,10 +47,8 @@ class Checks:
             named = {
                 s.name: a for s, a in zip(self._backend.profiles.data, exact.arrays, strict=True)
             }
-            named = reference.profiles.defaults() | named
-            arrays = [named[spec.name] for spec in reference.profiles.data]
-            outputs = run_blocking(reference.slots[0], arrays, sample.values)
-            expected = [outputs[order.index(name)] for name in self._names]
+            outputs = reference.run(named, sample.values)
+            expected = [outputs[name] for name in self._names]
             found = [
                 a[kept.get(n, ...)] for n, a in zip(self._names, self._run(sample), strict=True)
             ]
@@ -84,7 +84,7 @@ class Checks:
             inputs = [first]
         alone, again = ([[self._run(s, slot) for s in inputs] for slot in slots] for _ in "12")
         repeats = all(
-            not error(a, b)
+            not largest_error(a, b)
             for own, own_again in zip(alone, again, strict=True)
             for x, y in zip(own, own_again, strict=True)
             for a, b in zip(x, y, strict=True)

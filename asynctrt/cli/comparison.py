@@ -4,13 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from asynctrt.memory.dtypes import is_float
+from asynctrt.checking.expected import largest_error
 from asynctrt.spec import Array
-
-# An output that is zero throughout, to this precision, gives no scale to judge by.
-_NEGLIGIBLE = 1e-3
 
 
 @dataclass
@@ -33,7 +28,9 @@ class Tally:
     def add(
         self, names: Sequence[str], found: Sequence[Array], expected: Sequence[Array], on: str
     ) -> None:
-        errors = {name: error(a, b) for name, a, b in zip(names, found, expected, strict=True)}
+        errors = {
+            name: largest_error(a, b) for name, a, b in zip(names, found, expected, strict=True)
+        }
         for name in [name for name in self.excused if errors.pop(name) > self.tolerance]:
             self.tipped[name] = self.tipped.get(name, 0) + 1
         name = max(errors, key=errors.__getitem__)
@@ -60,22 +57,3 @@ class Tally:
     def fields(self) -> dict[str, Any]:
         counts = {name: getattr(self, name) for name in ("runs", "failures", "error", "tolerance")}
         return {"name": self.name, "status": self.status, **counts, "detail": self.detail()}
-
-
-def error(found: Array, expected: Array) -> float:
-    """The largest difference, as a share of the largest expected value.
-
-    It is infinite if the shapes differ, or any integer does, or only one side has a NaN.
-    """
-    if found.shape != expected.shape:
-        return np.inf
-    if found.dtype == expected.dtype and found.tobytes() == expected.tobytes():
-        return 0.0
-    if not is_float(expected.dtype):
-        return 0.0 if np.array_equal(found, expected) else np.inf
-    a, b = found.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(a) & np.isfinite(b)
-    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-        return np.inf
-    scale = max(np.abs(b[finite]).max(initial=0), _NEGLIGIBLE)
-    return float(np.abs(a[finite] - b[finite]).max(initial=0) / scale)

@@ -1,7 +1,7 @@
 """`asynctrt verify`."""
 
 import math
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -9,19 +9,20 @@ from typing import Annotated
 import typer
 
 from asynctrt.backends.protocol import Backend
+from asynctrt.checking.reference import Reference
 from asynctrt.cli import flags
 from asynctrt.cli.checks import Checks, runnable
 from asynctrt.cli.comparison import Tally
-from asynctrt.cli.first_error import first_wrong_tensor
 from asynctrt.cli.output import FAILED, explaining_failure, show
 from asynctrt.cli.samples import file_samples, random_samples
-from asynctrt.errors import ModelError
+from asynctrt.errors import ModelError, WrongAnswerError
 from asynctrt.graph.source import Source, read
-from asynctrt.model.devices import load_backend
+from asynctrt.model.first_error import first_wrong_tensor
 from asynctrt.model.loader import Loader
 from asynctrt.options import Options
 from asynctrt.planning import tables
 from asynctrt.planning.candidates import plans
+from asynctrt.planning.plan import Plan
 from asynctrt.spec import Decision, ShapeRange
 
 
@@ -76,9 +77,17 @@ def _verify(
     begin = options.progress.begin
     with ExitStack() as stack:
         has_steps_built_in = onnx is not None and not source.is_onnx  # The reference has not.
-        loader = Loader(replace(options, before={}, after={}) if has_steps_built_in else options)
+        own, loaded = (
+            replace(options, before={}, after={}) if has_steps_built_in else options,
+            list[Plan](),
+        )
+        loader = Loader(own, loaded.append)
         stack.callback(loader.unload)
-        model, not_run = loader.load(source), list[str]()
+        try:
+            model = loader.load(source)
+        except WrongAnswerError:  # No pool would serve it, and the checks are to show why.
+            model = loader.load(source, replace(own, check=False))
+        plan, not_run = loaded[-1], list[str]()
         backend, batching, buckets = model.backend, model.batching, model.buckets
         if model.rows.kind == "faulty":  # The fault is the engine's, so the checks are to show it.
             batching = Decision(True, "the graph keeps rows independent")
@@ -88,7 +97,8 @@ def _verify(
             samples = file_samples(inputs, backend, batching, buckets)
         reference = None
         if onnx is not None and (backend.gpu is not None or onnx is not source):
-            reference = stack.enter_context(closing(_open_reference(onnx, backend, options)))
+            reference = Reference(plan if onnx is source else _plan_behind(onnx, backend, options))
+            stack.callback(reference.close)
         checks = Checks(backend, batching, samples, tolerance)
         begin("Comparing with ONNX Runtime")
         against_reference = checks.against_reference(reference)
@@ -101,13 +111,15 @@ def _verify(
         first: tuple[str | None, str] = None, ""
         if checks.first_failure is not None and onnx is source:
             begin("Looking for the first wrong tensor")
-            first = first_wrong_tensor(source, backend, checks.first_failure, options, tolerance)
+            sample, names = checks.first_failure, (spec.name for spec in backend.profiles.data)
+            named = dict(zip(names, sample.arrays, strict=True))
+            first = first_wrong_tensor(plan, backend.device, named, sample.values, tolerance)
         elif checks.first_failure is not None:
             first = None, "verify the ONNX model itself to find the first tensor that goes wrong"
         return backend.device_name, [against_reference, batches, streams, graphs], not_run, first
 
 
-def _open_reference(onnx: Source, backend: Backend, options: Options) -> Backend:
+def _plan_behind(onnx: Source, backend: Backend, options: Options) -> Plan:
     """The model as it is in the file, with its steps, on the CPU, over the same ranges."""
     names = [spec.name for spec in (*backend.profiles.data, *backend.profiles.valued)]
     profiles = tuple(
@@ -116,7 +128,7 @@ def _open_reference(onnx: Source, backend: Backend, options: Options) -> Backend
     )
     on_cpu = Options.of(streams=1, buckets=False, cache=False)
     on_cpu = replace(on_cpu, profiles=profiles, before=options.before, after=options.after)
-    reference = load_backend(next(plans(onnx, replace(on_cpu, progress=options.progress))), "cpu")
+    reference = next(plans(onnx, replace(on_cpu, progress=options.progress)))
     ours, theirs = ({s.name: s.dtype.name for s in b.profiles.inputs} for b in (backend, reference))
     for name in reference.profiles.findings.defaults.keys() - ours.keys():
         del theirs[name]  # The engine has it as a constant.

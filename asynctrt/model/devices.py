@@ -11,6 +11,7 @@ from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.engine import Engine
 from asynctrt.backends.tensorrt.library import Library, Serialized, load_library
 from asynctrt.cache import entry_name
+from asynctrt.checking.gate import Gate
 from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import OR_THE_CPU, initialise
 from asynctrt.cuda.inventory import check_bindings
@@ -18,6 +19,7 @@ from asynctrt.errors import DeviceError, ModelError, ModelTooLargeError
 from asynctrt.graph.weights import not_refittable
 from asynctrt.planning.memory import check_early
 from asynctrt.planning.plan import Plan
+from asynctrt.runtime.failures import clear_frames
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +39,17 @@ def load_backend(plan: Plan, device: str) -> Backend:
     with gpu, ExitStack() as stack:
         engine = Engine(library, gpu)
         stack.callback(engine.close)
-        backend = TensorRTBackend(engine, _load_engine(engine, plan))
+        plan = _load_engine(engine, plan)
+        gate = Gate(engine, plan) if plan.options.check else None
+        backend = TensorRTBackend(engine, plan)
         stack.pop_all()
+    try:
+        if gate is not None:
+            gate.open(backend)
+    except BaseException as error:
+        clear_frames(error)
+        backend.close()
+        raise
     return backend
 
 
@@ -84,9 +95,14 @@ def _load_engine(engine: Engine, plan: Plan) -> Plan:
         if options.refittable and not engine.is_refittable:
             raise not_refittable()
         plan = plan.of_engine(engine.name, engine.inputs, engine.outputs)
-    if options.cache and engine.library.is_rtx:
+    if options.cache and (engine.library.is_rtx or options.check):
         # The options decide what is captured, and a kernel compiled for one row can fail on more.
-        key = stack, hashlib.sha256(data).hexdigest(), options.having("plan")
+        key = (
+            stack,
+            hashlib.sha256(data).hexdigest(),
+            options.having("plan"),
+            plan.compiles_largest_first,
+        )
         engine.keep_kernels_in(options.cache, entry_name("runtime", *key))
     return plan
 

@@ -85,6 +85,7 @@ class Options:
     allow_engine_code: bool = _option(
         False, checks.flag, help="Run host code that the engine carries."
     )
+    check: bool = _option(True, checks.flag, help="Compare the engine with ONNX Runtime.")
     cache: Cache | None = _option(True, checks.cache)
     progress: Progress = _option(False, checks.progress)
     grace: float | None = _option(None, partial(checks.seconds, zero=True))

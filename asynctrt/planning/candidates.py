@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from asynctrt.cache import entry_name
-from asynctrt.errors import AsyncTRTError, DeviceError, ModelError
+from asynctrt.errors import AsyncTRTError, DeviceError, InputError, ModelError, WrongAnswerError
 from asynctrt.findings import RANKED, VERSION, Findings, Tuning
 from asynctrt.graph import onnx_file
 from asynctrt.graph.source import Source
@@ -16,6 +16,7 @@ from asynctrt.planning.axes import assumed
 from asynctrt.planning.links import find_links
 from asynctrt.planning.plan import Plan
 from asynctrt.planning.ranges import classified
+from asynctrt.planning.remedies import remedies
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +54,28 @@ def first_that_works(candidates: Iterable[Plan], attempt: Callable[[Plan], T | N
             if (result := attempt(plan)) is not None:
                 return result
         except (ModelError, DeviceError) as error:
-            if plan.is_plainest or plan.options.progress.stop.is_set():
+            is_wrong = isinstance(error, WrongAnswerError)
+            if plan.options.progress.stop.is_set() or (plan.is_plainest and not is_wrong):
                 raise
-            logger.info("a plainer plan is tried, because with this one: %s", str(error))
+            level = logging.WARNING if is_wrong else logging.INFO
+            logger.log(level, "another plan is tried, because with this one: %s", str(error))
+            if plan.is_plainest:
+                if (result := _first_that_is_right(plan, attempt)) is None:
+                    raise
+                return result
     raise AssertionError("the plainest plan was declined")
+
+
+def _first_that_is_right(wrong: Plan, attempt: Callable[[Plan], T | None]) -> T | None:
+    for remedy, plan in remedies(wrong, plans):
+        try:
+            if (result := attempt(plan)) is not None:
+                logger.warning("the engine is right when it %s, and is served so", remedy)
+                return result
+        except (InputError, ModelError, DeviceError) as error:
+            plan.options.progress.check()
+            logger.info("it is no remedy that the engine %s: %s", remedy, str(error))
+    return None
 
 
 def _plan(source: Source, options: Options, fewest_rows: int) -> Plan:

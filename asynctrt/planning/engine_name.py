@@ -27,10 +27,12 @@ def as_engine_name(findings: Findings) -> str:
     if plan := whole.padding:
         maskings = tuple(masking._replace(hidden=()) for masking in plan.maskings)
         whole = replace(whole, padding=replace(plan, maskings=maskings))
-    plain = replace(whole, metadata={})
+    count = len(whole.sketches)  # Their samples depend on the rest, so they are the first to go.
+    fewer = [replace(whole, sketches=whole.sketches[:n]) for n in range(count, -1, -1)]
+    plain = replace(whole := fewer[-1], metadata={})
     nameless = replace(plain, axis_names={}, ties=None)
     shorter = (whole, plain, nameless, replace(nameless, padding=None))
-    for findings in (*shorter, *(replace(each, bounds=()) for each in shorter)):
+    for findings in (*fewer[:-1], *shorter, *(replace(each, bounds=()) for each in shorter)):
         packed = zlib.compress(json.dumps(findings.encode(), separators=(",", ":")).encode(), 9)
         if len(name := _MARK + base64.b85encode(packed).decode()) <= _LONGEST_NAME:
             return name

@@ -31,6 +31,8 @@ class Plan:
     findings: Findings
     inputs: Sequence[DeclaredTensor]
     """As they are after the rewrites."""
+    compiles_largest_first: bool = False
+    """Otherwise the opt shapes come first. TensorRT-RTX reuses what it compiles for those."""
 
     def __str__(self) -> str:
         return "\n".join(table(self.choices))

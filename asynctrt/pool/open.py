@@ -53,6 +53,7 @@ async def open_pool(
     workspace: int | str | None = None,
     plugins: checks.PluginsOption = (),
     allow_engine_code: bool = False,
+    check: bool = True,
     cache: checks.CacheOption = True,
     progress: bool = False,
     grace: float | None = None,
@@ -73,7 +74,8 @@ async def open_pool(
         max_batch: The most rows in one launch. The default is the model's limit, or else from 4
             to 128, by what a row costs.
         shapes: `(min, max)` or `(min, opt, max)` shapes for each input with free axes.
-        batching: Whether requests may be merged, split and padded. None finds out by a check.
+        batching: Whether requests may be merged, split and padded. By default the graph must
+            prove it safe. "declared" is your word, unless the graph or samples show otherwise.
         graphs: Whether to capture CUDA graphs.
         max_queue: How many requests may wait before `OverloadedError`. None sets no limit.
         memory_limit: Bytes, or text such as "2 GiB". The default `streams` is lowered to fit.
@@ -93,6 +95,7 @@ async def open_pool(
         workspace: The most scratch memory that a layer may use, in bytes or as text.
         plugins: Libraries of TensorRT plugins to load.
         allow_engine_code: Whether to run host code that an engine carries.
+        check: Whether an engine must match ONNX Runtime on sample inputs before it serves.
         cache: Whether to keep built engines in the user's cache, or a folder to keep them in.
         progress: Whether to show the build's progress on standard error.
         grace: The seconds for which closing lets accepted requests finish. None sets no limit.

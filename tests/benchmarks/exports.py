@@ -1,6 +1,7 @@
 """Real exports, unedited, against ONNX Runtime's answer to each request alone.
 
-`python -m tests.benchmarks.exports FOLDER DEVICE [NAME...]` checks what `exporting` has written.
+`python -m tests.benchmarks.exports FOLDER DEVICE [NAME...]` checks what `exporting` and
+`architectures` have written.
 """
 
 import asyncio
@@ -11,13 +12,15 @@ from pathlib import Path
 import numpy as np
 
 import asynctrt
-from asynctrt.cli.comparison import error
+from asynctrt.checking.expected import largest_error
 from asynctrt.graph.onnx_file import require
+from tests.benchmarks import architectures
 
 REQUESTS = 12
 TOLERANCE = 1e-2
 LINE_TOPS = (47, 65, 83, 100)
 TEXT = {"axes": {"length": (1, 128)}}
+SOUND = {"axes": {"samples": (4000, 16000)}}
 CACHED = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
 
 
@@ -46,6 +49,10 @@ def speech(random, _):
 
 def noise(name, *shape):
     return lambda random, _: {name: random.uniform(-1, 1, shape).astype(np.float32)}
+
+
+def picture(random, _):
+    return {"image": random.random((1, 3, 224, 224), np.float32)}
 
 
 def page(height, width, number=0):
@@ -87,6 +94,9 @@ MODELS = {
     "recogniser": (pictures((3, 48, 32), (3, 48, 320)), line(320)),
     "orientation": (pictures((3, 48, 192), (3, 48, 192)), line(192)),
     "iris": ({}, noise("X", 1, 4)),
+    **dict.fromkeys(architectures.NAMES, ({}, picture)),
+    **dict.fromkeys(architectures.TEXT, (TEXT, text)),
+    **dict.fromkeys(architectures.SOUND, (SOUND, noise("input_values", 1, 8000))),
 }
 
 
@@ -112,7 +122,7 @@ async def check(path, device, **more):
         answers = await asyncio.gather(*map(pool.infer, feeds))
         batches = pool.statistics().batches
     worst = max(
-        error(answer[name], wanted)
+        largest_error(answer[name], wanted)
         for feed, answer in zip(feeds, answers, strict=True)
         for name, wanted in alone(session, feed).items()
     )

@@ -60,7 +60,10 @@ async def one_row(report, folder):
             (answer,) = (await pool.infer(request)).values()
             found.append(difference(answer, expected))
 
-    async with asynctrt.open_pool(plan) as first, asynctrt.open_pool(plan) as second:
+    async with (
+        asynctrt.open_pool(plan, check=False) as first,
+        asynctrt.open_pool(plan, check=False) as second,
+    ):
         cases = [
             (pool, request, *(await pool.infer(request)).values())
             for pool, request in itertools.product((first, second), requests)
@@ -82,7 +85,7 @@ async def measure(cases, plans, requests, report):
         report.figure("  On one lane", describe(control))
     report.heading(f"In a pool: answers that differ by more than {ROUNDING} from one made alone")
     for name, plan in plans.items():
-        async with asynctrt.open_pool(plan) as pool:
+        async with asynctrt.open_pool(plan, check=False) as pool:
             for count in CALLERS:
                 found = await pool_errors(pool, requests[:count], scaled(SECONDS))
                 report.figure(f"{name}: {count} callers", describe(found, ROUNDING))

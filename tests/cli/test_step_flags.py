@@ -62,6 +62,8 @@ def test_verify_finds_the_first_wrong_tensor_behind_a_step(simulated):
     Path("m.onnx").write_bytes(models.rowwise(body, w=w))
     flags = ("--precision", "fp16", "--runs", 4, "--before", "x=plus (1).onnx", *TOP)
     with np.errstate(all="ignore"):
+        assert run_json("verify", "m.onnx", *flags)["passed"]  # A pool goes back to float32.
+        flags += ("--no-check",)
         assert run_json("verify", "m.onnx", *flags, code=1)["first_wrong_tensor"] == "b"
 
 

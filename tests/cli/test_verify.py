@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from asynctrt.cli.comparison import error
+from asynctrt.checking.expected import largest_error
 from tests import models
 from tests.cli.conftest import run, run_json
 from tests.models import rows
@@ -138,7 +138,7 @@ def test_with_no_gpu_it_does_not_pass_on_the_cpu_instead(simulated):
     ],
 )
 def test_the_measure_of_error(found, expected, size):
-    assert error(np.array(found), np.array(expected)) == pytest.approx(size)
+    assert largest_error(np.array(found), np.array(expected)) == pytest.approx(size)
 
 
 @pytest.mark.gpu
@@ -165,7 +165,7 @@ def test_the_first_tensor_that_goes_wrong_is_named(simulated, layers):
     steps = [f"{b} = Relu({a})" for a, b in itertools.pairwise(names)]
     steps[layers - 2] = f"a = MatMul({names[layers - 2]}, w) {names[layers - 1]} = MatMul(a, w)"
     Path("m.onnx").write_bytes(models.rowwise(" ".join(steps), w=np.eye(4, dtype="f") * 1e3))
-    flags = ("verify", "m.onnx", "--precision", "fp16", "--runs", 4, "--max-batch", 2)
+    flags = ("verify", "m.onnx", "--no-check", "--precision", "fp16", "--runs", 4, "--max-batch", 2)
     with np.errstate(all="ignore"):
         assert run_json(*flags, code=1)["first_wrong_tensor"] == names[layers - 1]
         assert "from the MatMul node that makes" in run(*flags, code=1).stdout

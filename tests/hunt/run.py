@@ -12,24 +12,27 @@ from tests.hunt.trials import Outcome, trial
 def _work(device, seeds, results):
     logging.disable(logging.WARNING)
     for seed in seeds:
-        results.send(trial(seed, device, cache=False))
+        results.send(trial(seed, device, lambda: results.send(None), cache=False))
 
 
 def _outcomes(device, seeds):
-    """ONNX Runtime and TensorRT each crash on some graphs. That loses one seed."""
+    """ONNX Runtime crashes on a few graphs, which have no right answers. A later crash counts."""
     context, found = multiprocessing.get_context("spawn"), []
     while rest := seeds[len(found) :]:
         ours, theirs = context.Pipe(duplex=False)
         (process := context.Process(target=_work, args=(device, rest, theirs))).start()
         theirs.close()
         for seed in rest:
+            is_serving = False
             try:
-                found.append(ours.recv())
+                while (message := ours.recv()) is None:
+                    is_serving = True
+                found.append(message)
             except EOFError:
-                found.append(Outcome(seed, wrong="the process ended"))
+                found.append(Outcome(seed, wrong="the process ended" * is_serving))
                 break
             finally:
-                if found[-1].wrong:
+                if found[-1].wrong or found[-1].refused_as_wrong:
                     print(found[-1], flush=True)
         process.join()
     return found

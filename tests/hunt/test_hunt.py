@@ -23,7 +23,8 @@ def test_the_layers_use_each_operator_that_has_a_rule():
     used = set()
     for seed in range(120):
         draft = Draft(seed)
+        draft.tensors = [Tensor("x", ((2, 4, 4),))]
         for layer in LAYERS:
-            layer(draft, Tensor("x", ((2, 4, 4),)))
+            layer(draft, draft.tensors[0])
         used |= {f"{node.domain}.{node.op_type}".lstrip(".") for node in draft.nodes}
     assert {*RULES, *control.RULES} - used == NOT_DRAWN

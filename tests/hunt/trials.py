@@ -11,6 +11,7 @@ from onnx_ir import from_proto, to_proto
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import asynctrt
+from asynctrt.errors import WrongAnswerError
 from asynctrt.model import independence, padding
 from tests.hunt.drafts import WIDTH, Draft, session
 from tests.hunt.layers import LAYERS
@@ -29,6 +30,8 @@ class Outcome(NamedTuple):
     padded: bool = False
     compared: int = 0
     wrong: str = ""
+    refused_as_wrong: bool = False
+    """Whether the check against ONNX Runtime refused the engine, or a request."""
 
 
 def graph(seed):
@@ -52,7 +55,7 @@ def requests(seed):
             yield {"x": x, "mask": mask.astype(np.int64)}
 
 
-def trial(seed, device="cpu", **options):
+def trial(seed, device="cpu", on_serving=lambda: None, **options):
     model = graph(seed)
     reference, sent = session(model), []
     is_frail = any(name in model for name in _CRASH_WHEN_EMPTY)
@@ -62,14 +65,18 @@ def trial(seed, device="cpu", **options):
     if not (lengths := [request["x"].shape[1] for request, _ in sent]):
         return Outcome(seed)
     options |= {"device": device, "axes": {"t": (min(lengths), max(LONGEST, *lengths))}}
+    on_serving()
     try:
         pool, answers = asyncio.run(_served(model, [request for request, _ in sent], options))
-    except asynctrt.ModelError:
-        return Outcome(seed)
+    except asynctrt.ModelError as error:
+        return Outcome(seed, refused_as_wrong=isinstance(error, WrongAnswerError))
     outcome = Outcome(seed, True, bool(pool.batching), bool(pool.buckets))
     for (request, wanted), found in zip(sent, answers, strict=True):
         rows, length, _ = request["x"].shape
         if isinstance(found, asynctrt.InputError) and not (0 < rows <= MOST_ROWS and length):
+            continue
+        if isinstance(found, WrongAnswerError):
+            outcome = outcome._replace(refused_as_wrong=True)
             continue
         outcome = outcome._replace(compared=outcome.compared + 1)
         if difference := _difference(reference, request, wanted, found, device):

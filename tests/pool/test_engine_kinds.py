@@ -131,7 +131,7 @@ async def test_an_output_whose_size_depends_on_the_data(open_pool):
 
 @SIMULATED
 async def test_an_output_that_cannot_grow_fails_its_request_alone(open_pool):
-    async with open_pool(models.NON_ZERO, max_batch=500, streams=1) as pool:
+    async with open_pool(models.NON_ZERO, max_batch=500, streams=1, check=False) as pool:
         driver = simulation.state.driver
         driver.faults["cuMemAlloc"] = driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         with pytest.raises(DeviceError, match=r"cuMemAlloc.*OUT_OF_MEMORY"):

@@ -147,3 +147,25 @@ async def test_the_border_of_a_convolved_constant_is_not_padded(open_pool):
     )
     pool = await served(open_pool, model, [{"x": noise(1, 1, 5)}], axes={"t": (1, 64)})
     assert "the Conv node" in pool.buckets.reason
+
+
+async def test_a_freed_batch_axis_keeps_the_answer(open_pool):
+    """TensorRT-RTX 1.4 gets this wrong once its batch axis is free."""
+    model = models.model(
+        "(float[1, 4, 6] x) => (float[1, 24] y)",
+        "a = Reshape(x, heads) b = Transpose<perm = [0, 2, 1, 3]>(a) c = Softmax<axis = 2>(b) "
+        "y = Reshape(c, flat)",
+        heads=np.int64([1, 4, 2, 3]),
+        flat=np.int64([1, 24]),
+    )
+    await served(open_pool, model, [{"x": noise(1, 4, 6)} for _ in range(9)])
+
+
+async def test_each_bucket_of_a_resize_is_right(open_pool):
+    """TensorRT-RTX 1.4 can use the shorter one's kernel for the longer."""
+    model = models.model(
+        "(float[n, 1, t] x) => (float[n, 1, u] y)", "y = Resize(x, , up)", up=np.float32([1, 1, 2])
+    )
+    given = [{"x": np.arange(n, dtype="f")[None, None]} for n in (3, 8, 15, 16)]
+    buckets = Buckets([8, 16], pad={"x": 0}, axis=2, trim={"y": 2})
+    assert (await served(open_pool, model, given, buckets=buckets)).buckets

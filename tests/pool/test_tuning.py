@@ -212,7 +212,7 @@ async def test_rows_that_mix_only_in_the_engine_get_a_warning(open_pool, caplog)
         outputs["y"][1:] = 0
 
     state.tamper = spoil
-    async with open_pool(D) as pool:
+    async with open_pool(D, check=False) as pool:
         assert not pool.batching
     (warning,) = [record for record in caplog.records if record.levelname == "WARNING"]
     assert "the engine's answers may be wrong" in warning.getMessage()

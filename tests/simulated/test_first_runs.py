@@ -25,9 +25,9 @@ pytestmark = [
 
 
 def exact_pool(**options):
-    return open_pool(
-        models.double("n, w"), max_batch=4, axes={"w": (2, 64)}, buckets=False, **options
-    )
+    """With no check, which would add a launch for each new shape."""
+    options |= {"axes": {"w": (2, 64)}, "buckets": False, "check": False}
+    return open_pool(models.double("n, w"), max_batch=4, **options)
 
 
 @pytest.fixture

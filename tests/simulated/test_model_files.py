@@ -73,7 +73,10 @@ async def test_stock_plugins_are_there_and_embedded_code_runs_on_request(simulat
 async def test_build_writes_what_a_pool_opens(simulated, tmp_path, capsys):
     plan = await asyncio.to_thread(build, D, tmp_path / "d.engine", max_batch=5)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [plan]
-    assert capsys.readouterr() == ("", "Reading the graph\nBuilding the engine\n")
+    assert capsys.readouterr() == (
+        "",
+        "Reading the graph\nRunning ONNX Runtime\nBuilding the engine\n",
+    )
     async with open_pool(plan) as pool:
         assert pool.max_batch == 5
 

@@ -90,8 +90,9 @@ class TensorRTBackend:
                 GpuSlot(stack, device, engine, self.profiles, found, landing, detour)
                 for _ in range(self.memory.streams)
             ]
+            first = found.largest if plan.compiles_largest_first else found.valid
             with explaining_first_run(self.profiles):
-                self._in_every_slot(lambda slot: slot.warm_up(found.valid))
+                self._in_every_slot(lambda slot: slot.warm_up(first))
             self.graphs = self._decide_graphs(found, one_row, options)
             firsts = self.slots if doubled else []
             self.second_slots: Mapping[Slot, Slot] = {s: s.make_second(stack) for s in firsts}
@@ -132,7 +133,13 @@ class TensorRTBackend:
             self._engine.forget_shapes()
 
     def prepare_refit(self, weights: Mapping[str, Array]) -> Callable[[], None]:
-        return self._refitter.prepare(weights)
+        change = self._refitter.prepare(weights)
+
+        def apply() -> None:
+            self._engine.gate = None  # Its reference has the old weights.
+            change()
+
+        return apply
 
     def drop_graphs(self) -> None:
         with self._device:

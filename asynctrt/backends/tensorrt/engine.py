@@ -5,6 +5,7 @@ here, which `close` clears while the device is current.
 """
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import Library, Serialized
 from asynctrt.backends.tensorrt.log import checked
+from asynctrt.backends.tensorrt.record import Record
 from asynctrt.backends.tensorrt.runtime_cache import RuntimeCache
 from asynctrt.backends.tensorrt.shape_memory import ShapeMemory
 from asynctrt.cache import Cache
@@ -20,9 +22,11 @@ from asynctrt.cuda.captures import wait_for_torchs_capture
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, DeviceFullError, ModelError, ModelTooLargeError
 from asynctrt.options.checks import size_in_environment
-from asynctrt.spec import FREE, DeclaredTensor, ShapeRange, Shapes, TensorSpec, format_size
+from asynctrt.spec import FREE, Array, DeclaredTensor, ShapeRange, Shapes, TensorSpec, format_size
 
 _LIMIT_VARIABLE, _SHAPE_MEMORY = "ASYNCTRT_SHAPE_MEMORY_LIMIT", 8 << 30
+
+Gate = Callable[[Shapes, Callable[[Sequence[Array]], Mapping[str, Array]]], None]
 
 
 class Engine:
@@ -43,6 +47,9 @@ class Engine:
         self.has_races = False
         """Whether its kernels can start too early. See early_starts.py."""
         self.shape_memory = ShapeMemory(size_in_environment(_LIMIT_VARIABLE, _SHAPE_MEMORY))
+        self.record = Record()
+        self.gate: Gate | None = None
+        """Raises for a launch whose kernels must not serve. It may first launch samples."""
         self._runtime: Any = None
         self._engine: Any = None
         # The first serves the graphs, and the last the plain launches.
@@ -50,6 +57,7 @@ class Engine:
         self._kernels = b""
         self._store: tuple[Cache, str] | None = None
         self._stored = 0  # The size of the kernels in the store.
+        self._noted = self.record.encode()  # And what it says of them.
 
     def load(self, serialized: Serialized, label: str, *, allow_code: bool = False) -> None:
         library = self.library
@@ -120,6 +128,7 @@ class Engine:
             cache.close()
         self._caches[1:] = [self.new_cache()]
         self.shape_memory.forget()
+        self.record.forget()
 
     def create_refitter(self) -> Any:
         library = self.library
@@ -127,26 +136,36 @@ class Engine:
         return checked(ModelError, problem, library.trt.Refitter, self._engine, library.logger)
 
     def keep_kernels_in(self, cache: Cache, name: str) -> None:
-        """TensorRT-RTX's, beginning with any that are there. No context may have been made."""
-        self._store, (_, saved) = (cache, name), cache.read(name) or ({}, b"")
-        if saved and self._caches[0].restore(saved):
-            self._kernels, self._stored = saved, len(saved)
-        elif saved:
+        """TensorRT-RTX's, and either stack's record of them. No context may have been made."""
+        self._store, (notes, saved) = (cache, name), cache.read(name) or ({}, b"")
+        if saved and not self._caches[0].restore(saved):
             self._caches = [self.new_cache()]
+            return
+        self._kernels, self._stored = saved, len(saved)
+        self.record.restore(notes)
+        self._noted = self.record.encode()
 
     def save_kernels(self, *, unless_restored: bool = False) -> None:
         """The engine keeps them too, to begin any further runtime cache with."""
-        if self.library.is_rtx and not (unless_restored and self._stored):
-            self._kernels = self._caches[0].kernels()
-            if self._store and len(self._kernels) > self._stored:
-                self._stored = len(self._kernels)
-                self._store[0].write(self._store[1], {}, self._kernels)
+        if unless_restored and self._stored:
+            return
+        self._kernels = self._caches[0].kernels() if self.library.is_rtx else b""
+        # Once shapes have been forgotten, the record is of another runtime cache.
+        notes = self._noted if self._caches[1:] else self.record.encode()
+        if self._store and (len(self._kernels) > self._stored or notes != self._noted):
+            self._stored, self._noted = len(self._kernels), notes
+            self._store[0].write(self._store[1], notes, self._kernels)
+
+    def save_record(self) -> None:
+        if self.record.encode() != self._noted:
+            with self.device:
+                self.save_kernels()
 
     def close(self) -> None:
         fault.keep_if_faulted(self._engine, self._runtime)
         while self._caches:
             self._caches.pop().close()
-        self._kernels = b""
+        self._kernels, self.gate = b"", None
         self._engine = None
         self._runtime = None
 

@@ -126,6 +126,8 @@ class GpuSlot:
         """With `carry`, the state is not copied from the host or to it."""
         try:
             with self._launching, self._device:
+                if self._engine.gate is not None and self._shapes not in self.graphs.main:
+                    self._engine.gate(self._shapes, self._launch_a_sample)
                 self._launch(rows, route, is_alone, carry)
         finally:
             self._slow.discard(id(self))
@@ -253,6 +255,21 @@ class GpuSlot:
             is_idle(int(self.stream))
         if recurring and not self._took_detour:
             self._capture_late(recurring)
+
+    def _launch_a_sample(self, arrays: Sequence[Array]) -> dict[str, Array]:
+        """It takes the place of the staged inputs, which are then put back."""
+        staged = self.stage(self._shapes)
+        saved = [buffer.copy() for buffer in staged]
+        try:
+            for buffer, array in zip(staged, arrays, strict=True):
+                buffer[...] = array
+            self._launch(None, None, False, None)
+        finally:
+            self._work.synchronize()
+            for buffer, array in zip(staged, saved, strict=True):
+                buffer[...] = array
+        pairs = zip(self._engine.outputs, self.outputs(), strict=True)
+        return {spec.name: output.copy() for spec, output in pairs}
 
     def _capture_late(self, context: Context) -> None:
         if graph := self._late.capture(self._shapes, context):

@@ -32,6 +32,8 @@ class Survey:
     """The outputs whose size depends on the inputs' values."""
     valid: dict[int, Shapes] = field(default_factory=dict)
     """For each profile, shapes that it accepts."""
+    largest: dict[int, Shapes] = field(default_factory=dict)
+    """And the largest such shapes."""
     graph_shapes: list[Shapes] = field(default_factory=list)
     has_other_shapes: bool = False
     """Whether batches may have shapes besides these, even if they are padded to more rows."""
@@ -65,6 +67,8 @@ def survey(engine: Engine, profiles: Profiles, options: Options, state: StatePla
                     captured = [other for other in captured if other != shapes]
                 else:
                     found.valid.setdefault(number, shapes)
+                    both = found.largest.get(number, shapes), shapes
+                    found.largest[number] = max(both, key=profiles.input_size)
             if number not in found.valid:
                 raise ModelError(
                     f"no shape in the range was accepted; check shapes=: {refusals[0]}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import anyio
 
 from asynctrt import Buckets, InputError, Pool, RequestCancelledError, State, Stream, Tensor
-from asynctrt.cli.comparison import error
+from asynctrt.checking.expected import largest_error
 from asynctrt.cli.self_test import models
 from asynctrt.cli.self_test.models import WIDTH
 from asynctrt.cli.self_test.trial import CheckFailed, Trial, expect
@@ -153,7 +153,7 @@ async def overlapped_convolutions(trial: Trial) -> str:
     async with opening as pool:
         for x in [trial.values(*models.PICTURE) for _ in range(3)]:
             alone, expected = await pool.infer(x), model.answer(x)
-            if 0 < error(alone["y"], expected["y"]) <= _WINOGRAD_ERROR:
+            if 0 < largest_error(alone["y"], expected["y"]) <= _WINOGRAD_ERROR:
                 expected, rounds = alone, True
             trial.compare(alone, expected)
             cases.append((x, expected))

@@ -28,9 +28,12 @@ class Trial:
         self._random = np.random.default_rng(0)
 
     def open(self, model: Exact, **options: Any) -> AbstractAsyncContextManager[Pool]:
-        """With no cache, so that the model is really built and nothing is left behind."""
+        """With no cache, so that the model is really built and nothing is left behind.
+
+        The trials know the exact answers, and need no ONNX Runtime.
+        """
         options.setdefault("streams", 2)
-        return open_pool(model.onnx, device=self.device, cache=False, **options)
+        return open_pool(model.onnx, device=self.device, cache=False, check=False, **options)
 
     def values(self, *shape: int) -> Array:
         return self._random.integers(-4, 5, shape).astype(np.float32)

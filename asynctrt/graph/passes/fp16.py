@@ -19,7 +19,7 @@ from asynctrt.graph.passes.types import infer_types, parameter_of, schema_of
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
-_PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
+PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
 _WIDENING = {
     *("Pow", "Exp", "Cosh", "Sinh", "Reciprocal", "Log", "CumSum", "Mod", "Sin", "Cos", "Tan"),
     *("ReduceSum", "ReduceProd", "ReduceSumSquare", "ReduceL1", "ReduceL2", "ReduceLogSum"),
@@ -46,7 +46,7 @@ def choose_nodes(model: ir.Model) -> frozenset[int]:
     exact = _before_rounding(nodes)
     from_data = {value for graph in model.graphs() for value in graph.inputs}
     from_data -= {value for value in from_data if value.is_initializer()}
-    wide = set(from_data) if any(node.op_type in _PRODUCTS for node in nodes) else set()
+    wide = set(from_data) if any(node.op_type in PRODUCTS for node in nodes) else set()
     chosen = set()
     for number, node in enumerate(nodes):
         inputs = [value for value in node.inputs if value is not None]
@@ -54,7 +54,7 @@ def choose_nodes(model: ir.Model) -> frozenset[int]:
         if node.op_type not in ("Shape", "Size") and (has_branches or from_data & set(inputs)):
             from_data.update(node.outputs)
         operands = [value for place in _float_operands(node) if (value := node.inputs[place])]
-        if node.op_type in _PRODUCTS:
+        if node.op_type in PRODUCTS:
             may = not any(map(_is_dequantised, operands))
         else:
             may = node not in exact and not _widens(node) and wide.isdisjoint(operands)
@@ -140,7 +140,7 @@ def _before_rounding(nodes: list[ir.Node]) -> set[ir.Node]:
         if (
             to_integer
             or node.op_type in _ROUNDING
-            or (feeds and is_float and node.op_type not in _PRODUCTS)
+            or (feeds and is_float and node.op_type not in PRODUCTS)
         ):
             found.add(node)
     return found

@@ -1,34 +1,36 @@
 """Finding the first tensor at which an engine parts from ONNX Runtime."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 
-from asynctrt.backends.protocol import Backend, run_blocking
-from asynctrt.cli.comparison import error
-from asynctrt.cli.samples import Sample
+from asynctrt.backends.protocol import run_blocking
+from asynctrt.checking.expected import largest_error
 from asynctrt.errors import AsyncTRTError
 from asynctrt.findings import Tuning
 from asynctrt.graph import onnx_file
 from asynctrt.graph.source import Source
-from asynctrt.graph.steps import with_steps
 from asynctrt.model.devices import load_backend
-from asynctrt.options import Options
 from asynctrt.planning.plan import Plan
-from asynctrt.planning.ranges import classified
-from asynctrt.spec import Array, ShapeRange
+from asynctrt.spec import Array, Shapes
 
+_PLAINLY_WRONG = 0.1
 _AT_A_TIME = 48  # Each round builds an engine with this many more outputs.
 
 
 def first_wrong_tensor(
-    source: Source, backend: Backend, sample: Sample, options: Options, tolerance: float
+    plan: Plan,
+    device: str,
+    inputs: Mapping[str, Array],
+    values: Shapes,
+    tolerance: float = _PLAINLY_WRONG,
 ) -> tuple[str | None, str]:
     """The tensor's name, and a sentence that says so or says why there is none."""
     try:
         onnx_file.require("onnx_ir", "finding the first wrong tensor")
         from asynctrt.graph.passes import inner_outputs
 
-        model = with_steps(source, options.before, options.after).parsed(with_external=True)
+        model = plan.source.parsed(with_external=True)
         suspects, found = inner_outputs.computed_floats(model), None
         while suspects:
             step = -(-len(suspects) // _AT_A_TIME)
@@ -37,9 +39,8 @@ def first_wrong_tensor(
             opened = Source(
                 onnx_file.serialize(inner_outputs.with_outputs(model, chosen), "finding it")
             )
-            plan = _for_one_launch(opened, backend, sample, options)
-            ours, theirs = (_run(plan, d, backend, sample) for d in (backend.device, "cpu"))
-            errors = {name: error(ours[name], theirs[name]) for name in chosen}
+            ours, theirs = (_run(_plain(plan, opened), d, inputs, values) for d in (device, "cpu"))
+            errors = {name: largest_error(ours[name], theirs[name]) for name in chosen}
             first = next((name for name in chosen if errors[name] > tolerance), None)
             if first is None:
                 break
@@ -53,19 +54,17 @@ def first_wrong_tensor(
     return found[0], f"the first tensor that goes wrong, {found[1]}"
 
 
-def _for_one_launch(source: Source, backend: Backend, sample: Sample, options: Options) -> Plan:
-    """The backend's plan, fixed at the sample's shapes."""
-    specs = (*backend.profiles.data, *backend.profiles.valued)
-    exactly = {t.name: ShapeRange(s, s, s) for t, s in zip(specs, sample.shapes, strict=True)}
-    fixed = replace(options, shapes=exactly, profiles=None, axes={}, max_batch=None, cache=None)
-    findings = replace(backend.profiles.findings, padding=None, declared={}, tuning=Tuning())
-    inputs = classified(source.tensors(findings)[0], fixed)
-    return Plan(source, replace(fixed, streams=1, graphs=False), findings, inputs)
+def _plain(plan: Plan, source: Source) -> Plan:
+    """The ranges stay, since many faults come only with free shapes."""
+    options = replace(
+        plan.options, streams=1, graphs=False, cache=None, check=False, memory_limit=None
+    )
+    findings = replace(plan.findings, tuning=Tuning(plan.findings.tuning.rows))
+    return replace(plan, source=source, options=options, findings=findings)
 
 
-def _run(plan: Plan, device: str, backend: Backend, sample: Sample) -> dict[str, Array]:
-    given = {spec.name: a for spec, a in zip(backend.profiles.data, sample.arrays, strict=True)}
+def _run(plan: Plan, device: str, inputs: Mapping[str, Array], values: Shapes) -> dict[str, Array]:
     with closing(load_backend(plan, device)) as opened:
-        arrays = [given[spec.name] for spec in opened.profiles.data]
-        outputs = run_blocking(opened.slots[0], arrays, sample.values)
+        arrays = [inputs[spec.name] for spec in opened.profiles.data]
+        outputs = run_blocking(opened.slots[0], arrays, values)
         return dict(zip((spec.name for spec in opened.outputs), outputs, strict=True))

@@ -1,0 +1,1 @@
+"""Comparing an engine's answers with ONNX Runtime's on the user's own graph."""

@@ -1,0 +1,71 @@
+"""Keeping kernels from serving until they have matched, and remembering that with them."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from asynctrt.backends.protocol import run_blocking
+from asynctrt.backends.tensorrt.backend import TensorRTBackend
+from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.checking.examiner import Examiner, Launch
+from asynctrt.errors import InputError, WrongAnswerError
+from asynctrt.planning.plan import Plan
+from asynctrt.spec import Array, Shapes
+
+
+class Gate:
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        """Raises WrongAnswerError at once, if these kernels have failed an open before."""
+        self._engine, self._plan, self._record = engine, plan, engine.record
+        self._examiner, self._lock = Examiner(plan), threading.Lock()
+        if self._record.refusal:
+            raise WrongAnswerError(*self._record.refusal)
+
+    def open(self, backend: TensorRTBackend) -> None:
+        """Checks each graph and each profile, and from then on each shape that is compiled."""
+
+        def launch(values: Shapes, is_alone: bool, arrays: Sequence[Array]) -> dict[str, Array]:
+            found = run_blocking(backend.slots[0], arrays, values, is_alone=is_alone)
+            return {spec.name: own for spec, own in zip(backend.outputs, found, strict=True)}
+
+        plan, profiles, captured = self._plan, backend.profiles, backend.graph_shapes
+        used = set(map(profiles.choose, captured))
+        shapes = [*captured, *(p.opt for n, p in profiles.numbered.items() if n not in used)]
+        launches = [(s, False) for s in sorted(shapes, key=profiles.signature.key)]
+        launches += [(plan.one_row, True)] if plan.one_row in captured and plan.one_row else []
+        launches = [(s, is_alone) for s, is_alone in launches if s not in self._record.faults]
+        if launches:
+            plan.options.progress.begin("Comparing with ONNX Runtime")
+        try:
+            for own, is_alone in launches:
+                plan.options.progress.check()
+                with suppress(InputError):
+                    if fault := self._judge(
+                        own, partial(launch, own[len(profiles.data) :], is_alone)
+                    ):
+                        self._record.refusal = fault, own
+                        raise WrongAnswerError(fault, own)
+        finally:
+            self._examiner.rest()
+            self._engine.save_record()
+        if self._engine.library.is_rtx and (plan.source.is_onnx or plan.findings.sketches):
+            self._engine.gate = self._admit
+
+    def _admit(self, shapes: Shapes, launch: Launch) -> None:
+        """Before each launch that has no graph."""
+        if (
+            fault := self._record.faults.get(shapes)
+        ) is None and shapes not in self._record.unknown:
+            with self._lock:
+                if (fault := self._record.faults.get(shapes)) is None:
+                    fault = self._judge(shapes, launch)
+        if fault:
+            raise WrongAnswerError(fault, shapes)
+
+    def _judge(self, shapes: Shapes, launch: Launch) -> str | None:
+        if (fault := self._examiner.fault(shapes, launch)) is None:
+            self._record.unknown.add(shapes)
+        else:
+            self._record.faults[shapes] = fault
+        return fault
