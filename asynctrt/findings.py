@@ -210,6 +210,8 @@ class Findings:
     bounds: tuple[Bound, ...] = ()
     divides: bool = False
     """Whether a request's values can make an integer division trap on the CPU."""
+    troubles_tensorrt: bool = False
+    """Whether it has an operator that passes/for_tensorrt.py mends."""
     sketches: tuple[Sketch, ...] = ()
 
     @property

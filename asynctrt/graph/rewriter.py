@@ -20,6 +20,7 @@ class Rewriter:
         self._edits = findings.edits if for_gpu else replace(findings.edits, untied=())
         self._precision, self._for_gpu = precision if for_gpu else None, for_gpu
         self._guards = findings.divides and not for_gpu
+        self._mends = findings.troubles_tensorrt and for_gpu
         self._halved: frozenset[int] | None = None
 
     def rewritten(self, source: Source) -> bytes:
@@ -40,19 +41,27 @@ class Rewriter:
         purpose = "precision='fp16'" if self._precision else "rewriting the model"
         with onnx_file.using_onnx_ir(purpose, f"{purpose} failed; is the model valid ONNX?"):
             from asynctrt.graph import ir_model
-            from asynctrt.graph.passes import division, edits
+            from asynctrt.graph.passes import division, edits, for_tensorrt
 
             passes = [
                 *edits.passes_for(self._edits),
                 edits.unname_unknown_axes,
                 *[division.guard_divisions] * self._guards,
+                *[for_tensorrt.steady_logarithms] * self._for_gpu,
                 *[self._to_fp16] * bool(self._precision),
+                *[for_tensorrt.let_attention_decompose] * self._for_gpu,
             ]
             return onnx_file.serialize(ir_model.write(ir_model.read(model, passes)), purpose)
 
     def _is_needed(self, model: Any) -> bool:
         has_unknown_axes = self._for_gpu and onnx_file.has_unknown_axes(model)
-        return bool(self._edits != Edits() or self._precision or self._guards or has_unknown_axes)
+        return bool(
+            self._edits != Edits()
+            or self._precision
+            or self._guards
+            or has_unknown_axes
+            or self._mends
+        )
 
     def _to_fp16(self, model: "ir.Model") -> None:
         from asynctrt.graph.passes import fp16

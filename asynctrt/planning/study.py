@@ -30,6 +30,7 @@ from asynctrt.graph.analysis.ties import find_ties
 from asynctrt.graph.passes.defaults import find_defaults
 from asynctrt.graph.passes.division import trapping_divisions
 from asynctrt.graph.passes.edits import passes_for, zipped_outputs
+from asynctrt.graph.passes.for_tensorrt import MENDED
 from asynctrt.graph.source import Source
 from asynctrt.options import Options
 from asynctrt.planning import axes, tuning
@@ -72,6 +73,7 @@ class _Study:
             edits=edits,
             chosen=chosen_outputs(model),
             divides=bool(trapping_divisions(model)),
+            troubles_tensorrt=any(node.op_type in MENDED for node in model.graph.all_nodes()),
             bounds=find_bounds(model.graph),
         )
         self._evaluator = self._evaluator_for(edits, model if edits == Edits() else None)

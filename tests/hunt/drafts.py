@@ -12,9 +12,6 @@ WIDTH = 4
 OPSET = 23
 _TRIED = (3, 13), (2, 18)  # Rows and length. A length that is the same in both is fixed.
 _MOST_VALUES = 20_000
-_QUIET = onnxruntime.SessionOptions()
-_QUIET.log_severity_level, _QUIET.intra_op_num_threads = 4, 1
-_QUIET.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 
 
 class Tensor(NamedTuple):
@@ -31,8 +28,12 @@ class Tensor(NamedTuple):
         return length
 
 
-def session(model):
-    return onnxruntime.InferenceSession(model, _QUIET, providers=["CPUExecutionProvider"])
+def session(model, *, optimises=False):
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level, settings.intra_op_num_threads = 4, 1
+    if not optimises:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
 
 
 def plain_request(rows, length):

@@ -443,7 +443,8 @@ def attended_at_once(d, x):
 @layer
 def rotated(d, x):
     places = d.op("CumSum", "mask", 1, reverse=d.pick(0, 0, 1))
-    tables = [d.weights(80, x.fixed(-1) // 2) for _ in "cs"]
+    (half,) = {x.fixed(-1) // 2, -(-x.fixed(-1) // 2)}  # ONNX Runtime leaves an odd one unwritten.
+    tables = [d.weights(80, half) for _ in "cs"]
     return d.op("RotaryEmbedding", x, *tables, places, num_heads=1)
 
 

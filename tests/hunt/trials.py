@@ -57,10 +57,17 @@ def requests(seed):
 
 def trial(seed, device="cpu", on_serving=lambda: None, **options):
     model = graph(seed)
-    reference, sent = session(model), []
+    try:
+        reference, optimised, sent = session(model), session(model, optimises=True), []
+    except Exception:  # ONNX Runtime's errors have no class in common.
+        return Outcome(seed)
     is_frail = any(name in model for name in _CRASH_WHEN_EMPTY)
     for request in (own for own in requests(seed) if own["x"].size or not is_frail):
-        if (wanted := _alone(reference, request)) is not None and np.isfinite(wanted).all():
+        # ONNX Runtime's optimiser has faults of its own, and then there is no right answer.
+        wanted, again = (_alone(own, request) for own in (reference, optimised))
+        if wanted is None or again is None or wanted.shape != again.shape:
+            continue
+        if np.isfinite(wanted).all() and np.allclose(wanted, again, 1e-4, 1e-4):
             sent.append((request, wanted))
     if not (lengths := [request["x"].shape[1] for request, _ in sent]):
         return Outcome(seed)
@@ -73,7 +80,7 @@ def trial(seed, device="cpu", on_serving=lambda: None, **options):
     outcome = Outcome(seed, True, bool(pool.batching), bool(pool.buckets))
     for (request, wanted), found in zip(sent, answers, strict=True):
         rows, length, _ = request["x"].shape
-        if isinstance(found, asynctrt.InputError) and not (0 < rows <= MOST_ROWS and length):
+        if isinstance(found, asynctrt.InputError) and not (0 < rows <= pool.max_batch and length):
             continue
         if isinstance(found, WrongAnswerError):
             outcome = outcome._replace(refused_as_wrong=True)

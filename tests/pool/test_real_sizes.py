@@ -169,3 +169,23 @@ async def test_each_bucket_of_a_resize_is_right(open_pool):
     given = [{"x": np.arange(n, dtype="f")[None, None]} for n in (3, 8, 15, 16)]
     buckets = Buckets([8, 16], pad={"x": 0}, axis=2, trim={"y": 2})
     assert (await served(open_pool, model, given, buckets=buckets)).buckets
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (19, "y = LogSoftmax(x)"),
+        (13, "y = LogSoftmax<axis = 1>(x)"),
+        (11, "y = LogSoftmax(x)"),
+        (19, "a = ReduceLogSumExp(x, last) y = Add(x, a)"),
+        (
+            13,
+            "a = ReduceLogSumExp<axes = [1], keepdims = 0>(x) b = Unsqueeze(a, last) y = Add(x, b)",
+        ),
+    ],
+)
+async def test_logarithms_of_scores_that_are_far_apart(open_pool, opset, body):
+    proto = onnx.load_from_string(models.rowwise(body, last=np.int64([-1])))
+    proto.opset_import[0].version = opset
+    given = [{"x": np.float32([[0, 1, -500, 300], [-3e4, -3e4, -3e4, -3e4]])}]
+    await served(open_pool, proto.SerializeToString(), given)

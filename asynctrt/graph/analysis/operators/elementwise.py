@@ -35,7 +35,12 @@ def _elementwise(call: Call) -> Symbolic:
             axis: spans.of_function(function, [own, spans.exactly(0)], found.dtype)
             for axis, own in _beyond(replace(found, ramp=ramp)).items()
         }
-        return _with_fills(found, fills)
+        # Only a causal mask leaves each query a place in sight, which is its own.
+        diagonal = [Span(*sizes.ends(ramp.start)), spans.exactly(0)]
+        is_causal = fills and fills[max(fills)] != spans.of_function(
+            function, diagonal, found.dtype
+        )
+        return _with_fills(found, fills) if is_causal else found
     if function == "Where" and _replaces_nans(call.node):
         fills = {a: m.fill.finite() for a, m in found.marks.items() if m.fill.may_be_nan}
         return replace(_with_fills(found, fills), has_wild_corner=False)

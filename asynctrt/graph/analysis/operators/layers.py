@@ -172,6 +172,12 @@ def _windows(
     for n, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
         length, reach = x.shape[n + 2], (size - 1) * dilation + 1
         before, after = (0, 0) if mode == "VALID" else (pads[n], pads[n + count])
+        # ONNX Runtime's pools treat these cases in ways of their own.
+        is_unusual = "Pool" in call.operator and (
+            reach < stride
+            if mode.startswith("SAME")
+            else not at_least(length + before + after, reach)
+        )
         if mode.startswith("SAME"):
             own = -(-length // stride)
             spare = sizes.maximum((own - 1) * stride + reach - length, 0)
@@ -181,10 +187,18 @@ def _windows(
             own = sizes.minimum(own, (length + before - 1) // stride + 1)
         else:
             own = (length + before + after - reach) // stride + 1
+        if is_unusual and not (mode.startswith("SAME") or call.attribute("ceil_mode")):
+            steps = sizes.applied("Div", length + before + after - reach, stride, dtype="float64")
+            own = sizes.applied("Trunc", steps) + 1
         require(not at_least(0, own) or 0 in x.shape, x)
         lengths.append(own)
         mark = x.marks.get(n + 2)
-        if mark and mark.is_plain and call.subject.pads and not call.follows(before):
+        if (
+            mark
+            and mark.is_plain
+            and call.subject.pads
+            and not (is_unusual or call.follows(before))
+        ):
             is_inside = at_least(length, (own - 1) * stride - before + reach)
             reading += not is_inside
             if is_inside or (outside is not None and mark.fill.number == outside and reading == 1):

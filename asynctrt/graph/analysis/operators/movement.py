@@ -424,8 +424,8 @@ def _triangle(call: Call) -> Symbolic:
     marks = {
         axis: mark._replace(fill=spans.hull(mark.fill, zero)) for axis, mark in x.marks.items()
     }
-    # A padded column is past each real row.
-    if len(own) == 2 and own[0].matches(own[1]) and at_least(1 if is_upper else 0, offset):
+    # A padded column is past each real row. Only a causal mask leaves each row a place in sight.
+    if len(own) == 2 and own[0].matches(own[1]) and offset == (1 if is_upper else 0):
         marks[columns] = own[1] if is_upper else own[1]._replace(fill=zero)
     return Symbolic(x.shape, x.dtype, None, spans.hull(x.span, zero), marks, x.has_wild_corner)
 
@@ -460,6 +460,8 @@ def _resize(call: Call) -> Symbolic:
             shape[axis], ratios[axis] = sizes.applied("Trunc", scaled), None
     if call.follows(*scales) and not lengths:
         call.fail(BATCH_SIZE)
+    if not repeats and call.subject.pads and not x.junk.is_finite:
+        call.fail()  # A neighbour's weight may be zero, but not its product.
     marks = dict(x.marks)
     for axis, ratio in ratios.items():
         if ratio != 1 and (mark := marks.get(axis)):

@@ -1,0 +1,68 @@
+"""Operators that TensorRT gets wrong, or crashes on, as they are exported."""
+
+import numpy as np
+import onnx_ir as ir
+
+from asynctrt.graph.passes.nodes import Nodes
+from asynctrt.graph.passes.types import infer_types
+
+MENDED = "LogSoftmax", "ReduceLogSumExp", "Attention"
+_ONE_AXIS, _AXES_AS_AN_INPUT = 13, 18  # From these opsets on.
+
+
+def steady_logarithms(model: ir.Model) -> None:
+    """TensorRT takes the logarithm of exponentials, which is infinite for scores 100 apart."""
+    nodes = [n for n in model.graph.all_nodes() if n.op_type in ("LogSoftmax", "ReduceLogSumExp")]
+    if nodes:
+        infer_types(model)
+    for node in nodes:
+        x, opset, added = node.inputs[0], model.opset_imports.get("", 0), Nodes()
+        if node.domain or x is None or x.dtype is None or not x.dtype.is_floating_point():
+            continue
+        if node.op_type == "ReduceLogSumExp":
+            result = _of_a_sum(added, x, node)
+        elif (axes := _axes(node, opset)) is not None:
+            operands = [added.constant(axes, np.int64)] * (opset >= _AXES_AS_AN_INPUT)
+            settings = {} if operands else {"axes": axes}
+            shifted = added.add("Sub", x, added.add("ReduceMax", x, *operands, **settings))
+            total = added.add("ReduceLogSumExp", shifted, *operands, **settings)
+            result = added.add("Sub", shifted, total)
+        else:
+            continue
+        node.prepend(added)
+        node.op_type = "Identity"
+        node.attributes.clear()
+        node.resize_inputs(1)
+        node.replace_input_with(0, result)
+
+
+def let_attention_decompose(model: ir.Model) -> None:
+    """Without this leave, TensorRT ends the process if it has no fused kernel for the sizes."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Attention" and not node.domain:
+            node.attributes.setdefault("TRT_decomposable", ir.AttrInt64("TRT_decomposable", 1))
+
+
+def _axes(node: ir.Node, opset: int) -> list[int] | None:
+    axis = node.attributes.get_int("axis", -1 if opset >= _ONE_AXIS else 1)
+    if opset >= _ONE_AXIS or axis < 0:
+        return [axis] if opset >= _ONE_AXIS else list(range(axis, 0))
+    shape = node.inputs[0] and node.inputs[0].shape
+    shape = shape or node.outputs[0].shape
+    return list(range(axis, len(shape))) if shape else None
+
+
+def _of_a_sum(added: Nodes, x: ir.Value, node: ir.Node) -> ir.Value:
+    """The shift is kept finite, so that a sum of nothing but hidden places gives minus infinity."""
+    assert x.dtype is not None
+    settings = {name: own.value for name, own in node.attributes.items()}
+    ends = [added.constant(end, x.dtype.numpy()) for end in (x.dtype.min, x.dtype.max)]
+
+    def shift(**changed: int) -> ir.Value:
+        largest = added.add("ReduceMax", x, *node.inputs[1:], **settings | changed)
+        return added.add("Min", added.add("Max", largest, ends[0]), ends[1])
+
+    shifted = added.add("Sub", x, shift(keepdims=1))
+    return added.add(
+        "Add", added.add("ReduceLogSumExp", shifted, *node.inputs[1:], **settings), shift()
+    )
