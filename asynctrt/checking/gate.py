@@ -49,7 +49,7 @@ class Gate:
         finally:
             self._examiner.rest()
             self._engine.save_record()
-        if self._engine.library.is_rtx and (plan.source.is_onnx or plan.findings.sketches):
+        if self._engine.library.is_rtx:
             self._engine.gate = self._admit
 
     def _admit(self, shapes: Shapes, launch: Launch) -> None:

@@ -47,7 +47,7 @@ class Rewriter:
                 *edits.passes_for(self._edits),
                 edits.unname_unknown_axes,
                 *[division.guard_divisions] * self._guards,
-                *[for_tensorrt.steady_logarithms] * self._for_gpu,
+                *[for_tensorrt.steady_logarithms, for_tensorrt.join_copies] * self._for_gpu,
                 *[self._to_fp16] * bool(self._precision),
                 *[for_tensorrt.let_attention_decompose] * self._for_gpu,
             ]

@@ -40,7 +40,8 @@ def load_backend(plan: Plan, device: str) -> Backend:
         engine = Engine(library, gpu)
         stack.callback(engine.close)
         plan = _load_engine(engine, plan)
-        gate = Gate(engine, plan) if plan.options.check else None
+        has_reference = plan.source.is_onnx or plan.findings.sketches
+        gate = Gate(engine, plan) if plan.options.check and has_reference else None
         backend = TensorRTBackend(engine, plan)
         stack.pop_all()
     try:

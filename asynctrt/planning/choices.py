@@ -73,7 +73,7 @@ def _rewrites(profiles: Profiles, options: Options) -> Iterator[Choice]:
         (edits.freed, "free the batch axis", "the export takes one row, and its rows stay apart"),
         (edits.untied, "rename like-named axes", "TensorRT would hold them equal"),
         (edits.maskings, "mask the padding exactly", "the model's mask only adds a large number"),
-        (findings.troubles_tensorrt, "mend logarithms and attention", "TensorRT fails on some"),
+        (findings.troubles_tensorrt, "mend some operators", "TensorRT fails on them as exported"),
         (findings.divides, "guard integer divisions", "on the CPU, a bad divisor would trap"),
     ):
         if is_made:

@@ -12,7 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from asynctrt.errors import InputError, ModelError
-from asynctrt.findings import Edits, Findings, Member, PaddingPlan, Verdict
+from asynctrt.findings import Edits, Findings, Member, Verdict
 from asynctrt.graph import ir_model
 from asynctrt.graph.analysis.bounds import find_bounds
 from asynctrt.graph.analysis.choices import (
@@ -22,8 +22,7 @@ from asynctrt.graph.analysis.choices import (
     rankings,
 )
 from asynctrt.graph.analysis.evaluation import Evaluator, Trace
-from asynctrt.graph.analysis.padding import PaddingStudy, shortest_that_runs
-from asynctrt.graph.analysis.probe import Probe, Range
+from asynctrt.graph.analysis.probe import Probe
 from asynctrt.graph.analysis.repairs import find_repairs
 from asynctrt.graph.analysis.rows import study_rows
 from asynctrt.graph.analysis.ties import find_ties
@@ -34,8 +33,8 @@ from asynctrt.graph.passes.for_tensorrt import MENDED
 from asynctrt.graph.source import Source
 from asynctrt.options import Options
 from asynctrt.planning import axes, tuning
-from asynctrt.planning.lengths import span, with_lengths
 from asynctrt.planning.links import find_links
+from asynctrt.planning.padding import planned_padding
 from asynctrt.planning.profiles import Profiles
 from asynctrt.planning.ranges import MissingRange, classified, data_inputs
 from asynctrt.planning.trials import Trials, at_any_values, free_axes, length_ranges
@@ -44,7 +43,6 @@ from asynctrt.signature import Axes
 from asynctrt.spec import FREE, DeclaredTensor, is_axis_name, matched
 
 _ROWS = 4
-_MOST_PADDED_AXES = 2
 _MOST_SIZES_TRIED = 64
 
 
@@ -96,7 +94,9 @@ class _Study:
             profiles = self._tuned(self._with_ties(profiles, probe), probe)
         if rankings(self._evaluator.nodes):
             profiles = self._with_ranked_axes(profiles, probe)
-        findings, plan = profiles.findings, self._padding(profiles, probe)
+        findings = profiles.findings
+        rows = self._traces.get((probe.evaluator, probe.row_axes)) if probe else None
+        plan = planned_padding(profiles, self._options, self._inputs, probe, rows)
         edits = replace(findings.edits, maskings=plan.maskings if plan else ())
         return replace(findings, padding=plan, edits=edits)
 
@@ -224,7 +224,7 @@ class _Study:
             return _with(profiles, tuning=chosen._replace(rows=None))
         return tuned
 
-    # Ties and padding
+    # Ties
 
     def _with_ties(self, profiles: Profiles, probe: Probe) -> Profiles:
         findings, profile = profiles.findings, profiles.widest
@@ -254,68 +254,6 @@ class _Study:
         free = tuple(free_axes(profiles.widest, with_rows=False))
         groups = [[m for m in tie if m in free] for tie in profiles.findings.ties or [free]]
         return _with(profiles, ranked=ranked_axes(probe, groups) if probe else free)
-
-    def _padding(self, profiles: Profiles, probe: Probe | None) -> PaddingPlan | None:
-        plan = profiles.findings.padding or axes.planned_by_range(profiles, self._options)
-        plan = axes.unless_ranked(plan, profiles.findings)
-        if plan is None or not plan.applies:
-            return self._with_shortest(plan, profiles, probe)
-        shapes = {t.name: t.shape for t in self._inputs}
-        members = [member for axis in plan.axes for member in axis.members]
-        if probe is None or any(shapes[name][axis] != FREE for name, axis in members):
-            rows = profiles.findings.rows
-            return _in_doubt(
-                plan, (rows.kind == "open" and rows.reason) or "the graph cannot be followed"
-            )
-        if len(plan.axes) > _MOST_PADDED_AXES and not plan.asked:
-            return _in_doubt(plan, f"the inputs have {len(plan.axes)} lengths that vary apart")
-        if plan.asked and not _runs_padded(plan, profiles, probe):
-            return plan  # That is a mistake in the option, which the open reports.
-        padding = self._padding_study(plan, profiles, probe)
-        plan = padding.judged(plan) if plan.exact else plan
-        if not plan.applies:
-            return self._with_shortest(plan, profiles, probe)
-        return replace(plan, cuts=padding.cuts())
-
-    def _padding_study(self, plan: PaddingPlan, profiles: Profiles, probe: Probe) -> PaddingStudy:
-        full, padded = with_lengths(plan, [profile.inputs for profile in profiles]), []
-        for axis in full.axes:
-            low, _, high = span(profiles.inputs, axis.members)
-            low = min(shortest_that_runs(probe, [axis]), low) if plan.asked else low
-            padded.append(Range(axis.members, max(low, 1), high))
-        ranges, fixed = length_ranges(profiles), {t.name: t.shape for t in profiles.data}
-        groups = (
-            [probe.row_axes] if profiles.findings.rows.is_proven else [(m,) for m in probe.row_axes]
-        )
-        for members in filter(None, groups):
-            if all(fixed[name][axis] == FREE for name, axis in members):
-                low, _, high = span(profiles.inputs, members)
-                ranges.append(Range(members, min(max(low, 1), high), high))
-        rows = self._traces.get((probe.evaluator, probe.row_axes))
-        indexes = {bound.input for bound in self._base.bounds}
-        may_mask = self._options.state is None and (rows is not None or profiles.max_rows == 1)
-        carriers = [name for name in plan.values if may_mask and name not in indexes]
-        return PaddingStudy(at_any_values(probe, profiles), ranges, padded, rows, carriers)
-
-    def _with_shortest(
-        self, plan: PaddingPlan | None, profiles: Profiles, probe: Probe | None
-    ) -> PaddingPlan | None:
-        if not (plan and plan.asked and probe):
-            return plan
-        full = with_lengths(plan, [profile.inputs for profile in profiles])
-        return replace(plan, shortest=shortest_that_runs(probe, full.axes))
-
-
-def _runs_padded(plan: PaddingPlan, profiles: Profiles, probe: Probe) -> bool:
-    axes = with_lengths(plan, [profile.inputs for profile in profiles]).axes
-    return all(
-        probe.with_lengths((m, axis.lengths[end]) for axis in axes for m in axis.members).fits()
-        for end in (0, -1)
-    )
-
-
-def _in_doubt(plan: PaddingPlan, reason: str) -> PaddingPlan:
-    return replace(plan, verdict=Verdict("open" if plan.asked else "unproven", reason))
 
 
 def _cost(profiles: Profiles, probe: Probe) -> tuning.Cost:

@@ -189,3 +189,10 @@ async def test_logarithms_of_scores_that_are_far_apart(open_pool, opset, body):
     proto.opset_import[0].version = opset
     given = [{"x": np.float32([[0, 1, -500, 300], [-3e4, -3e4, -3e4, -3e4]])}]
     await served(open_pool, proto.SerializeToString(), given)
+
+
+async def test_a_free_axis_is_tiled_at_any_length(open_pool):
+    signature = "(float[n, t, 4] x) => (float[n, u, 8] y)"
+    model = models.model(signature, "y = Tile(x, times)", times=np.int64([1, 2, 2]))
+    given = [{"x": noise(2, length, 4)} for length in (0, 1, 2, 24)]
+    await served(open_pool, model, given, axes={"t": (0, 24)})

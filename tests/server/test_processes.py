@@ -62,7 +62,8 @@ def test_a_front_that_is_killed_is_replaced_and_the_others_lose_nothing(tmp_path
             for connection in connections:
                 connection.sendall(written("m", as_json(rows(0))))
             until(lambda: server.accepted("m") == 24)
-            victim, other = server.fronts()
+            # The kernel may have given one front all of them.
+            other, victim = sorted(server.fronts(), key=lambda front: front.num_fds())
             victim.kill()
             until(lambda: has_ended(victim))
             until(lambda: 0 < 24 - len(still_open()) == cancelled())

@@ -8,7 +8,8 @@ import numpy as np
 
 from asynctrt.graph.analysis import sizes, spans
 from asynctrt.graph.analysis.operators.call import Call, differ, kept
-from asynctrt.graph.analysis.operators.movement import joined, moved, reshaped
+from asynctrt.graph.analysis.operators.lengths import joined
+from asynctrt.graph.analysis.operators.movement import moved, reshaped
 from asynctrt.graph.analysis.sizes import Dim, Size
 from asynctrt.graph.analysis.symbolic import BATCH_SIZE, POSITION, Lost, Mark, Misfit, Symbolic
 

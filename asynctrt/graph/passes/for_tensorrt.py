@@ -6,7 +6,8 @@ import onnx_ir as ir
 from asynctrt.graph.passes.nodes import Nodes
 from asynctrt.graph.passes.types import infer_types
 
-MENDED = "LogSoftmax", "ReduceLogSumExp", "Attention"
+MENDED = "LogSoftmax", "ReduceLogSumExp", "Attention", "Tile"
+_MOST_COPIES = 8
 _ONE_AXIS, _AXES_AS_AN_INPUT = 13, 18  # From these opsets on.
 
 
@@ -29,11 +30,22 @@ def steady_logarithms(model: ir.Model) -> None:
             result = added.add("Sub", shifted, total)
         else:
             continue
-        node.prepend(added)
-        node.op_type = "Identity"
-        node.attributes.clear()
-        node.resize_inputs(1)
-        node.replace_input_with(0, result)
+        _replace(node, added, result)
+
+
+def join_copies(model: ir.Model) -> None:
+    """TensorRT's Tile ends the process for some lengths of a free axis, and its Concat does not."""
+    for node in [n for n in model.graph.all_nodes() if n.op_type == "Tile" and not n.domain]:
+        result, added = node.inputs[0], Nodes()
+        times = node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+        if (
+            times
+            and not isinstance(times, ir.ExternalTensor)
+            and 1 < times.numpy().prod() <= _MOST_COPIES
+        ):
+            for axis, count in enumerate(times.numpy().tolist()):
+                result = added.add("Concat", *[result] * count, axis=axis) if count > 1 else result
+            _replace(node, added, result)
 
 
 def let_attention_decompose(model: ir.Model) -> None:
@@ -41,6 +53,15 @@ def let_attention_decompose(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if node.op_type == "Attention" and not node.domain:
             node.attributes.setdefault("TRT_decomposable", ir.AttrInt64("TRT_decomposable", 1))
+
+
+def _replace(node: ir.Node, added: Nodes, result: ir.Value | None) -> None:
+    """The node stays, so that its output keeps its name and its uses."""
+    node.prepend(added)
+    node.op_type = "Identity"
+    node.attributes.clear()
+    node.resize_inputs(1)
+    node.replace_input_with(0, result)
 
 
 def _axes(node: ir.Node, opset: int) -> list[int] | None:

@@ -7,7 +7,8 @@ import numpy as np
 
 from asynctrt.graph.analysis import sizes, spans
 from asynctrt.graph.analysis.operators.call import Call, differ, kept, require, rule
-from asynctrt.graph.analysis.operators.movement import expanded, reshaped, sliced, transposed
+from asynctrt.graph.analysis.operators.lengths import sliced
+from asynctrt.graph.analysis.operators.movement import expanded, reshaped, transposed
 from asynctrt.graph.analysis.sizes import Dim, Size, at_least, equal
 from asynctrt.graph.analysis.symbolic import POSITION, Lost, Misfit, Symbolic, is_small
 
@@ -150,6 +151,8 @@ def _gather_by_coordinates(call: Call) -> Symbolic:
     others |= {n: n + rank - leading - depth for n in range(leading + depth, x.rank)}
     table = x
     for axis, column in enumerate(columns, leading):
+        if index.columns or depth == 1:
+            _check_bounds(column, x.shape[axis])
         table = _reached(call, table, axis, column)
         if column.fault:
             call.read.discard(1)
