@@ -49,7 +49,7 @@ def join_copies(model: ir.Model) -> None:
 
 
 def let_attention_decompose(model: ir.Model) -> None:
-    """Without this leave, TensorRT ends the process if it has no fused kernel for the sizes."""
+    """Without this leave, TensorRT fails if it has no fused kernel for the sizes."""
     for node in model.graph.all_nodes():
         if node.op_type == "Attention" and not node.domain:
             node.attributes.setdefault("TRT_decomposable", ir.AttrInt64("TRT_decomposable", 1))

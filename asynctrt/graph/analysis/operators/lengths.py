@@ -48,8 +48,9 @@ def joined(call: Call, parts: list[Symbolic], axis: int) -> Symbolic:
             ):
                 call.fail(BATCH_SIZE)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    if is_small(shape) and all(part.values is not None for part in parts):
-        return Symbolic.of(np.concatenate([part.values for part in parts], axis), first.dtype)
+    known = [part.values for part in parts if part.values is not None]
+    if is_small(shape) and len(known) == len(parts):
+        return Symbolic.of(np.concatenate(known, axis), first.dtype)
     if any(part.shift != 0 for part in parts):
         call.fail(POSITION)
     span = spans.hull(*(part.span for part in parts))

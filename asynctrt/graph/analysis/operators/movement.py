@@ -165,7 +165,7 @@ def expanded(call: Call, x: Symbolic, target: Sequence[Dim]) -> Symbolic:
     axes = aligned(x, len(shape))[1]
     found = moved(x, shape, axes)
     if x.values is not None and is_small(shape):
-        return folded(found, np.broadcast_to(x.values, shape))  # type: ignore[arg-type]
+        return folded(found, np.broadcast_to(x.values, [n for n in shape if isinstance(n, int)]))
     marks = dict(found.marks)
     for axis, place in axes.items():
         if x.shape[axis] != 1 and not equal(x.shape[axis], shape[place]):
