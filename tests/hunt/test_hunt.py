@@ -1,5 +1,7 @@
 """A few seeds of the hunt. `python -m tests.hunt.run` tries many."""
 
+import pytest
+
 from asynctrt.graph.analysis import control
 from asynctrt.graph.analysis.operators.call import RULES
 from tests.hunt.drafts import Draft, Tensor
@@ -13,6 +15,7 @@ NOT_DRAWN |= {f"ai.onnx.ml.TreeEnsemble{kind}" for kind in ("", "Classifier", "R
 
 
 def test_no_answer_is_wrong_and_many_graphs_merge_and_pad():
+    pytest.importorskip("onnxruntime", "1.23", "the graphs have opset 23")
     outcomes = [trial(seed, cache=False) for seed in range(100)]
     assert [outcome for outcome in outcomes if outcome.wrong] == []
     assert sum(outcome.merged for outcome in outcomes) > 60
