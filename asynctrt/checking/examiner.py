@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynctrt.checking.exercises import STYLES, exercise
+from asynctrt.checking.exercises import STYLES, exercise, take_rows
 from asynctrt.checking.expected import Answer, Expected
 from asynctrt.checking.reference import Reference
 from asynctrt.errors import AsyncTRTError, InputError
@@ -152,11 +152,9 @@ class Examiner:
         if not self._is_repeated(shapes):
             return case.arrays, np.zeros(1, int)
         rows = self._signature.rows(shapes)
-        order = np.array([*range(_ROWS), *np.random.RandomState(0).randint(_ROWS, size=rows)])[
-            :rows
-        ]
-        pairs = zip(case.arrays, self._signature.inputs, strict=True)
-        return [a if axes.batch is None else a.take(order, axes.batch) for a, axes in pairs], order
+        drawn = np.random.RandomState(0).randint(_ROWS, size=rows)
+        order = np.array([*range(_ROWS), *drawn])[:rows]
+        return take_rows(self._signature, case.arrays, order), order
 
     def _rows_first(self, shapes: Shapes, outputs: Mapping[str, Array]) -> dict[str, Array]:
         if not self._is_repeated(shapes):

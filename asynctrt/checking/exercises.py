@@ -5,11 +5,13 @@ A built engine stores only a seed, so what a seed gives must never change. That 
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from asynctrt.memory.dtypes import integer_limits, is_float
 from asynctrt.planning.profiles import Profiles
+from asynctrt.signature import Signature
 from asynctrt.spec import Array, InputSpec, Shape, Shapes
 
 STYLES = 2
@@ -29,6 +31,12 @@ def exercise(profiles: Profiles, shapes: Shapes, seed: int) -> list[Array]:
             values = _values(random, profiles, spec, shape, is_signed=seed % STYLES == 0)
             arrays.append(np.asarray(values).astype(spec.dtype))
     return arrays
+
+
+def take_rows(signature: Signature, arrays: Sequence[Array], rows: Array) -> list[Array]:
+    """These rows of each data input that has any. A number past the end starts over."""
+    pairs = zip(arrays, signature.inputs, strict=True)
+    return [a if x.batch is None else a.take(rows, x.batch, mode="wrap") for a, x in pairs]
 
 
 def _values(

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from asynctrt.backends.cpu import CpuBackend
+from asynctrt.checking.exercises import take_rows
 from asynctrt.findings import Edits
 from asynctrt.planning.plan import Plan
 from asynctrt.runtime.progress import Progress
@@ -41,16 +42,8 @@ class Reference:
         names = [spec.name for spec in backend.outputs]
         if not self._takes_one_row:
             return dict(zip(names, backend.run(arrays, values), strict=True))
-        pairs, rows = (
-            list(zip(arrays, signature.inputs, strict=True)),
-            signature.rows(tuple(a.shape for a in arrays)),
-        )
-        each = [
-            backend.run(
-                [a if x.batch is None else a.take([row], x.batch) for a, x in pairs], values
-            )
-            for row in range(rows)
-        ]
+        rows = range(signature.rows(tuple(array.shape for array in arrays)))
+        each = [backend.run(take_rows(signature, arrays, np.array([n])), values) for n in rows]
         return {
             name: np.concatenate(parts, signature[name].batch or 0)
             for name, parts in zip(names, zip(*each, strict=True), strict=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from asynctrt.admission.checker import Checker
 from asynctrt.backends.protocol import Backend, Slot, run_blocking
+from asynctrt.checking.exercises import take_rows
 from asynctrt.errors import InputError
 from asynctrt.model.buckets import Bucketer, Padding
 from asynctrt.model.padding import Padded
@@ -44,9 +45,7 @@ class Sample(NamedTuple):
     def rows(self, first: int, count: int) -> "Sample":
         """Rows from `first` on, starting over at the end."""
         chosen = np.arange(first, first + count)
-        pairs = zip(self.arrays, self.signature.inputs, strict=True)
-        arrays = [a if x.batch is None else a.take(chosen, x.batch, mode="wrap") for a, x in pairs]
-        return self._replace(arrays=arrays)
+        return self._replace(arrays=take_rows(self.signature, self.arrays, chosen))
 
     def unpadded(self) -> "Sample":
         """As a caller would send it."""

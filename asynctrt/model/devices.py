@@ -40,8 +40,7 @@ def load_backend(plan: Plan, device: str) -> Backend:
         engine = Engine(library, gpu)
         stack.callback(engine.close)
         plan = _load_engine(engine, plan)
-        has_reference = plan.source.is_onnx or plan.findings.sketches
-        gate = Gate(engine, plan) if plan.options.check and has_reference else None
+        gate = Gate(engine, plan) if plan.is_checked else None
         backend = TensorRTBackend(engine, plan)
         stack.pop_all()
     try:
@@ -96,7 +95,7 @@ def _load_engine(engine: Engine, plan: Plan) -> Plan:
         if options.refittable and not engine.is_refittable:
             raise not_refittable()
         plan = plan.of_engine(engine.name, engine.inputs, engine.outputs)
-    if options.cache and (engine.library.is_rtx or options.check):
+    if options.cache and (engine.library.is_rtx or plan.is_checked):
         # The options decide what is captured, and a kernel compiled for one row can fail on more.
         key = (
             stack,

@@ -77,6 +77,11 @@ class Plan:
         is_changed = self.findings.edits.freed or self.findings.tuning != Tuning()
         return not (self.source.is_onnx and is_changed)
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether its engine is to be compared, and there is a graph or a sketch to do that by."""
+        return self.options.check and (self.source.is_onnx or bool(self.findings.sketches))
+
     @cached_property
     def digest(self) -> str:
         """Plans with the same digest give the same engine."""

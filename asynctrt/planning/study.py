@@ -218,11 +218,10 @@ class _Study:
         chosen = tuning.choose(profiles, cost, self._options, self._fewest_rows)
         if chosen.rows is None:
             return _with(profiles, tuning=chosen)
-        specs = tuning.with_rows(profiles.widest.inputs, profiles.signature, chosen.rows)
-        tuned = Profiles({0: specs}, replace(profiles.findings, tuning=chosen))
         if chosen.rows > high and not profiles.findings.splitting.is_proven:
             return _with(profiles, tuning=chosen._replace(rows=None))
-        return tuned
+        specs = tuning.with_rows(profiles.widest.inputs, profiles.signature, chosen.rows)
+        return Profiles({0: specs}, replace(profiles.findings, tuning=chosen))
 
     # Ties
 

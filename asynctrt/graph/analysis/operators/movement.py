@@ -92,10 +92,6 @@ def _placed(
 
 @rule("Reshape", follows_shifts=True)
 def _reshape(call: Call) -> Symbolic:
-    return reshaped(call, call.x, reshape_target(call))
-
-
-def reshape_target(call: Call) -> list[Dim]:
     x, shape = call.x, call.dims("shape", 1) or []
     if any(isinstance(n, Size) and not at_least(n, 0) for n in shape):
         shape = [_not_a_wildcard(n) for n in shape]
@@ -104,7 +100,7 @@ def reshape_target(call: Call) -> list[Dim]:
     if -1 in shape:
         require((rest := -product(shape)) != 0, x)
         shape[shape.index(-1)] = product(x.shape) // rest
-    return shape
+    return reshaped(call, x, shape)
 
 
 def _not_a_wildcard(length: Dim) -> Dim:
