@@ -22,7 +22,7 @@ from asynctrt.pool.request import Request
 from asynctrt.pool.sequence import Sequence
 from asynctrt.pool.statistics import Statistics, Timing
 from asynctrt.session import InferenceSession
-from asynctrt.spec import Buckets, Decision, InputSpec, MemoryPlan, State, TensorSpec
+from asynctrt.spec import Buckets, Decision, InputSpec, MemoryPlan, Stage, State, TensorSpec
 
 __all__ = [
     "AsyncTRTError",
@@ -42,6 +42,7 @@ __all__ = [
     "Request",
     "RequestCancelledError",
     "Sequence",
+    "Stage",
     "State",
     "Statistics",
     "Stream",

@@ -14,7 +14,8 @@ from asynctrt.checking.examiner import Examiner
 from asynctrt.cuda.captures import disturbing
 from asynctrt.cuda.device import get_device
 from asynctrt.errors import DeviceError, InputError, ModelError
-from asynctrt.graph.source import Model, Source, read
+from asynctrt.graph.models import Model, read
+from asynctrt.graph.source import Source
 from asynctrt.model.devices import ordinal_of
 from asynctrt.options import DECLARATIONS, Options, checks
 from asynctrt.planning.candidates import first_that_works, plans
@@ -30,6 +31,7 @@ def build(
     output: str | os.PathLike[str] | None = None,
     *,
     device: str = "auto",
+    example: object = None,
     max_batch: int | None = None,
     shapes: checks.ShapesOption | None = None,
     profiles: checks.ProfilesOption | None = None,
@@ -57,7 +59,7 @@ def build(
     )
     if options.device == ("cpu",) or len(options.device) > 1:
         raise InputError("an engine runs on a GPU, so device must be 'auto' or name one")
-    source = read(model)
+    source = read(model, options.exporting)
     if not source.is_onnx:
         raise ModelError(f"{source} is an engine already; build takes ONNX")
     target = None if output is None else _check_output(output, source)

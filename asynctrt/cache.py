@@ -27,7 +27,7 @@ DEFAULT_LIMIT = 10 << 30
 _MAGIC = b"asynctrt cache 1\n"
 _SUBFOLDER = "v1"
 # Only files with such names are ever deleted, whatever folder the user has chosen.
-_KINDS = "plan|engine|runtime|timing|range|findings|steps"  # The last two are no longer written.
+_KINDS = "plan|engine|runtime|timing|range|stages|export|findings|steps"  # The last two are old.
 _OURS = re.compile(rf"[0-9a-f]{{64}}\.({_KINDS})(?P<partial>\.[0-9a-f]+\.part)?")
 _ABANDONED_AFTER = 3600
 _LOCK_PATIENCE = 0.1

@@ -41,11 +41,21 @@ class ModelTooLargeError(ModelError, OutOfMemory):
     """The model does not fit in `memory_limit`, or TensorRT has no room to build it."""
 
 
-class WrongAnswerError(ModelError):
+class RefusedError(ModelError):
+    """Private. TensorRT cannot take the graph, perhaps because of these nodes or tensors."""
+
+    def __init__(self, problem: str, names: tuple[str, ...] = ()) -> None:
+        super().__init__(problem)
+        self.names = names
+
+
+class WrongAnswerError(RefusedError):
     """Private. The engine does not compute the graph, at inputs of these shapes."""
 
-    def __init__(self, fault: str, shapes: tuple[tuple[int, ...], ...] = ()) -> None:
-        super().__init__(fault)
+    def __init__(
+        self, fault: str, shapes: tuple[tuple[int, ...], ...] = (), names: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(fault, names)
         self.shapes = shapes
 
 

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from asynctrt.spec import Decision, Shape, Shapes
+from asynctrt.spec import AxisRange, Decision, Shape, Shapes
 
 VERSION = 3
 SMALL_CONSTANT = 64 << 10
 """The study of a graph reads constants of up to this many bytes."""
 HIDDEN_BELOW = -1e4
 """Exporters add this, or less, to a score that a softmax is to ignore."""
+
+ANY_RANK = -1
 
 Member: TypeAlias = tuple[str, int]
 """An input's name, and one of its axes."""
@@ -125,6 +127,8 @@ class Repair(NamedTuple):
 class Edits:
     """What is changed in the graph before it is built or run."""
 
+    lowers: bool = False
+    """Whether operators that TensorRT lacks become standard ones. The rest is about that graph."""
     unzips: bool = False
     optional: tuple[str, ...] = ()
     ranks: Mapping[str, int] = field(default_factory=dict)
@@ -134,6 +138,8 @@ class Edits:
     untied: tuple[tuple[Member, ...], ...] = ()
     """Each group gets an axis name of its own, since TensorRT holds like-named axes equal."""
     maskings: tuple[Masking, ...] = ()
+    scatters: Mapping[str, int] = field(default_factory=dict)
+    """The rank of each that is rewritten for a GPU, by its output."""
 
 
 class Default(NamedTuple):
@@ -192,6 +198,10 @@ class Findings:
     declared: Mapping[str, Shape] = field(default_factory=dict)
     """The shapes in the file, if the batch axis was freed."""
     axis_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    lengths: tuple[tuple[Member, AxisRange], ...] = ()
+    """The ranges of axes for which the options give none."""
+    unbounded: tuple[Member, ...] = ()
+    """Axes that may leave their range, in a request that then runs alone; or ANY_RANK."""
     ties: tuple[tuple[Member, ...], ...] | None = None
     """The free axes, in groups that the model needs equal."""
     defaults: Mapping[str, Default] = field(default_factory=dict)
@@ -217,6 +227,11 @@ class Findings:
     @property
     def is_freed(self) -> bool:
         return bool(self.declared or self.edits.freed)
+
+    @property
+    def guessed(self) -> set[Member]:
+        """The axes whose range is only that of the verdicts."""
+        return {member for member, _ in self.lengths}.intersection(self.unbounded)
 
     @property
     def checked_inputs(self) -> set[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Policy:
-    # Fitting an engine to its model. A change here needs a new `_RULES` in remembering.py.
+    # Fitting an engine to its model. A change here needs a new `_RULES` in planning/candidates.py.
 
     light_batch: int = 16 << 20
     """A GPU computes this many values in about the time that a launch takes, so a light model's
@@ -50,6 +50,16 @@ class Policy:
     """Threads for constants and `state()`. With two, one large copy does not hold up the rest."""
     pinned_state: int = 8 << 20
     """Steps never copy a slot's state to or from the host, so more than this is not pinned."""
+
+    # Stages
+
+    backlog_bytes: int = 1 << 30
+    """A stage starts no batch while the requests at a later one hold this much between them."""
+    backlog_requests: int = 4096
+    most_builds: int = 32
+    """For one stage's ranges. Doubling needs far fewer, so past this a client is to blame."""
+    fallback_streams: int = 8
+    """What falls back seldom batches, so several requests run at once, on up to half the cores."""
 
     # Fairness
 

@@ -10,9 +10,9 @@ from asynctrt.admission.checker import Inputs
 from asynctrt.admission.selection import Names
 from asynctrt.blocking.client import open_blocking, pool_of
 from asynctrt.errors import AsyncTRTError, InputError, pip_install
-from asynctrt.graph.source import Model
+from asynctrt.graph.models import Model
 from asynctrt.pool.open import open_pool
-from asynctrt.pool.pool import Outputs, profiles_of
+from asynctrt.pool.pool import Outputs, signature_of
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Array
 
@@ -97,7 +97,7 @@ class PoolStage:
             raise
         self._columns = {name: (columns or {}).get(name, name) for name in pool.inputs}
         self._outputs = list(pool.outputs) if wanted is None else wanted
-        signature = profiles_of(pool_of(pool)).signature
+        signature = signature_of(pool_of(pool))
         self._axes = {name: signature[name].batch for name in (*pool.inputs, *pool.outputs)}
         self._has_rows_first = all(axis == 0 for axis in self._axes.values())
 
@@ -113,7 +113,7 @@ class PoolStage:
             )
         inputs = {name: batch[column] for name, column in self._columns.items()}
         uniform = all(len(column) and column.dtype != object for column in inputs.values())
-        if uniform and self._pool.batching and self._has_rows_first:
+        if uniform and self._pool.batching and self._has_rows_first and not self._pool.stages[1:]:
             outputs = self._pool.infer(inputs, outputs=self._outputs)
         else:
             outputs = self._row_by_row(inputs)

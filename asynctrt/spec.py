@@ -110,6 +110,20 @@ class Decision:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A part of a model that runs in one place. Most models are one stage."""
+
+    device: str
+    runtime: str
+    """Either "TensorRT" or "ONNX Runtime"."""
+    operators: Mapping[str, int] = field(hash=False)
+    """How many nodes it has of each. An engine file does not tell."""
+    batching: Decision
+    reason: str
+    """Why it runs there, or for which requests."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
     """What a pool holds on its device, in bytes. Printing it gives a table.
 
@@ -155,6 +169,15 @@ class MemoryPlan:
             **({"pinned on the host, for each slot": self.pinned} if self.pinned else {}),
         }
         return "\n".join(f"{label:<34}{format_size(size):>12}" for label, size in rows.items())
+
+
+def boxed(kind: str) -> np.dtype[Any]:
+    """The dtype of a sequence, map or optional value. Inside a pool it is an array's one item."""
+    return np.dtype(object, metadata={"onnx": kind})
+
+
+def is_boxed(dtype: np.dtype[Any]) -> bool:
+    return dtype.metadata is not None and "onnx" in dtype.metadata
 
 
 def matched(option: str, given: Mapping[str, T], names: Sequence[str], kind: str) -> dict[str, T]:

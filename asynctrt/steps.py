@@ -7,13 +7,14 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from asynctrt.errors import InputError
 
-__all__ = ["mean_pool", "pixels", "top_k"]
+__all__ = ["detections", "mean_pool", "pixels", "top_k"]
 
 _MOST_KEPT = 3840  # TensorRT's limit for TopK.
 _LARGEST = float(np.finfo(np.float32).max)
@@ -47,7 +48,17 @@ class MeanPool:
         return f"mean_pool({self.mask!r}, normalize={self.normalize})"
 
 
-BuiltIn: TypeAlias = Pixels | TopK | MeanPool
+@dataclass(frozen=True, repr=False)
+class Detections:
+    score: float
+    iou: float
+    most: int
+
+    def __repr__(self) -> str:
+        return f"detections(score={self.score}, iou={self.iou}, most={self.most})"
+
+
+BuiltIn: TypeAlias = Pixels | TopK | MeanPool | Detections
 
 
 def pixels(mean: float | Sequence[float] = 0, scale: float | Sequence[float] = 1) -> Pixels:
@@ -67,7 +78,7 @@ def top_k(k: int, axis: int = -1) -> TopK:
 
     Their places along `axis` are the further output `y.indices`.
     """
-    step = TopK(_integer("k", k), _integer("axis", axis))
+    step = TopK(_integer("top_k's k", k), _integer("top_k's axis", axis))
     if not 1 <= step.k <= _MOST_KEPT:
         raise InputError(f"top_k's k must be from 1 to {_MOST_KEPT}, TensorRT's limit; not {k!r}")
     return step
@@ -86,6 +97,22 @@ def mean_pool(mask: str, normalize: bool = True) -> MeanPool:
     return MeanPool(mask, normalize)
 
 
+def detections(score: float = 0.25, iou: float = 0.45, most: int = 300) -> Detections:
+    """After an output `y` of shape (rows, 4 + classes, anchors), as YOLOv8 gives: the best boxes.
+
+    Each anchor has a centre, a width and a height, and counts for its best class if that scores
+    over `score`. One that overlaps a better box of its class by more than `iou` is dropped.
+    `y` becomes (rows, most, 6): left, top, right, bottom, score and class, the best first and then
+    zeros. The further output `y.count` says how many boxes each row has.
+    """
+    for name, share in (("score", score), ("iou", iou)):
+        if isinstance(share, bool) or not (isinstance(share, Real) and 0 <= float(share) <= 1):
+            raise InputError(f"detections' {name} must be a number from 0 to 1, not {share!r}")
+    if not 1 <= _integer("detections' most", most) <= _MOST_KEPT:
+        raise InputError(f"detections' most must be from 1 to {_MOST_KEPT}, not {most!r}")
+    return Detections(float(score), float(iou), operator.index(most))
+
+
 def _numbers(name: str, given: Any) -> tuple[float, ...]:
     try:
         array = np.squeeze(given)
@@ -100,5 +127,5 @@ def _numbers(name: str, given: Any) -> tuple[float, ...]:
 
 def _integer(name: str, given: Any) -> int:
     if isinstance(given, bool) or not isinstance(given, int | np.integer):
-        raise InputError(f"top_k's {name} must be an integer, not {given!r}")
+        raise InputError(f"{name} must be an integer, not {given!r}")
     return operator.index(given)

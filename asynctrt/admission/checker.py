@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from numbers import Real
 from typing import Any, Protocol, TypeAlias
@@ -17,6 +18,7 @@ from asynctrt.admission.produced import Produced, Source
 from asynctrt.admission.selection import Names, Selection, Selector
 from asynctrt.admission.shared_inputs import SharedInputs
 from asynctrt.admission.state import RequestState
+from asynctrt.admission.table import Tally
 from asynctrt.backends.protocol import Backend
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
@@ -46,14 +48,26 @@ DEFAULT_PRIORITY = 0  # Any other object is checked, even an equal one.
 
 
 class Checker:
-    def __init__(self, backend: Backend, batching: Decision, buckets: Padded) -> None:
-        self.invalid = 0  # How many it has refused.
+    def __init__(
+        self,
+        backend: Backend,
+        batching: Decision,
+        buckets: Padded,
+        tally: Tally,
+        *,
+        counts_refusals: bool = True,
+    ) -> None:
+        """Refusals are not counted where another of the pool's models may yet take the inputs."""
+        self._tally, memory = tally, backend.memory
+        spare = (memory.limit or math.inf) - (memory.weights or 0)
+        self._most_bytes = spare / memory.streams
         self.advice = ""  # For a request whose inputs are not the model's.
         self.gpus = gpus = backend.gpus
         self.selector = Selector([spec.name for spec in backend.outputs], on_gpu=bool(gpus))
         self._in_turn = itertools.cycle(gpus)
         self._intake = Intake(gpus)
-        self.fast_path = FastPath(self._check_each, self.count_invalid, self._find_pinned)
+        refused = self.count_invalid if counts_refusals else lambda: None
+        self.fast_path = FastPath(self._check_each, refused, self._find_pinned)
         self.check: Callable[[Inputs], RequestState] = self.fast_path.check
         self.serve(backend.profiles, batching, buckets)
 
@@ -64,7 +78,7 @@ class Checker:
         self._defaults = profiles.defaults()
         self._shared = SharedInputs(profiles) if batching and profiles.signature.shared else None
         self._masked = buckets.bucketer if buckets.bucketer and buckets.bucketer.masks else None
-        is_plain = not (profiles.valued or self._shared)
+        is_plain = not (profiles.valued or self._shared or any(s.dtype.hasobject for s in inputs))
         self._layout = self._layouts()
         may_pad = self._masked.is_in_sight if self._masked else None
         self.fast_path.serve(inputs if is_plain else (), self._layout, may_pad)
@@ -78,9 +92,7 @@ class Checker:
         on_device: bool | Names,
     ) -> None:
         try:
-            request.priority = priority if type(priority) is int else _number("priority", priority)
-            if timeout is not None:
-                request.deadline = clock.now() + _number("timeout", timeout)
+            set_urgency(request, timeout, priority)
             if outputs is not None or on_device is not False:
                 self.select(request, self.selector.select(outputs, on_device))
         except InputError:
@@ -104,7 +116,7 @@ class Checker:
         request.key, request.rows, request.room, request.whole, request.padding = layout
 
     def count_invalid(self) -> None:
-        self.invalid += 1
+        self._tally.invalid += 1
 
     def use_copies(self, request: RequestState, sources: Sequence[Source]) -> None:
         """Give it private inputs of the model's dtypes, which may lie elsewhere."""
@@ -135,7 +147,7 @@ class Checker:
         return ordinals.pop() if ordinals else None
 
     def _layouts(self) -> Callable[..., Layout]:
-        return Layouts(self.profiles, self.batching, self.buckets).of
+        return Layouts(self.profiles, self.batching, self.buckets, self._most_bytes).of
 
     def _check_each(self, inputs: Inputs) -> RequestState:
         sources = []
@@ -247,6 +259,12 @@ class Checker:
                 "open with wider shapes="
             )
         return values
+
+
+def set_urgency(request: RequestState, timeout: float | None, priority: float) -> None:
+    request.priority = priority if type(priority) is int else _number("priority", priority)
+    if timeout is not None:
+        request.deadline = clock.now() + _number("timeout", timeout)
 
 
 @functools.lru_cache(64)

@@ -1,5 +1,6 @@
 """Converting a host input to the model's dtype, or saying why that cannot be done."""
 
+import copy
 from collections.abc import Iterable
 
 import ml_dtypes
@@ -7,7 +8,7 @@ import numpy as np
 
 from asynctrt.errors import InputError
 from asynctrt.memory.dtypes import DType, cast, integer_limits, is_float
-from asynctrt.spec import Array, TensorSpec
+from asynctrt.spec import Array, TensorSpec, is_boxed
 
 STRIDED_COST = 8  # Roughly how much slower numpy copies a strided array than a contiguous one.
 
@@ -30,6 +31,23 @@ def check_kind(spec: TensorSpec, array: Array) -> None:
         f"input {spec.name!r}: got dtype {array.dtype}, but the model takes {spec.dtype}; "
         f"pass {allowed}"
     )
+
+
+def as_objects(spec: TensorSpec, value: object) -> Array:
+    """A new array of `str`; or for a sequence, a map or an optional value, one that holds it."""
+    if is_boxed(spec.dtype):
+        box = np.empty((), spec.dtype)
+        box[()] = copy.deepcopy(value)
+        return box
+    texts = np.array(value, object)
+    for place, text in np.ndenumerate(texts):
+        if not isinstance(text, str | bytes):
+            raise InputError(f"it takes str or bytes, not {type(text).__name__}")
+        try:
+            texts[place] = text.decode() if isinstance(text, bytes) else str(text)
+        except UnicodeDecodeError as error:
+            raise InputError(f"ONNX's text is UTF-8, and this is not: {error}") from None
+    return texts
 
 
 def check_values(spec: TensorSpec, array: Array) -> None:

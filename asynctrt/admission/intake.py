@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from asynctrt.admission.conversion import as_objects
 from asynctrt.admission.produced import Produced, Source
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
@@ -27,6 +28,8 @@ class Intake:
     def take(self, spec: TensorSpec, value: object, held: list[pins.Pin]) -> Source:
         """`held` gains the pinned range that the input lies in, if any."""
         try:
+            if spec.dtype.hasobject:
+                return as_objects(spec, value)
             if type(value) is not np.ndarray and isinstance(value, Produced):
                 return value.admit(spec, self._gpus, held)
             source = value if type(value) is np.ndarray else self._unwrap(spec, value)

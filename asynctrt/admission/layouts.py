@@ -2,15 +2,18 @@
 
 import functools
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from asynctrt.admission.shared_inputs import ALONE
 from asynctrt.errors import InputError
+from asynctrt.findings import ANY_RANK
 from asynctrt.model.buckets import Padding
 from asynctrt.model.padding import Padded
 from asynctrt.planning.profiles import Profiles, within
+from asynctrt.policy import POLICY
 from asynctrt.signature import Axes
 from asynctrt.spec import FREE, Decision, InputSpec, Shape, Shapes, format_range
 
@@ -36,8 +39,12 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    def __init__(self, profiles: Profiles, batching: Decision, buckets: Padded) -> None:
-        self._profiles = profiles
+    def __init__(
+        self, profiles: Profiles, batching: Decision, buckets: Padded, most_bytes: float = math.inf
+    ) -> None:
+        """`most_bytes` is for the inputs of one launch, where an axis has no bound."""
+        self._profiles, self._most_bytes = profiles, most_bytes
+        self._unbounded = set(profiles.findings.unbounded)
         self._specs = profiles.data
         self._batching, self._splitting = batching, profiles.findings.splitting
         self._bucketer, self._advice_on_shapes = buckets.bucketer, buckets.advice
@@ -74,24 +81,37 @@ class Layouts:
         is_uneven = len(rows) > 1 and self._rows_may_differ
         is_too_many = max(rows, default=0) > profiles.max_rows and not self._splitting.allows
         whole = not self._batching or 0 in rows or shared == ALONE or is_uneven or is_too_many
+        is_outside = False
         for spec, axes, shape in zip(self._specs, signature.inputs, shapes, strict=True):
-            if not fits_but_for_rows(spec, Axes(None) if whole else axes, shape):
-                raise InputError(
-                    f"input {spec.name!r}: shape {shape} is outside "
-                    f"{format_range(spec.min_shape, spec.max_shape)}; "
-                    f"{self._advice(spec, axes, shape)}"
-                )
+            skipped = Axes(None) if whole else axes
+            if not fits_but_for_rows(spec, skipped, shape):
+                is_outside = True
+                if not fits_but_for_rows(spec, skipped, self._bounded(spec, shape)):
+                    raise InputError(
+                        f"input {spec.name!r}: shape {shape} is outside "
+                        f"{format_range(spec.min_shape, spec.max_shape)}; "
+                        f"{self._advice(spec, axes, self._bounded(spec, shape))}"
+                    )
+        if is_outside:
+            self._copies_that_fit(shapes)
+            return Layout((*shapes, *values), profiles.max_rows, profiles.max_rows, True, None)
         for tied in self._ties:
             self._check_equal(shapes, tied, "the model gives these axes one name")
         launch = (*shapes, *values)
         if whole:
             if profiles.choose(launch) is not None:
+                self._copies_that_fit(shapes)
                 return Layout(launch, profiles.max_rows, profiles.max_rows, True, padding)
         else:
             remedy = "if they are not rows, open with batching=False"
             self._check_equal(shapes, profiles.row_axes(), remedy)
             key = signature.key(launch)
             if room := max((high for _, high in profiles.row_ranges(key)), default=0):
+                if profiles.findings.guessed:
+                    least = 1 if self._splitting.allows else signature.rows(shapes)
+                    room = min(
+                        room, least * self._copies_that_fit(signature.with_rows(shapes, least))
+                    )
                 key = self._same_object(key if shared is None else (*key, (shared,)))
                 return Layout(key, signature.rows(shapes), room, False, padding)
         offered = (", ".join(map(format_range, p.low, p.high)) for p in profiles)
@@ -100,6 +120,21 @@ class Layouts:
             f"inputs {names}: {', '.join(map(str, launch))} fits no one profile; "
             f"they take {'; or '.join(offered)}"
         )
+
+    def _bounded(self, spec: InputSpec, shape: Shape) -> Shape:
+        """With each length that may be any brought into its range."""
+        if (spec.name, ANY_RANK) in self._unbounded:
+            return spec.min_shape
+        return tuple(
+            spec.opt_shape[axis] if (spec.name, axis) in self._unbounded else length
+            for axis, length in enumerate(shape)
+        )
+
+    def _copies_that_fit(self, shapes: Shapes) -> int:
+        """How many inputs of these shapes a batch may hold."""
+        if (size := self._profiles.input_size(shapes)) > self._most_bytes and self._unbounded:
+            raise InputError(f"inputs of shapes {shapes} do not fit in memory_limit")
+        return max(int(min(POLICY.most_batch_bytes, self._most_bytes) // max(size, 1)), 1)
 
     def _check_equal(self, shapes: Shapes, axes: Sequence[tuple[int, int]], why: str) -> None:
         if len({shapes[index][axis] for index, axis in axes}) > 1:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from asynctrt.errors import InputError
 from asynctrt.memory.region import Region
 from asynctrt.memory.tensor import Tensor, wrap
@@ -78,5 +80,12 @@ def _as_names(option: str, given: object) -> tuple[str, ...]:
     return names
 
 
-def _tensor(value: Any) -> Tensor:
-    return wrap(value) if type(value) is Region else Tensor.from_numpy(value)
+def _tensor(value: Any) -> Any:
+    """Text, a sequence or a map stays as it is."""
+    if type(value) is Region:
+        return wrap(value)
+    return Tensor.from_numpy(value) if holds_numbers(value) else value
+
+
+def holds_numbers(value: object) -> bool:
+    return isinstance(value, np.ndarray) and not value.dtype.hasobject

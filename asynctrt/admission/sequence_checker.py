@@ -9,6 +9,7 @@ from asynctrt.admission.checker import Checker
 from asynctrt.admission.layouts import CACHED, Layout, Layouts
 from asynctrt.admission.selection import Selection, Selector
 from asynctrt.admission.state import RequestState
+from asynctrt.admission.table import Tally
 from asynctrt.errors import InputError
 from asynctrt.model.buckets import Bucketer, Padding
 from asynctrt.model.loaded import LoadedModel
@@ -19,9 +20,9 @@ from asynctrt.spec import Decision, Shapes
 
 
 class SequenceChecker(Checker):
-    def __init__(self, model: LoadedModel, state: ModelState) -> None:
+    def __init__(self, model: LoadedModel, state: ModelState, tally: Tally) -> None:
         self.state = state
-        super().__init__(model.backend, model.batching, model.buckets)
+        super().__init__(model.backend, model.batching, model.buckets, tally)
         names = [spec.name for spec in model.backend.outputs]
         self.selector = _StepSelector(names, state, on_gpu=bool(self.gpus))
 

@@ -10,6 +10,7 @@ cdef class RequestState:
     cdef public object caller, changed, on_end, sequence, to_undo
     cdef public dict outputs
     cdef public Py_ssize_t rows, room, taken, readers, step_length
-    cdef public bint whole, in_place, produced, is_plain, in_bulk, is_late, is_over
+    cdef public bint whole, in_place, produced, is_plain, in_bulk, is_late, is_over, is_part
 
     cpdef dict answer(self)
+    cpdef tell(self)

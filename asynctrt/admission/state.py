@@ -35,7 +35,7 @@ class RequestState:
     __slots__ = (
         *("key", "rows", "room", "priority", "place", "deadline", "in_bulk", "taken", "turn"),
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
-        *("is_late", "is_plain", "spots", "defaulted"),
+        *("is_late", "is_plain", "spots", "defaulted", "is_part"),
         *("sequence", "step_length", "to_undo", "is_over"),
         *("phase", "arrived", "started", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
@@ -62,6 +62,9 @@ class RequestState:
         self.priority: float = 0
         self.place: int | None = None
         self.deadline, self.in_bulk = inf, False
+        self.is_part = (
+            False  # Whether it is one stage's share of a request, which is counted itself.
+        )
 
         # What has become of it. The RequestTable writes these.
         self.phase: Phase = "checked"
@@ -87,6 +90,16 @@ class RequestState:
     @property
     def consumed(self) -> bool:
         return not self.readers and (self.taken == self.rows or self.ended)
+
+    def tell(self) -> None:
+        """It has ended."""
+        if (caller := self.caller) is not None and not caller.done():
+            caller.set_result(None)
+        if self.changed is not None:
+            self.changed.notify()
+        if self.on_end is not None:
+            on_end, self.on_end = self.on_end, None
+            on_end()
 
     def answer(self) -> dict[str, Any]:
         if self.error is not None:

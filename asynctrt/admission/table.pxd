@@ -11,13 +11,20 @@ cdef list _by_key(list requests)
 cdef bint _are_alike(RequestState a, RequestState b) except -1
 
 @cython.final
+cdef class Tally:
+    cdef public unsigned long long requests, answered, failed, cancelled, timed_out
+    cdef public unsigned long long overloaded, invalid, swaps
+
+    cpdef count_failure(self, error)
+
+@cython.final
 cdef class RequestTable:
     cdef readonly object emptied
     cdef readonly list arrivals
     cdef object _scheduler
     cdef set _open
-    cdef dict _rows_so_far, _ends
-    cdef unsigned long long _accepted
+    cdef dict _rows_so_far
+    cdef Tally _tally
 
     cpdef accept(self, RequestState request)
     cpdef hold(self, turns, RequestState request)

@@ -20,24 +20,40 @@ from asynctrt.spec import Shapes
 
 Errors: TypeAlias = Mapping[RequestState, Exception]
 
-_TIMED_OUT = "the request was not answered within its timeout"
+TIMED_OUT = "the request was not answered within its timeout"
+
+
+class Tally:
+    """What has become of a pool's requests. All its tables share one."""
+
+    def __init__(self) -> None:
+        self.requests = self.answered = self.failed = self.cancelled = self.timed_out = 0
+        self.overloaded = self.invalid = self.swaps = 0
+
+    def count_failure(self, error: BaseException) -> None:
+        if isinstance(error, RequestCancelledError):
+            self.cancelled += 1
+        elif isinstance(error, TimeoutError):
+            self.timed_out += 1
+        else:
+            self.failed += 1
+
+    def counts(self) -> dict[str, int]:
+        ends = ("answered", "failed", "cancelled", "timed_out")
+        return {n: getattr(self, n) for n in (*ends, "requests", "overloaded", "invalid", "swaps")}
 
 
 class RequestTable:
-    def __init__(self, scheduler: Scheduler[RequestState, Any]) -> None:
+    def __init__(self, scheduler: Scheduler[RequestState, Any], tally: Tally) -> None:
         self.emptied = Condition()
         self._scheduler = scheduler
         self._open: set[RequestState] = set()
         self.arrivals: list[RequestState] = []  # The scheduler has not yet heard of these.
         self._rows_so_far: dict[RequestState, int] = {}
-        self._accepted = 0
-        self._ends = dict.fromkeys(("answered", "failed", "cancelled", "timed_out"), 0)
+        self._tally = tally
 
     def __len__(self) -> int:
         return len(self._open)
-
-    def counts(self) -> dict[str, int]:
-        return {**self._ends, "requests": self._accepted}
 
     def accept(self, request: RequestState) -> Launch[RequestState, Any] | None:
         """Returns its launch, if it is to start at once. Otherwise it joins the arrivals."""
@@ -95,10 +111,10 @@ class RequestTable:
                     request.changed.notify()
 
     def finish(self, launch: Launch[RequestState, Any], errors: Errors) -> list[RequestState]:
-        """The launch's slot is free. Returns the requests that now have all their rows."""
+        """The launch's slot is free. Returns the callers' own requests that are now answered."""
         for request, error in errors.items():
             self.fail(request, for_caller(error))
-        answered = []
+        answered, own = [], []
         for request, start, stop in launch.parts:
             if stop - start < request.rows and not self._has_all_rows(request, stop - start):
                 continue
@@ -107,21 +123,23 @@ class RequestTable:
                     request.outputs = request.selection.present(request.outputs, request.padding)
                 request.phase = "answered"
                 answered.append(request)
-        self._ends["answered"] += len(answered)
+                if not request.is_part:
+                    own.append(request)
+        self._tally.answered += len(own)
         self._tell(answered)
         self._scheduler.answered(answered)
         self._scheduler.finished(launch, clock.now())
         for turns in launch.lines:
             if turns.on_move is not None:
                 turns.on_move()
-        return answered
+        return own
 
     def fail(self, request: RequestState, error: BaseException) -> bool:
         """Returns False if it had already ended. Rows of it that are in a slot run on, unseen."""
         return bool(self._fail([request], [error]))
 
     def time_out(self, requests: Sequence[RequestState]) -> None:
-        self._fail(requests, [TimeoutError(_TIMED_OUT) for _ in requests])
+        self._fail(requests, [TimeoutError(TIMED_OUT) for _ in requests])
 
     def fail_all(self, reason: AsyncTRTError) -> None:
         for request in list(self._open):
@@ -148,7 +166,7 @@ class RequestTable:
 
     def _add(self, request: RequestState) -> None:
         request.phase, request.arrived = "queued", clock.now()
-        self._accepted += 1
+        self._tally.requests += not request.is_part
         self._open.add(request)
         if request.pins:
             request.leases = [Lease(pin) for pin in request.pins]
@@ -158,10 +176,8 @@ class RequestTable:
         for request, error in zip(requests, errors, strict=True):
             if "failed" in MOVES[request.phase]:
                 request.phase, request.error, request.outputs = "failed", error, {}
-                if isinstance(error, RequestCancelledError):
-                    self._ends["cancelled"] += 1
-                else:
-                    self._ends["timed_out" if isinstance(error, TimeoutError) else "failed"] += 1
+                if not request.is_part:
+                    self._tally.count_failure(error)
                 self._rows_so_far.pop(request, None)
                 request.readers += 1
                 failed.append(request)
@@ -181,13 +197,7 @@ class RequestTable:
 
     def _tell(self, ended: list[RequestState]) -> None:
         for request in ended:
-            if (caller := request.caller) is not None and not caller.done():
-                caller.set_result(None)
-            if request.changed is not None:
-                request.changed.notify()
-            if request.on_end is not None:
-                on_end, request.on_end = request.on_end, None
-                on_end()
+            request.tell()
         self._open.difference_update(ended)
         if not self._open:
             self.emptied.notify()

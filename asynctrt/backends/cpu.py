@@ -1,10 +1,11 @@
 """The pool's backend on the CPU, over ONNX Runtime."""
 
 import ctypes
+import math
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +19,7 @@ from asynctrt.graph.weights import not_refittable, with_new_weights
 from asynctrt.planning.memory import check_early, input_sizes, plan_memory
 from asynctrt.planning.plan import Plan
 from asynctrt.planning.state import plan_state
-from asynctrt.spec import FREE, Array, Decision, Shapes, TensorSpec
+from asynctrt.spec import FREE, Array, Decision, Shape, Shapes, TensorSpec, boxed, is_boxed
 
 # One run already uses every core; a second slot covers the gap between runs.
 DEFAULT_STREAMS = 2
@@ -29,6 +30,7 @@ _NOT_NUMPYS = {_BFLOAT16: 16, _FLOAT8: 17}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES: dict[str, np.dtype[Any]] = {
     **{f"tensor({name})": np.dtype(name) for name in (*_INTEGERS, "bool", "float16")},
+    "tensor(string)": np.dtype(object),
     "tensor(float)": np.dtype(np.float32),
     "tensor(double)": np.dtype(np.float64),
     "tensor(bfloat16)": _BFLOAT16,
@@ -38,6 +40,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _NO_MEMORY = re.compile("failed to allocate|bad.alloc|out of memory", re.IGNORECASE)
 _NODE_REFUSED = "Non-zero status code returned while running"
 _FILES_IN_MEMORY = "add_external_initializers_from_files_in_memory"  # From version 1.24 on.
+_PURPOSE = "running on the CPU"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _LOG_NOTHING = 4  # Failures reach the caller as exceptions; ONNX Runtime would print them too.
 
 
@@ -49,8 +53,8 @@ class CpuBackend:
                 f"{source} is a TensorRT engine, which runs only on a GPU; "
                 "on the CPU, open the ONNX model that it was built from"
             )
-        self._runtime = onnx_file.require("onnxruntime", "running on the CPU")
-        self._name = str(source)
+        self._runtime = onnx_file.require("onnxruntime", _PURPOSE)
+        self._name, self._providers = str(source), providers(options.beside_gpu)
         options.progress.begin("Loading the model")
         self._model = source.parsed(with_external=True) if options.refittable else None
         self._rewriter = plan.rewriter(for_gpu=False)
@@ -66,7 +70,9 @@ class CpuBackend:
         self.device = "cpu"
         self.gpu: Device | None = None
         self.gpus: Sequence[Device] = ()
-        self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
+        self.has_cuda = _CUDA in self._session.get_providers()
+        where = "CUDA provider" if self.has_cuda else "CPU"
+        self.device_name = f"{where}, ONNX Runtime {self._runtime.__version__}"
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
         self.precaution = ""
@@ -93,15 +99,16 @@ class CpuBackend:
         self.slots = [CpuSlot(self) for _ in range(self.memory.streams)]
 
     def run(self, arrays: Sequence[Array], values: Shapes) -> list[Array]:
-        feed = {spec.name: array for spec, array in zip(self.profiles.data, arrays, strict=True)}
+        pairs = zip(self.profiles.data, arrays, strict=True)
+        feed = {spec.name: a.item() if is_boxed(spec.dtype) else a for spec, a in pairs}
         for spec, given in zip(self.profiles.valued, values, strict=True):
             feed[spec.name] = np.array(given, spec.dtype).reshape(spec.shape)
         try:
             if self._needs_own_values:
                 return self._run_with_own_values(feed)
-            return list(self._session.run(None, feed))
+            return list(map(_as_array, self.outputs, self._session.run(None, feed)))
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
-            shapes = {name: array.shape for name, array in feed.items()}
+            shapes = {s.name: a.shape for s, a in zip(self.profiles.data, arrays, strict=True)}
             if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
                 problem = f"ONNX Runtime has too little memory for inputs {shapes}: {error}"
                 raise DeviceFullError(problem) from MemoryError()
@@ -141,17 +148,12 @@ class CpuBackend:
         self.slots = []
 
     def _load(self, model: bytes | str, files: Mapping[str, WeightFile] | None = None) -> Any:
-        settings = self._runtime.SessionOptions()
-        settings.log_severity_level = _LOG_NOTHING
-        # Spinning workers would burn the CPU in an idle pool, and crowd out the event loop.
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        settings = session_settings()
         try:
             if files:
                 held = [file.path.read_bytes() for file in files.values()]
                 getattr(settings, _FILES_IN_MEMORY)(list(files), held, list(map(len, held)))
-            # Users may have put our own session in place of `onnxruntime.InferenceSession`.
-            real = self._runtime.capi.onnxruntime_inference_collection.InferenceSession
-            return real(model, settings, ["CPUExecutionProvider"])
+            return new_session(model, settings, self._providers)
         except Exception as error:
             raise ModelError(f"ONNX Runtime cannot load {self._name}: {error}") from error
 
@@ -196,10 +198,9 @@ class CpuSlot:
     def stage(self, shapes: Shapes) -> Sequence[Array]:
         specs = self._backend.profiles.data
         self._outputs, self._values = [], shapes[len(specs) :]
-        self._staged = [
-            np.ndarray(shape, spec.dtype, buffer)
-            for buffer, spec, shape in zip(self._buffers, specs, shapes, strict=False)
-        ]
+        if tuple(array.shape for array in self._staged) != shapes[: len(specs)]:
+            self._staged = []
+            self._staged = list(map(_staged, specs, shapes, self._buffers))
         return self._staged
 
     def launch_is_quick(self, route: Route | None, carry: Carry | None = None) -> bool:
@@ -235,7 +236,57 @@ class CpuSlot:
         return self._outputs
 
 
+def session_settings() -> Any:
+    settings = onnx_file.require("onnxruntime", _PURPOSE).SessionOptions()
+    settings.log_severity_level = _LOG_NOTHING
+    # Spinning workers would burn the CPU in an idle pool, and crowd out the event loop.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return settings
+
+
+def providers(gpu: int | None) -> list[Any]:
+    has_cuda = _CUDA in onnx_file.require("onnxruntime", _PURPOSE).get_available_providers()
+    return [(_CUDA, {"device_id": gpu})] * (has_cuda and gpu is not None) + [_CPU]
+
+
+def new_session(model: bytes | str, settings: Any, chosen: Sequence[Any] = (_CPU,)) -> Any:
+    """Users may have put our own session in place of `onnxruntime.InferenceSession`."""
+    module = onnx_file.require("onnxruntime.capi.onnxruntime_inference_collection", _PURPOSE)
+    return module.InferenceSession(model, settings, list(chosen))
+
+
+def infer_tensors(model: bytes) -> dict[str, tuple[str, list[Any]]]:
+    """The type and the shape of each output, which may come from an operator that ONNX lacks."""
+    settings = session_settings()
+    settings.graph_optimization_level = type(settings.graph_optimization_level).ORT_DISABLE_ALL
+    try:
+        return {
+            own.name: (own.type, own.shape) for own in new_session(model, settings).get_outputs()
+        }
+    except Exception as error:
+        raise ModelError(f"ONNX Runtime cannot load it either: {error}") from None
+
+
+def _staged(spec: TensorSpec, shape: Shape, buffer: Array) -> Array:
+    if math.prod(shape) * spec.dtype.itemsize <= buffer.size and not spec.dtype.hasobject:
+        return np.ndarray(shape, spec.dtype, buffer)
+    try:
+        return np.empty(shape, spec.dtype)
+    except (MemoryError, ValueError):
+        raise InputError(f"input {spec.name!r}: shape {shape} does not fit in memory") from None
+
+
+def _as_array(spec: TensorSpec, value: Any) -> Array:
+    if not is_boxed(spec.dtype):
+        return cast(Array, value)
+    box = np.empty((), spec.dtype)
+    box[()] = value
+    return box
+
+
 def _describe(tensor: Any) -> TensorSpec:
+    if tensor.type.startswith(("seq(", "map(", "optional(")):
+        return TensorSpec(tensor.name, boxed(tensor.type), ())
     if tensor.type not in _DTYPES:
         raise ModelError(f"tensor {tensor.name!r} has the unsupported type {tensor.type}")
     shape = tuple(n if isinstance(n, int) and n >= 0 else FREE for n in tensor.shape)

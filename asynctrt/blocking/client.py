@@ -16,7 +16,7 @@ from asynctrt.blocking.map import AsyncMap, Keys, Results
 from asynctrt.blocking.portal import Portal, RequestCall, TaskCall
 from asynctrt.blocking.sequence import BlockingSequence
 from asynctrt.errors import InputError
-from asynctrt.graph.source import Model
+from asynctrt.graph.models import Model
 from asynctrt.memory.tensor import Tensor
 from asynctrt.model.weights import Weights, borrowed_weights
 from asynctrt.options import checks
@@ -25,7 +25,7 @@ from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import Outputs, Pool
 from asynctrt.pool.preparers import Prepare
 from asynctrt.pool.statistics import Statistics
-from asynctrt.spec import Decision, InputSpec, MemoryPlan, TensorSpec
+from asynctrt.spec import Decision, InputSpec, MemoryPlan, Stage, TensorSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -99,6 +99,10 @@ class BlockingPool:
     @property
     def memory(self) -> MemoryPlan:
         return self._pool.memory
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self._pool.stages
 
     @property
     def health(self) -> Health:

@@ -28,7 +28,7 @@ def borrowed(pool: Pool, inputs: Inputs, bare: str | None = None) -> Any:
 
 
 def _borrow(pool: Pool, spec: InputSpec | None, value: object) -> object:
-    if spec is None or isinstance(value, np.ndarray | Tensor):
+    if spec is None or spec.dtype.hasobject or isinstance(value, np.ndarray | Tensor):
         return value
 
     def admit(ordinal: int) -> Device:

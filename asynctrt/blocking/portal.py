@@ -15,9 +15,9 @@ from typing import Any
 import anyio
 
 from asynctrt.errors import AsyncTRTError, PoolClosedError
-from asynctrt.execution.dispatcher import Dispatcher
-from asynctrt.pool.pool import Pool, dispatcher_of
-from asynctrt.pool.request import Request, state_of
+from asynctrt.pool.pool import Pool, router_of
+from asynctrt.pool.request import Request, state_of, withdraw
+from asynctrt.pool.router import Router
 from asynctrt.runtime.failures import for_caller
 
 # A waiting thread looks up this often: the loop may have ended before it saw the call, and on
@@ -41,10 +41,10 @@ class Call:
         """True only once: for the loop as it begins the call, or the caller who withdraws it."""
         return self._unclaimed.acquire(blocking=False)
 
-    def begin(self, dispatcher: Dispatcher) -> None:
+    def begin(self, router: Router) -> None:
         raise NotImplementedError
 
-    def cancel(self, dispatcher: Dispatcher) -> None:
+    def cancel(self, router: Router) -> None:
         raise NotImplementedError
 
     def end(self, result: Any, error: BaseException | None) -> None:
@@ -74,7 +74,7 @@ class RequestCall(Call):
         self._submit = submit
         self._request: Request | None = None
 
-    def begin(self, dispatcher: Dispatcher) -> None:
+    def begin(self, router: Router) -> None:
         if not self.claim():
             return
         try:
@@ -91,9 +91,9 @@ class RequestCall(Call):
         else:
             state.on_end = lambda: self.end(state.outputs, state.error)
 
-    def cancel(self, dispatcher: Dispatcher) -> None:
+    def cancel(self, router: Router) -> None:
         if self._request is not None:
-            dispatcher.cancel(state_of(self._request))
+            withdraw(self._request)
 
 
 class PlainCall(Call):
@@ -103,7 +103,7 @@ class PlainCall(Call):
         Call.__init__(self)
         self._function = function
 
-    def begin(self, dispatcher: Dispatcher) -> None:
+    def begin(self, router: Router) -> None:
         try:
             self._function()
         finally:
@@ -119,11 +119,11 @@ class TaskCall(Call):
         self._scope: anyio.CancelScope | None = None
         self._cancelled = False
 
-    def begin(self, dispatcher: Dispatcher) -> None:
+    def begin(self, router: Router) -> None:
         if self.claim():
-            dispatcher.loop.spawn(self._run, self._ran)
+            router.loop.spawn(self._run, self._ran)
 
-    def cancel(self, dispatcher: Dispatcher) -> None:
+    def cancel(self, router: Router) -> None:
         self._cancelled = True
         if self._scope is not None:
             self._scope.cancel()
@@ -143,14 +143,14 @@ class TaskCall(Call):
 class Portal:
     def __init__(self, pool: Pool) -> None:
         self.closed = False
-        self._dispatcher = dispatcher_of(pool)
+        self._router = router_of(pool)
         self._inbox: deque[Callable[[], None]] = deque()
         self._rung = False
 
     def check_open(self) -> None:
         if self.closed:
             raise PoolClosedError("the pool is closed")
-        if (refusal := self._dispatcher.refusal) is not None:
+        if (refusal := self._router.refusal) is not None:
             raise for_caller(refusal)
         if self._is_on_the_loop():
             raise AsyncTRTError(
@@ -172,11 +172,11 @@ class Portal:
     def run_regardless(self, call: PlainCall) -> None:
         """For tidying up: even on a pool that is closing, and even if the wait is interrupted."""
         self.begin(call)
-        while not (call.ended or self._dispatcher.refusal or self._is_on_the_loop()):
+        while not (call.ended or self._router.refusal or self._is_on_the_loop()):
             self.wait(call)
 
     def begin(self, call: Call) -> None:
-        self.post(partial(call.begin, self._dispatcher))
+        self.post(partial(call.begin, self._router))
 
     def post(self, callback: Callable[[], None]) -> None:
         self._inbox.append(callback)
@@ -188,26 +188,26 @@ class Portal:
         try:
             call.wakeups.get(timeout=LOOK_UP_EVERY)
         except Empty:
-            refusal = self._dispatcher.refusal
-            if refusal is not None and (call.claim() or self._dispatcher.is_disowned):
+            refusal = self._router.refusal
+            if refusal is not None and (call.claim() or self._router.is_disowned):
                 call.end(None, for_caller(refusal))
 
     def cancel(self, call: Call) -> None:
         """Block until the loop has let go of the call."""
         if call.claim():
             call.end(None, None)
-        self._inbox.append(partial(call.cancel, self._dispatcher))
+        self._inbox.append(partial(call.cancel, self._router))
         self._ring()  # Even if `_rung`: the exception may have come between that and the ring.
         # The garbage collector may leave an abandoned map's block in any thread, even the loop's.
         while not (call.ended or self._is_on_the_loop()):
             self.wait(call)
 
     def _is_on_the_loop(self) -> bool:
-        return get_ident() == self._dispatcher.loop.thread
+        return get_ident() == self._router.loop.thread
 
     def _ring(self) -> None:
         self._rung = True
-        self._dispatcher.loop.call_from_thread(self._empty_the_inbox)
+        self._router.loop.call_from_thread(self._empty_the_inbox)
 
     def _empty_the_inbox(self) -> None:
         self._rung = False

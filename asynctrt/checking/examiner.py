@@ -3,11 +3,12 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from asynctrt.backends.tensorrt.engine import Launch
 from asynctrt.checking.exercises import STYLES, exercise, take_rows
 from asynctrt.checking.expected import Answer, Expected
 from asynctrt.checking.reference import Reference
@@ -18,11 +19,9 @@ from asynctrt.spec import FREE, Array, Shapes
 
 logger = logging.getLogger(__name__)
 
-Launch = Callable[[Sequence[Array]], Mapping[str, Array]]
-"""From the data inputs to the outputs, by name."""
-
 _ROWS = 2
 _ROUNDINGS, _TIMES_THEIR_EFFECT = 3, 1.5
+_BEYOND_DOUBT = 10  # Times what one such run allows. Further runs would not make that up.
 _SAMPLES_KEPT = 2 * STYLES
 
 
@@ -44,7 +43,9 @@ class Examiner:
         self._reference: Reference | None = None
         self._is_possible = plan.source.is_onnx
         self._case = functools.lru_cache(_SAMPLES_KEPT)(self._make_case)
-        self._with_rounding = functools.lru_cache(_SAMPLES_KEPT)(self._allow_for_rounding)
+        self._with_rounding = functools.lru_cache(_SAMPLES_KEPT * _ROUNDINGS)(
+            self._allow_for_rounding
+        )
 
     def fault(self, shapes: Shapes, launch: Launch) -> str | None:
         """How the engine is wrong at these shapes; or "" if it is right, and None if unknown.
@@ -73,7 +74,7 @@ class Examiner:
         for key in dict.fromkeys(map(self._key, launches)):
             answers = {}
             for seed in (seed for seed in range(STYLES) if self._case(key, seed)):
-                answers[seed] = self._with_rounding(key, seed)
+                answers[seed] = self._with_rounding(key, seed, _ROUNDINGS)
                 if _is_telling(answers[seed]):
                     break
             if answers:
@@ -104,8 +105,11 @@ class Examiner:
             return None
         (arrays, order), answer = self._filled(shapes, case), case.answer
         outputs = self._rows_first(shapes, launch(arrays))
-        if (found := _difference(answer, outputs, order)) and self._is_possible:
-            found = _difference(answer := self._with_rounding(key, seed), outputs, order)
+        found = _difference(answer, outputs, order)
+        for count in range(1, 1 + _ROUNDINGS * bool(found and self._is_possible)):
+            found = _difference(answer := self._with_rounding(key, seed, count), outputs, order)
+            if not found or _difference(answer, outputs, order, _BEYOND_DOUBT):
+                break
         return found, _is_telling(answer)
 
     def _make_case(self, key: Shapes, seed: int) -> _Case | None:
@@ -120,14 +124,14 @@ class Examiner:
         has_nan = any(math.isnan(own.spread) for own in answer.values())
         return _Case(arrays, answer) if answer and not has_nan else None
 
-    def _allow_for_rounding(self, key: Shapes, seed: int) -> Answer:
+    def _allow_for_rounding(self, key: Shapes, seed: int, count: int) -> Answer:
+        """By that many runs, each with other errors."""
         case = self._case(key, seed)
         assert case is not None
-        answer = dict(case.answer)
-        for _ in range(_ROUNDINGS):
-            for name, output in (self._ask(key, case.arrays, rounds=True) or {}).items():
-                moved = answer[name].error(output, np.arange(len(output)))
-                answer[name] = answer[name].allowing(_TIMES_THEIR_EFFECT * moved)
+        answer = dict(self._with_rounding(key, seed, count - 1) if count > 1 else case.answer)
+        for name, output in (self._ask(key, case.arrays, rounds=True) or {}).items():
+            moved = answer[name].error(output, np.arange(len(output)))
+            answer[name] = answer[name].allowing(_TIMES_THEIR_EFFECT * moved)
         return answer
 
     def _ask(
@@ -166,9 +170,14 @@ def _is_telling(answer: Answer) -> bool:
     return any(expected.is_telling for expected in answer.values())
 
 
-def _difference(answer: Answer, outputs: Mapping[str, Array], order: Array) -> str:
+def _difference(
+    answer: Answer, outputs: Mapping[str, Array], order: Array, slack: float = 1
+) -> str:
     for name, expected in answer.items():
-        if name in outputs and (error := expected.error(outputs[name], order)) > expected.allowed:
+        if (
+            name in outputs
+            and (error := expected.error(outputs[name], order)) > slack * expected.allowed
+        ):
             if (shape := outputs[name].shape[1:]) != expected.shape:
                 return f"output {name!r} has shape {shape}, not ONNX Runtime's {expected.shape}"
             shares = (own / max(expected.spread, 1e-30) for own in (error, expected.allowed))

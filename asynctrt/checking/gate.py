@@ -1,5 +1,6 @@
 """Keeping kernels from serving until they have matched, and remembering that with them."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,11 +8,14 @@ from functools import partial
 
 from asynctrt.backends.protocol import run_blocking
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
-from asynctrt.backends.tensorrt.engine import Engine
-from asynctrt.checking.examiner import Examiner, Launch
-from asynctrt.errors import InputError, WrongAnswerError
+from asynctrt.backends.tensorrt.engine import Engine, Launch
+from asynctrt.checking.examiner import Examiner
+from asynctrt.checking.reference import Reference
+from asynctrt.errors import DeviceError, InputError, OutOfMemory, WrongAnswerError
 from asynctrt.planning.plan import Plan
 from asynctrt.spec import Array, Shapes
+
+logger = logging.getLogger(__name__)
 
 
 class Gate:
@@ -19,6 +23,8 @@ class Gate:
         """Raises WrongAnswerError at once, if these kernels have failed an open before."""
         self._engine, self._plan, self._record = engine, plan, engine.record
         self._examiner, self._lock = Examiner(plan), threading.Lock()
+        self._falls_back = plan.options.fallback and plan.source.is_onnx
+        self._stand_in: Reference | None = None
         if self._record.refusal:
             raise WrongAnswerError(*self._record.refusal)
 
@@ -52,16 +58,36 @@ class Gate:
         if self._engine.library.is_rtx:
             self._engine.gate = self._admit
 
-    def _admit(self, shapes: Shapes, launch: Launch) -> None:
-        """Before each launch that has no graph."""
+    def _admit(self, shapes: Shapes, launch: Launch) -> Launch | None:
+        """Before each launch that has no graph. Returns what is to run in the engine's place."""
         if (
             fault := self._record.faults.get(shapes)
         ) is None and shapes not in self._record.unknown:
             with self._lock:
                 if (fault := self._record.faults.get(shapes)) is None:
-                    fault = self._judge(shapes, launch)
-        if fault:
+                    try:
+                        fault = self._judge(shapes, launch)
+                    except DeviceError as error:  # A lost device fails what follows too.
+                        if isinstance(error, OutOfMemory) or not self._falls_back:
+                            raise
+                        fault = self._record.faults[shapes] = (
+                            f"the engine fails on {shapes}: {error}"
+                        )
+        if not fault:
+            return None
+        if not self._falls_back:
             raise WrongAnswerError(fault, shapes)
+        with self._lock:
+            if self._stand_in is None:
+                logger.warning("ONNX Runtime runs some shapes, because %s", fault)
+                self._stand_in = Reference(self._plan, keeps_edits=True)
+        return partial(self._run_elsewhere, self._stand_in, shapes)
+
+    def _run_elsewhere(
+        self, stand_in: Reference, shapes: Shapes, arrays: Sequence[Array]
+    ) -> dict[str, Array]:
+        names = (spec.name for spec in self._plan.profiles.data)
+        return stand_in.run(dict(zip(names, arrays, strict=True)), shapes[len(arrays) :])
 
     def _judge(self, shapes: Shapes, launch: Launch) -> str | None:
         if (fault := self._examiner.fault(shapes, launch)) is None:

@@ -15,14 +15,15 @@ from asynctrt.spec import Array, Shapes
 
 
 class Reference:
-    def __init__(self, plan: Plan) -> None:
-        """Raises ModelError if ONNX Runtime cannot load the graph."""
+    def __init__(self, plan: Plan, *, keeps_edits: bool = False) -> None:
+        """Raises ModelError if ONNX Runtime cannot load it. A batch needs it to keep the edits."""
         edits = plan.findings.edits
         own = Edits(unzips=edits.unzips, optional=edits.optional, ranks=edits.ranks)
+        own = edits if keeps_edits else own
         plain = {"streams": 1, "memory_limit": None, "refittable": False, "state": None}
         options = replace(plan.options, **plain, progress=Progress())  # type: ignore[arg-type]
         self._plan = replace(plan, options=options, findings=replace(plan.findings, edits=own))
-        self._takes_one_row = bool(edits.freed)
+        self._takes_one_row = bool(edits.freed and not keeps_edits)
         self._dtypes = {
             tensor.name: tensor.dtype for tensor in plan.source.tensors(plan.findings)[0]
         }

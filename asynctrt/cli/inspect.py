@@ -9,7 +9,8 @@ import anyio
 from asynctrt.cli import flags
 from asynctrt.cli.output import explaining_failure, in_flags, show
 from asynctrt.errors import DeviceError, ModelError
-from asynctrt.graph.source import Model, Source, read
+from asynctrt.graph.models import Model, read
+from asynctrt.graph.source import Source
 from asynctrt.graph.steps import with_steps
 from asynctrt.options import Options
 from asynctrt.planning import tables
@@ -17,14 +18,14 @@ from asynctrt.planning.candidates import plans
 from asynctrt.planning.choices import Choice, choices
 from asynctrt.planning.ranges import MissingRange
 from asynctrt.pool.open import open_pool
-from asynctrt.pool.pool import dispatcher_of
+from asynctrt.pool.pool import router_of, signature_of
 from asynctrt.signature import Signature
 from asynctrt.spec import InputSpec, TensorSpec
 
 _ON_THE_CPU = "This is the model on the CPU. Graphs and a GPU's memory show with --device cuda."
 _FIELDS = (
     *("tensors", "metadata", "profiles", "plan", "device", "device_name", "max_batch", "batching"),
-    *("batch_axes", "buckets", "graphs", "memory", "not_opened"),
+    *("batch_axes", "buckets", "graphs", "memory", "stages", "not_opened"),
 )
 
 Report = tuple[dict[str, Any], str]
@@ -54,12 +55,17 @@ def command(model: flags.Model, pool: flags.PoolFlags, as_json: flags.AsJson = F
 async def _opened(source: Source, given: Mapping[str, Any], options: Options) -> Report:
     """The plan is the one that the pool has taken."""
     async with open_pool(cast(Model, source), **given) as pool:
-        profiles, memory = dispatcher_of(pool).model.profiles, pool.memory
-        chosen = choices(profiles, options, is_onnx=source.is_onnx)
+        only, memory = router_of(pool).summary.only, pool.memory
+        profiles = only and only.dispatcher.model.profiles
+        chosen = choices(profiles, options, is_onnx=source.is_onnx) if profiles else []
         specs = pool.inputs.values(), pool.outputs.values()
         fields = _described(*specs, pool.metadata) | _planned(
-            chosen, pool.profiles, profiles.signature, [*pool.inputs, *pool.outputs]
+            chosen, pool.profiles, signature_of(pool), [*pool.inputs, *pool.outputs]
         )
+        fields["stages"] = [
+            vars(stage) | {"operators": dict(stage.operators), "batching": vars(stage.batching)}
+            for stage in pool.stages
+        ]
         fields |= {name: getattr(pool, name) for name in ("device", "device_name", "max_batch")}
         for name in ("batching", "buckets", "graphs"):
             fields[name] = dataclasses.asdict(getattr(pool, name))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from asynctrt.admission.checker import Checker
+from asynctrt.admission.table import Tally
 from asynctrt.backends.protocol import Backend, Slot, run_blocking
 from asynctrt.checking.exercises import take_rows
 from asynctrt.errors import InputError
@@ -97,7 +98,7 @@ def random_sample(random: np.random.Generator, profiles: Profiles, shapes: Shape
 
 def file_samples(path: Path, backend: Backend, batching: Decision, buckets: Padded) -> list[Sample]:
     """The arrays of an .npz file, checked and padded as a pool would, and cut into launches."""
-    profiles, checker = backend.profiles, Checker(backend, batching, buckets)
+    profiles, checker = backend.profiles, Checker(backend, batching, buckets, Tally())
     named = read_inputs(path)
     single = len(named) == len(profiles.inputs) - len(profiles.findings.defaults) == 1
     checked = checker.check(named.popitem()[1] if single else named)

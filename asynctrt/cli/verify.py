@@ -16,7 +16,8 @@ from asynctrt.cli.comparison import Tally
 from asynctrt.cli.output import FAILED, explaining_failure, show
 from asynctrt.cli.samples import file_samples, random_samples
 from asynctrt.errors import ModelError, WrongAnswerError
-from asynctrt.graph.source import Source, read
+from asynctrt.graph.models import read
+from asynctrt.graph.source import Source
 from asynctrt.model.first_error import first_wrong_tensor
 from asynctrt.model.loader import Loader
 from asynctrt.options import Options
@@ -26,7 +27,7 @@ from asynctrt.planning.plan import Plan
 from asynctrt.spec import Decision, ShapeRange
 
 
-@flags.with_pool_flags(without=["streams", "max_queue", "state", "max_sequences"])
+@flags.with_pool_flags(without=["streams", "max_queue", "state", "max_sequences", "fallback"])
 def command(
     model: flags.Model,
     pool: flags.PoolFlags,
@@ -77,17 +78,15 @@ def _verify(
     begin = options.progress.begin
     with ExitStack() as stack:
         has_steps_built_in = onnx is not None and not source.is_onnx  # The reference has not.
-        own, loaded = (
-            replace(options, before={}, after={}) if has_steps_built_in else options,
-            list[Plan](),
-        )
-        loader = Loader(own, loaded.append)
+        own = replace(options, before={}, after={}) if has_steps_built_in else options
+        loader = Loader(own)
         stack.callback(loader.unload)
         try:
             model = loader.load(source)
         except WrongAnswerError:  # No pool would serve it, and the checks are to show why.
             model = loader.load(source, replace(own, check=False))
-        plan, not_run = loaded[-1], list[str]()
+        plan, not_run = model.plan, list[str]()
+        assert plan is not None
         backend, batching, buckets = model.backend, model.batching, model.buckets
         if model.rows.kind == "faulty":  # The fault is the engine's, so the checks are to show it.
             batching = Decision(True, "the graph keeps rows independent")

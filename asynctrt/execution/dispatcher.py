@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from asynctrt.admission.state import RequestState
-from asynctrt.admission.table import RequestTable
+from asynctrt.admission.table import RequestTable, Tally
 from asynctrt.errors import (
     AsyncTRTError,
     DeviceError,
@@ -48,6 +48,7 @@ class Dispatcher:
         max_queue: int | None,
         watchdog: float,
         tracer: Tracer | None,
+        metrics: Metrics,
     ) -> None:
         self.loop = loop
         self.watchdog = watchdog
@@ -56,12 +57,11 @@ class Dispatcher:
         self.is_stopped = self.is_disowned = False
         self.on_too_many_shapes: Callback = lambda: None
         self._max_queue = max_queue
-        self._overloaded = self._swaps = 0
+        self.tally = metrics.tally
         self.scheduler: Scheduler[RequestState, LoadedModel]
         self.scheduler = Scheduler(model, POLICY, max_queue, watchdog)
-        self._table = RequestTable(self.scheduler)
-        self._metrics = Metrics()
-        self.executor = Executor(model, self._table, self._metrics, tracer, self._post, watchdog)
+        self._table = RequestTable(self.scheduler, self.tally)
+        self.executor = Executor(model, self._table, metrics, tracer, self._post, watchdog)
         # One thread for a refit or a swap, and one to wait for the slots after a stop.
         self._background = Threads(2, "asynctrt-change", watchdog)
         self._state_copies = Threads(POLICY.state_copiers, "asynctrt-state", watchdog)
@@ -91,10 +91,7 @@ class Dispatcher:
         if self.is_disowned:
             self.check_open()
         if not self.loop.is_current():
-            raise AsyncTRTError(
-                "a pool belongs to the event loop that opened it; from another thread, use "
-                "asynctrt.BlockingPool(pool), and on another loop, open a pool there"
-            )
+            raise wrong_loop()
 
     def check_open(self) -> None:
         if self.refusal is not None:
@@ -122,11 +119,13 @@ class Dispatcher:
             self.ticks.soon()
         self.check_open()
         if not scheduler.has_room():
-            self._overloaded += 1
-            raise OverloadedError(
-                f"{scheduler.limited} requests are waiting, and max_queue={self._max_queue}; "
-                "try again later"
-            )
+            raise overloaded(self.tally, scheduler.limited, self._max_queue)
+
+    def hold(self, is_held: bool) -> None:
+        """Start no batch, while a later stage has too much to do."""
+        if is_held != self.scheduler.is_held and not self.is_stopped:
+            self.scheduler.hold_back(is_held)
+            self.ticks.soon()
 
     # Sequences
 
@@ -264,7 +263,7 @@ class Dispatcher:
         """Begin requests on this model. Call `resume` once the old one has `drained`."""
         self.scheduler.drain(model)
         self._on_drained = drained
-        self._swaps += 1
+        self.tally.swaps += 1
         self.ticks.soon()
 
     @property
@@ -298,18 +297,10 @@ class Dispatcher:
         failures = self.executor.failures()
         return ("recovering", failures[0]) if failures else ("ok", "")
 
-    def statistics(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """The counts and the timings, by their public names."""
+    @property
+    def in_flight(self) -> int:
         running = [] if self.is_stopped else self.scheduler.running
-        counts = {
-            **self._table.counts(),
-            **self._metrics.counts(),
-            "overloaded": self._overloaded,
-            "swaps": self._swaps,
-            "queued": self.queued,
-            "in_flight": len({part[0] for launch in running for part in launch.parts}),
-        }
-        return counts, self._metrics.timings()
+        return len({part[0] for launch in running for part in launch.parts})
 
     # Closing
 
@@ -324,7 +315,7 @@ class Dispatcher:
 
     async def finish(self) -> None:
         """Refuse new requests, and wait until the accepted ones have ended or never will."""
-        self._refuse(self.refusal or PoolClosedError("the pool is closed"))
+        self.refuse(self.refusal or PoolClosedError("the pool is closed"))
         scheduler, table = self.scheduler, self._table
         table.report_arrivals()
         await table.emptied.wait_until(self.loop, lambda: not table or scheduler.is_stalled)
@@ -337,7 +328,7 @@ class Dispatcher:
         if self.is_stopped:
             return
         self.is_stopped = True
-        self._refuse(reason)
+        self.refuse(reason)
         self.on_too_many_shapes = lambda: None
         self.ticks.close()
         is_reading = self.executor.abandon()
@@ -362,15 +353,29 @@ class Dispatcher:
 
     def give_up(self, reason: AsyncTRTError) -> None:
         """Something has not ended in time, and the process is not to wait for it at exit."""
-        self._refuse(reason)
+        self.refuse(reason)
         self._background.patience = self._state_copies.patience = 0
         self.executor.stop_waiting_at_exit()
 
     def disown(self, reason: AsyncTRTError) -> None:
         """Stop without touching the loop, a thread or the GPU, none of which may be there."""
         self.is_disowned = self.is_stopped = True
-        self._refuse(reason)
+        self.refuse(reason)
         self.ticks.halt()
 
-    def _refuse(self, reason: AsyncTRTError) -> None:
+    def refuse(self, reason: AsyncTRTError) -> None:
         self.refusal, self.submitter.is_open = reason, False
+
+
+def overloaded(tally: Tally, waiting: int, max_queue: int | None) -> OverloadedError:
+    tally.overloaded += 1
+    return OverloadedError(
+        f"{waiting} requests are waiting, and max_queue={max_queue}; try again later"
+    )
+
+
+def wrong_loop() -> AsyncTRTError:
+    return AsyncTRTError(
+        "a pool belongs to the event loop that opened it; from another thread, use "
+        "asynctrt.BlockingPool(pool), and on another loop, open a pool there"
+    )

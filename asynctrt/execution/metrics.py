@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asynctrt.admission.state import RequestState
+from asynctrt.admission.table import Tally
 from asynctrt.execution.batch import Batch
 from asynctrt.execution.rows import times_of
 from asynctrt.spec import Array
@@ -39,6 +40,7 @@ class _Totals(NamedTuple):
 
 class Metrics:
     def __init__(self) -> None:
+        self.tally = Tally()
         self._graph_batches = self._padding_rows = 0
         self._sizes: Counter[int] = Counter()
         self._unsorted, self._sort_at = 0, 0.0
@@ -66,6 +68,7 @@ class Metrics:
     def counts(self) -> dict[str, Any]:
         sizes = dict(sorted(dict.copy(self._sizes).items()))
         return {
+            **self.tally.counts(),
             "batch_sizes": sizes,
             "batches": sum(sizes.values()),
             "rows": sum(size * count for size, count in sizes.items()),

@@ -11,7 +11,7 @@ from asynctrt.execution.rows import hand_out
 from asynctrt.policy import POLICY
 from asynctrt.scheduling.queue import Part
 from asynctrt.signature import Axes
-from asynctrt.spec import Array
+from asynctrt.spec import Array, is_boxed
 
 
 def is_quick(batch: Batch, outputs: Sequence[Array]) -> bool:
@@ -69,7 +69,8 @@ def _give(
     shape = rows.shape if is_all else axes.with_rows(rows.shape, request.rows)
     try:
         if is_all:
-            request.outputs[name] = rows.copy() if copies else rows
+            rows = rows.copy() if copies else rows
+            request.outputs[name] = rows.item() if is_boxed(rows.dtype) else rows
             return
         joined = request.outputs.get(name)
         if (

@@ -1,7 +1,7 @@
 """A model in onnx-ir's form, which the analysis and the passes work on."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -44,6 +44,20 @@ def sent_inputs(graph: ir.Graph) -> list[ir.Value]:
 def graphs_in(node: ir.Node) -> list[ir.Graph]:
     """The node's branches, or its body."""
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def with_inner(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    for node in nodes:
+        yield node
+        for graph in graphs_in(node):
+            yield from graph.all_nodes()
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """With those that its branches or its body take from the graph around them."""
+    inner = [value for own in with_inner([node]) for value in own.inputs]
+    inner += [v for own in with_inner([node]) for graph in graphs_in(own) for v in graph.outputs]
+    return list(dict.fromkeys(v for v in inner if v is not None and v.graph is node.graph))
 
 
 def describe(node: ir.Node) -> str:

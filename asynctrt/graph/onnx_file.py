@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from asynctrt.errors import AsyncTRTError, DeviceError, ModelError, pip_install
-from asynctrt.spec import FREE, DeclaredTensor, is_axis_name
+from asynctrt.spec import FREE, DeclaredTensor, boxed, is_axis_name
+
+IN_PLACE_OF = "/asynctrt_"
 
 
-def require(module: str, purpose: str) -> Any:
+def require(module: str, purpose: str, extra: str = "cpu") -> Any:
     if module.startswith("onnxruntime"):
         # Importing it starts a telemetry thread, for which a forked child waits for ever at exit.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -20,7 +22,7 @@ def require(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        raise DeviceError(f"{purpose} needs {package} ({error}); {pip_install('cpu')}") from error
+        raise DeviceError(f"{purpose} needs {package} ({error}); {pip_install(extra)}") from error
 
 
 @contextmanager
@@ -57,7 +59,18 @@ def serialize(model: Any, purpose: str) -> bytes:
         raise ModelError(f"{purpose} needs a model of under 2 GiB: {error}") from None
 
 
+def origin(node_name: str) -> str:
+    """The name of the user's node, in whose place a rewrite may have put this one."""
+    return node_name.partition(IN_PLACE_OF)[0]
+
+
+def is_a_container(value: Any) -> bool:
+    return value.type.WhichOneof("value") in ("sequence_type", "map_type", "optional_type")
+
+
 def declared(value: Any) -> DeclaredTensor:
+    if is_a_container(value):
+        return DeclaredTensor(value.name, boxed(type_name(value.type)), ())
     if not (kind := value.type.tensor_type).elem_type:
         raise ModelError(f"tensor {value.name!r} has the unsupported type {type_name(value.type)}")
     dtype = np.dtype(

@@ -17,17 +17,20 @@ class Rewriter:
 
     def __init__(self, findings: Findings, precision: str | None, *, for_gpu: bool) -> None:
         # Only TensorRT holds like-named axes equal, and only a CPU traps in a division.
-        self._edits = findings.edits if for_gpu else replace(findings.edits, untied=())
+        self._edits = findings.edits if for_gpu else replace(findings.edits, untied=(), scatters={})
+        if not (for_gpu or self._edits.freed or self._edits.maskings):  # These count its nodes.
+            self._edits = replace(self._edits, lowers=False)
         self._precision, self._for_gpu = precision if for_gpu else None, for_gpu
         self._guards = findings.divides and not for_gpu
         self._mends = findings.troubles_tensorrt and for_gpu
         self._halved: frozenset[int] | None = None
+        self.reads_weights = bool(self._precision or self._edits.lowers)
+        """Whether external weights are brought in. Otherwise they are left in their files."""
 
     def rewritten(self, source: Source) -> bytes:
-        """The conversion to fp16 brings external weights in, and any other leaves them be."""
         if not self._is_needed(source.outline):
             return source.data
-        return self.rewrite(source.parsed(with_external=bool(self._precision)))
+        return self.rewrite(source.parsed(with_external=self.reads_weights))
 
     def settle(self, model: Any) -> None:
         """Choose the nodes by the weights that the engine was built with, if that is yet to do."""
@@ -48,8 +51,8 @@ class Rewriter:
                 edits.unname_unknown_axes,
                 *[division.guard_divisions] * self._guards,
                 *[for_tensorrt.steady_logarithms, for_tensorrt.join_copies] * self._for_gpu,
+                *[for_tensorrt.spell_out_attention] * self._for_gpu,
                 *[self._to_fp16] * bool(self._precision),
-                *[for_tensorrt.let_attention_decompose] * self._for_gpu,
             ]
             return onnx_file.serialize(ir_model.write(ir_model.read(model, passes)), purpose)
 

@@ -16,18 +16,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from asynctrt.errors import InputError, ModelError
+from asynctrt.errors import ModelError
 from asynctrt.findings import Findings
 from asynctrt.graph import onnx_file
 from asynctrt.graph.protobuf import with_weights_from, without_weights
 from asynctrt.signature import Axes
 from asynctrt.spec import FREE, DeclaredTensor
-
-Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _LFS_POINTER = b"version https://git-lfs"
 # An engine opens with one letter, which varies with the flavour and version, and then this.
@@ -97,7 +95,7 @@ class Source:
         self,
         findings: Findings = Findings(),
     ) -> tuple[list[DeclaredTensor], list[DeclaredTensor]]:
-        """The inputs, and the outputs that are tensors, once the findings' edits are made."""
+        """The inputs, and the outputs that have a type, once the findings' edits are made."""
         graph, edits, inputs, outputs = self.outline.graph, findings.edits, [], []
         sent = {*edits.optional, *(value.name for value in onnx_file.sent_inputs(self.outline))}
         for tensor in (onnx_file.declared(value) for value in graph.input if value.name in sent):
@@ -111,7 +109,7 @@ class Source:
                 outputs.append(
                     DeclaredTensor(value.name, np.dtype("float32"), (FREE, len(classes)))
                 )
-            elif kind and not (edits.unzips and kind == _TEXT):
+            elif (kind or onnx_file.is_a_container(value)) and not (edits.unzips and kind == _TEXT):
                 outputs.append(onnx_file.declared(value))
         return inputs, outputs
 
@@ -220,18 +218,6 @@ class Source:
             advice = "" if self.path else "; pass the model as a path"
             raise ModelError(f"{self} keeps weights in {str(path)!r}, which is missing{advice}")
         return WeightFile.at(path.absolute())
-
-
-def read(model: Model | Source) -> Source:
-    if isinstance(model, Source):
-        return model
-    if isinstance(model, str | os.PathLike):
-        return Source(Path(model))
-    try:
-        content = model if isinstance(model, bytes) else memoryview(model).tobytes()
-    except TypeError:
-        raise InputError(f"model must be a path or bytes, not {type(model).__name__}") from None
-    return Source(content)
 
 
 def file_digest(path: Path) -> str:

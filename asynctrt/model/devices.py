@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 
 from asynctrt.backends.cpu import CpuBackend
@@ -16,6 +17,7 @@ from asynctrt.cuda.device import Device, get_device
 from asynctrt.cuda.driver import OR_THE_CPU, initialise
 from asynctrt.cuda.inventory import check_bindings
 from asynctrt.errors import DeviceError, ModelError, ModelTooLargeError
+from asynctrt.graph.source import Source
 from asynctrt.graph.weights import not_refittable
 from asynctrt.planning.memory import check_early
 from asynctrt.planning.plan import Plan
@@ -28,12 +30,7 @@ def load_backend(plan: Plan, device: str) -> Backend:
     """Load the model, allocate the slots and warm them up. Blocks."""
     if device == "cpu":
         return CpuBackend(plan)
-    try:
-        library, gpu = _find_gpu(device, builds=plan.source.is_onnx)
-    except DeviceError as error:
-        if plan.source.is_onnx:
-            raise
-        raise DeviceError(str(error).removesuffix(OR_THE_CPU)) from error.__cause__
+    library, gpu = _gpu_for(plan.source, device)
     library.warn_if_unsupported(gpu)
     library.plugins.load(plan.options.plugins)
     with gpu, ExitStack() as stack:
@@ -53,10 +50,26 @@ def load_backend(plan: Plan, device: str) -> Backend:
     return backend
 
 
+def gpus_for(source: Source, devices: Sequence[str]) -> list[Device]:
+    """None, if the model is to run on the CPU."""
+    if devices[0] == "auto":
+        devices = [settled("auto", warns=True) if source.is_onnx else "cuda"]
+    return [_gpu_for(source, device)[1] for device in devices if device != "cpu"]
+
+
+def _gpu_for(source: Source, device: str) -> tuple[Library, Device]:
+    try:
+        return find_gpu(device, builds=source.is_onnx)
+    except DeviceError as error:
+        if source.is_onnx:
+            raise
+        raise DeviceError(str(error).removesuffix(OR_THE_CPU)) from error.__cause__
+
+
 def settled(device: str, *, warns: bool = False) -> str:
     """Where ONNX would run. Raises DeviceError for a GPU that is asked for in vain."""
     try:
-        return device if device == "cpu" else str(_find_gpu(device, builds=True)[1])
+        return device if device == "cpu" else str(find_gpu(device, builds=True)[1])
     except DeviceError as error:
         if device != "auto":
             raise
@@ -66,7 +79,7 @@ def settled(device: str, *, warns: bool = False) -> str:
         return "cpu"
 
 
-def _find_gpu(device: str, *, builds: bool) -> tuple[Library, Device]:
+def find_gpu(device: str, *, builds: bool) -> tuple[Library, Device]:
     initialise()
     check_bindings()
     library = load_library()

@@ -19,7 +19,7 @@ from asynctrt.findings import Verdict
 from asynctrt.model import samples
 from asynctrt.planning.profiles import Profile
 from asynctrt.planning.state import StatePlan
-from asynctrt.spec import FREE, Array, Shapes
+from asynctrt.spec import FREE, Array, Shapes, is_boxed
 
 _SAMPLE_ROWS = 4
 # Enough for a row not to be degenerate, and small enough for the check to be quick.
@@ -54,6 +54,9 @@ def decide_batching(
         if backend.growing_outputs:
             name = backend.growing_outputs[0]
             raise _Dependent(f"the size of output {name!r} depends on the inputs' values")
+        for spec in (*backend.profiles.data, *filter(lambda s: is_boxed(s.dtype), backend.outputs)):
+            if spec.dtype.hasobject:
+                raise _Dependent(f"{spec.name!r} is text, a sequence or a map")
         for profile in backend.profiles:
             _check_batch_axes(profile)
         if batching is True:
@@ -86,7 +89,7 @@ def find_dependence(backend: Backend, state: StatePlan | None) -> str | None:
 
 def _check_batch_axes(profile: Profile) -> None:
     if not profile.data:
-        raise _Dependent("every input is a shape tensor, so there are no rows")
+        raise _Dependent("it has no inputs but shape tensors, so there are no rows")
     if len(profile.signature.shared) == len(profile.data):
         raise _Dependent("no input has rows: each is a scalar, or is shared")
     low, high = profile.row_limits

@@ -10,8 +10,9 @@ from asynctrt.model.independence import decide_batching
 from asynctrt.model.padding import decide_buckets
 from asynctrt.model.state import ModelState, is_step
 from asynctrt.model.tensors import CACHED, Tensors
-from asynctrt.options import Options
 from asynctrt.planning.lengths import batch_sizes
+from asynctrt.planning.plan import Plan
+from asynctrt.planning.stages import Contents
 from asynctrt.planning.state import plan_state
 from asynctrt.spec import FREE, Shapes
 
@@ -19,8 +20,11 @@ from asynctrt.spec import FREE, Shapes
 class LoadedModel:
     """This is also the scheduler's `Capacity`."""
 
-    def __init__(self, backend: Backend, options: Options) -> None:
+    def __init__(self, backend: Backend, chosen: Plan) -> None:
         """Blocks, to run the checks."""
+        self.plan: Plan | None = chosen
+        """It holds the weights, so a pool drops it."""
+        self.contents, options = Contents.of(chosen.source), chosen.options
         self.backend, self.profiles = backend, backend.profiles
         self.signature = signature = self.profiles.signature
         self.tensors = Tensors(self.profiles, backend.outputs, on_gpu=backend.gpu is not None)

@@ -1,7 +1,6 @@
 """Loading a model until it is ready to serve, and freeing it. Both block."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 
 from asynctrt.backends.protocol import Backend
@@ -12,7 +11,7 @@ from asynctrt.errors import WrongAnswerError
 from asynctrt.graph.source import Source
 from asynctrt.memory import reclaim
 from asynctrt.memory.pages import Pages
-from asynctrt.model.devices import load_backend, settled
+from asynctrt.model.devices import gpus_for, load_backend
 from asynctrt.model.first_error import first_wrong_tensor
 from asynctrt.model.loaded import LoadedModel
 from asynctrt.options import Options
@@ -27,15 +26,11 @@ logger = logging.getLogger(__name__)
 class Loader:
     """The loader owns its models, so that none is lost if a result never reaches the loop."""
 
-    def __init__(
-        self, options: Options, on_load: Callable[[Plan], object] = lambda _: None
-    ) -> None:
-        """`on_load` is told of each plan that loads. The last is the one that is kept."""
-        self.options, self._on_load = options, on_load
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self._devices = options.device
         self._backends: list[Backend] = []
         self._pages: dict[Backend, Pages] = {}
-        self._wrong: Plan | None = None  # The plainest plan, if it gave a wrong answer.
 
     def load(
         self, source: Source, options: Options | None = None, fewest_rows: int = 1
@@ -43,12 +38,7 @@ class Loader:
         """By default, with the loader's options."""
         with disturbing():
             candidates = plans(source, options or self.options, fewest_rows)
-            try:
-                loaded = first_that_works(candidates, self._load_and_check)
-            except WrongAnswerError as error:
-                raise WrongAnswerError(self._explained(error), error.shapes) from None
-            finally:
-                self._wrong = None
+            loaded = first_that_works(candidates, self._load_and_check, self._explained)
         if loaded.rows.kind == "faulty":
             logger.warning("batching is off, because %s", loaded.rows.reason)
         elif loaded.rows.kind == "unproven" and loaded.profiles.max_rows > 1:
@@ -62,13 +52,12 @@ class Loader:
         backends: list[Backend] = []
         is_kept = False
         if self._devices == ("auto",):  # Later plans and models go to the same device.
-            self._devices = (settled("auto", warns=True) if plan.source.is_onnx else "cuda",)
+            self._devices = tuple(map(str, gpus_for(plan.source, self._devices))) or ("cpu",)
         try:
             for device in self._devices:
                 backends.append(load_backend(plan, device))
             plan.source.check_unchanged()
-            loaded = LoadedModel(Replicas(backends) if backends[1:] else backends[0], plan.options)
-            self._on_load(plan)
+            loaded = LoadedModel(Replicas(backends) if backends[1:] else backends[0], plan)
             if loaded.batching or plan.is_plainest:
                 self._give_pages(loaded, plan.options)
                 is_kept = True
@@ -76,8 +65,6 @@ class Loader:
             logger.info("a plainer plan is tried, because with this one: %s", loaded.rows.reason)
             return None
         except BaseException as error:
-            if isinstance(error, WrongAnswerError) and plan.is_plainest:
-                self._wrong = self._wrong or plan
             clear_frames(error)
             raise
         finally:
@@ -85,10 +72,10 @@ class Loader:
                 close_all(backends)
                 reclaim.flush()
 
-    def _explained(self, error: WrongAnswerError) -> str:
-        plan, advice = self._wrong, "Run it on the CPU, or pass check=False to serve it as it is"
-        if plan is None or not plan.source.is_onnx:
-            return f"{error}. Open the ONNX model instead, or pass check=False to serve it as it is"
+    def _explained(self, plan: Plan, error: WrongAnswerError) -> WrongAnswerError:
+        advice = "or pass check=False to serve it as it is"
+        if not plan.source.is_onnx:
+            return WrongAnswerError(f"{error}. Open the ONNX model instead, {advice}", error.shapes)
         plan.options.progress.begin("Looking for the first wrong tensor")
         examiner = Examiner(plan)
         try:
@@ -96,8 +83,11 @@ class Loader:
         finally:
             examiner.rest()
         inputs = {spec.name: array for spec, array in zip(plan.profiles.data, arrays, strict=True)}
-        _, where = first_wrong_tensor(plan, self._devices[0], inputs, error.shapes[len(arrays) :])
-        return f"{error}; {where}. {advice}"
+        name, where = first_wrong_tensor(
+            plan, self._devices[0], inputs, error.shapes[len(arrays) :]
+        )
+        problem = f"{error}; {where}. Let it fall back, {advice}"
+        return WrongAnswerError(problem, error.shapes, (name,) if name else ())
 
     def _give_pages(self, model: LoadedModel, options: Options) -> None:
         """A successor with the same state takes over the arena, and so the open sequences."""

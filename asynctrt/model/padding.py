@@ -11,7 +11,7 @@ from asynctrt.findings import PaddingPlan, Verdict
 from asynctrt.model import samples
 from asynctrt.model.buckets import Bucketer
 from asynctrt.model.trims import Untrimmable, find_trims
-from asynctrt.planning.choices import padded_lengths
+from asynctrt.planning.choices import padded_lengths, why_unpadded
 from asynctrt.planning.lengths import span
 from asynctrt.spec import Decision, Shape
 
@@ -33,9 +33,7 @@ def decide_buckets(backend: Backend, *, is_refused: bool = False) -> Padded:
     """Blocks, and uses the first slot."""
     plan = backend.profiles.padding
     if plan is None:
-        return Padded(
-            Decision(False, "buckets=False was passed" if is_refused else "no length varies")
-        )
+        return Padded(Decision(False, why_unpadded(backend.profiles, is_refused=is_refused)))
     if not plan.applies:
         return stopped(plan, plan.verdict)
     try:

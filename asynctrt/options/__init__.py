@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from asynctrt.cache import Cache
 from asynctrt.errors import InputError
+from asynctrt.graph.models import Exporting
 from asynctrt.graph.steps import Chains
 from asynctrt.options import checks
 from asynctrt.runtime.progress import Progress
@@ -41,6 +42,7 @@ class Options:
     device: tuple[str, ...] = _option(
         "auto", checks.devices, help="auto, cpu, cuda or cuda:N. Repeat it for several GPUs."
     )
+    example: object = _option(None, checks.example)
     streams: int | None = _option(None, checks.count, help="Batches that run at once.")
     max_batch: int | None = _option(None, checks.count, "plan", "The most rows in one launch.")
     shapes: Mapping[str, ShapeRange] | None = _option(None, checks.shapes, "plan")
@@ -72,7 +74,7 @@ class Options:
         None, checks.steps, "plan", "For an input: an ONNX file, or 'pixels(scale=1/255)'."
     )
     after: Chains = _option(
-        None, checks.steps, "plan", "For an output: an ONNX file, 'top_k(5)' or 'mean_pool(mask)'."
+        None, checks.steps, "plan", "For an output: an ONNX file, or a step such as 'top_k(5)'."
     )
     state: State | None = _option(None, checks.state, "plan", "An output that feeds the next step.")
     max_sequences: int | None = _option(None, checks.count, help="How many may be open.")
@@ -86,11 +88,20 @@ class Options:
         False, checks.flag, help="Run host code that the engine carries."
     )
     check: bool = _option(True, checks.flag, help="Compare the engine with ONNX Runtime.")
+    fallback: bool = _option(
+        True, checks.flag, help="Run what TensorRT refuses or gets wrong in ONNX Runtime."
+    )
     cache: Cache | None = _option(True, checks.cache)
     progress: Progress = _option(False, checks.progress)
     grace: float | None = _option(None, partial(checks.seconds, zero=True))
     watchdog: float | None = _option(None, checks.seconds)
     nvtx: bool = _option(False, checks.flag)
+
+    # A pool sets these for the stages that it runs in ONNX Runtime.
+    takes_any_size: bool = False
+    """Whether an axis that has no range may be of any length."""
+    beside_gpu: int | None = None
+    """The GPU for ONNX Runtime's CUDA provider, if that is installed."""
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -114,10 +125,21 @@ class Options:
         """For each profile, whether `shapes=` or `profiles=` gave them."""
         return self.profiles or (self.shapes or {},)
 
+    @property
+    def states_ranges(self) -> bool:
+        has_lengths = bool(self.buckets and self.buckets.lengths)
+        return bool(has_lengths or self.shapes or self.axes or self.profiles)
+
+    @property
+    def exporting(self) -> Exporting:
+        return Exporting(self.example, self.ranges, self.cache)
+
     def having(self, *effects: Effect) -> dict[str, object]:
         """The values of the options with these effects, for a key."""
         names = (name for name, declared in DECLARATIONS.items() if declared.effect in effects)
         return {name: getattr(self, name) for name in names}
 
 
-DECLARATIONS: Mapping[str, Declaration] = {f.name: f.metadata["declared"] for f in fields(Options)}
+DECLARATIONS: Mapping[str, Declaration] = {
+    f.name: f.metadata["declared"] for f in fields(Options) if f.metadata
+}

@@ -8,22 +8,17 @@ from dataclasses import replace
 from decimal import Decimal
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from asynctrt.cache import DEFAULT_LIMIT, Cache, default_folder
 from asynctrt.errors import InputError
-from asynctrt.graph.source import Model
+from asynctrt.graph.models import Stored
 from asynctrt.graph.steps import Chains, OnnxStep
 from asynctrt.runtime.progress import Progress
 from asynctrt.spec import AxisRange, Buckets, ShapeRange, State, as_float
 from asynctrt.steps import BuiltIn, Pixels
 
-
-class _ModelProto(Protocol):
-    def SerializeToString(self) -> bytes: ...
-
-
-_Step: TypeAlias = BuiltIn | Model | _ModelProto
+_Step: TypeAlias = BuiltIn | Stored
 StepsOption: TypeAlias = Mapping[str, _Step | Sequence[_Step]]
 ShapesOption: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
 ProfilesOption: TypeAlias = Sequence[ShapesOption]
@@ -46,6 +41,12 @@ def devices(name: str, given: Any) -> tuple[str, ...]:
     if not names or (len(names) > 1 and not all(d.startswith("cuda") for d in names)):
         raise InputError(f"a list for {name} must name GPUs, as ['cuda:0', 'cuda:1']: {given!r}")
     return names
+
+
+def example(name: str, given: object) -> object:
+    if not (given is None or isinstance(given, Mapping | tuple | list) or hasattr(given, "shape")):
+        raise InputError(f"{name} must be a tensor, or a tuple or a dict of them, not {given!r}")
+    return given
 
 
 def precision(name: str, given: object) -> str | None:

@@ -10,7 +10,8 @@ from asynctrt.findings import RANKED, Findings, Member, PaddedAxis, PaddingPlan,
 from asynctrt.memory.dtypes import as_element
 from asynctrt.options import Options
 from asynctrt.planning.profiles import Profiles
-from asynctrt.planning.ranges import classified, data_inputs, resolve_profiles
+from asynctrt.planning.ranges import MissingRange, classified, data_inputs, resolve_profiles
+from asynctrt.planning.unranged import with_guesses
 from asynctrt.spec import FREE, Buckets, DeclaredTensor, TensorSpec, is_axis_name, matched
 
 BatchAxes: TypeAlias = dict[str, int | None]
@@ -146,7 +147,7 @@ def _plan_with_zeros(groups: Iterable[list[Member]], buckets: Buckets | None) ->
 def planned_by_range(profiles: Profiles, options: Options) -> PaddingPlan | None:
     """Without `pad`: every axis whose length varies, in the groups that must be equal."""
     buckets, groups = options.buckets, dict[object, list[Member]]()
-    if buckets is False:
+    if buckets is False or (profiles.findings.guessed and not buckets):
         return None
     chosen = _axes_of(buckets) if buckets and buckets.axis != 1 else None
     for index, (spec, axes) in enumerate(
@@ -200,14 +201,21 @@ def assumed(
     """For a model whose graph is not at hand."""
     given = given_batch_axes(inputs, outputs, options)
     data = data_inputs(classified(inputs, options))
-    profiles = next(placed(inputs, choices(data, given), options, Findings()))
+    base = Findings()
+    try:
+        profiles = next(placed(inputs, choices(data, given), options, base))
+    except MissingRange as error:
+        if not (options.takes_any_size and error.members):
+            raise
+        base = with_guesses(base, error.members)
+        profiles = next(placed(inputs, choices(data, given), options, base))
     plan = profiles.findings.padding or planned_by_range(profiles, options)
     if plan and not plan.asked:
         verdict = Verdict("unproven", "the model's graph is not at hand to check")
         plan = dataclasses.replace(plan, verdict=verdict)
     batch_axes = output_axes(outputs) | dict(profiles.findings.batch_axes)
     rows = Verdict("open", "the model's graph is not at hand to check")
-    return Findings(batch_axes=batch_axes, rows=rows, padding=plan)
+    return dataclasses.replace(base, batch_axes=batch_axes, rows=rows, padding=plan)
 
 
 def _plan(

@@ -17,12 +17,13 @@ from asynctrt.planning.links import find_links
 from asynctrt.planning.plan import Plan
 from asynctrt.planning.ranges import classified
 from asynctrt.planning.remedies import remedies
+from asynctrt.planning.unranged import with_open_ends
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RULES = 6  # Raise this when the same graph and options would lead to other steps or findings.
+_RULES = 7  # Raise this when the same graph and options would lead to other steps or findings.
 _FEWEST_NODES_CACHED = 64  # What follows from a smaller graph is as soon worked out again.
 
 
@@ -47,7 +48,11 @@ def plans(source: Source, options: Options, fewest_rows: int = 1) -> Iterator[Pl
         yield replace(_plan(source, replace(options, batching=False), 1), options=options)
 
 
-def first_that_works(candidates: Iterable[Plan], attempt: Callable[[Plan], T | None]) -> T:
+def first_that_works(
+    candidates: Iterable[Plan],
+    attempt: Callable[[Plan], T | None],
+    explain: Callable[[Plan, WrongAnswerError], WrongAnswerError] = lambda _, error: error,
+) -> T:
     """`attempt` builds and checks a plan. It may return None for any but the plainest."""
     for plan in candidates:
         try:
@@ -59,9 +64,9 @@ def first_that_works(candidates: Iterable[Plan], attempt: Callable[[Plan], T | N
                 raise
             level = logging.WARNING if is_wrong else logging.INFO
             logger.log(level, "another plan is tried, because with this one: %s", str(error))
-            if plan.is_plainest:
+            if isinstance(error, WrongAnswerError) and plan.is_plainest:
                 if (result := _first_that_is_right(plan, attempt)) is None:
-                    raise
+                    raise explain(plan, error) from None
                 return result
     raise AssertionError("the plainest plan was declined")
 
@@ -80,7 +85,8 @@ def _first_that_is_right(wrong: Plan, attempt: Callable[[Plan], T | None]) -> T 
 
 def _plan(source: Source, options: Options, fewest_rows: int) -> Plan:
     cache = options.cache if len(source.outline.graph.node) >= _FEWEST_NODES_CACHED else None
-    key = (VERSION, _RULES, source.outline_digest, options.having("plan", "engine"), fewest_rows)
+    shaping = options.having("plan", "engine"), options.takes_any_size, fewest_rows
+    key = (VERSION, _RULES, source.outline_digest, *shaping)
     entry = cache.read(entry_name("plan", *key)) if cache else None
     outline = entry[1] if entry else outline_with_steps(source, options.before, options.after)
     source = source.with_outline(outline)
@@ -90,6 +96,7 @@ def _plan(source: Source, options: Options, fewest_rows: int) -> Plan:
     inputs, outputs = source.tensors(findings)
     if options.state and len(outputs) == len(source.outline.graph.output):
         find_links(options.state, inputs, outputs)  # Before a build, which may take minutes.
+    findings = with_open_ends(findings, inputs, options)
     return Plan(source, options, findings, classified(inputs, options))
 
 

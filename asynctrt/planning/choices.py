@@ -29,8 +29,10 @@ def choices(profiles: Profiles, options: Options, *, is_onnx: bool) -> list[Choi
         Choice("batch axes", str(axes), _why_these_axes(profiles, options)),
         Choice("batching", *_said(rows, "the graph keeps rows independent")),
         Choice("max_batch", str(profiles.max_rows), _why_these_rows(profiles, options, is_onnx)),
-        Choice("padding", *_padding(profiles.padding, options)),
+        Choice("padding", *_padding(profiles, options)),
     ]
+    if bounded := [ends for member, ends in findings.lengths if member not in findings.unbounded]:
+        found.append(Choice("lengths", f"1..{bounded[0][-1]}", "the graph takes no longer rows"))
     if findings.tuning.one_row_profile:
         found.append(
             Choice(
@@ -61,16 +63,32 @@ def padded_lengths(plan: PaddingPlan) -> str:
     return ", and ".join(parts)
 
 
+def why_unpadded(profiles: Profiles, *, is_refused: bool) -> str:
+    if is_refused:
+        return "buckets=False was passed"
+    return (
+        "no range was given, and the CPU needs none"
+        if profiles.findings.guessed
+        else "no length varies"
+    )
+
+
 def _rewrites(profiles: Profiles, options: Options) -> Iterator[Choice]:
     findings, edits = profiles.findings, profiles.findings.edits
     for option, chains in (("before", options.before), ("after", options.after)):
         for name, steps in chains.items():
             yield Choice("rewrite", f"add {list(steps)} {option} {name!r}", f"{option}= was passed")
     for is_made, what, why in (
-        (edits.unzips, "give ZipMap's scores as a tensor", "a pool has no maps"),
+        (edits.lowers, "use standard operators", "TensorRT lacks some of the model's"),
+        (edits.unzips, "give ZipMap's scores as a tensor", "maps cannot share a batch"),
         (edits.optional, f"make {list(edits.optional)} inputs", "the model gives them defaults"),
         (edits.ranks, f"give the ranks {dict(edits.ranks)}", "the model declares none"),
         (edits.freed, "free the batch axis", "the export takes one row, and its rows stay apart"),
+        (
+            edits.scatters,
+            "turn small scatters into reductions",
+            "TensorRT-RTX has none that reduce",
+        ),
         (edits.untied, "rename like-named axes", "TensorRT would hold them equal"),
         (edits.maskings, "mask the padding exactly", "the model's mask only adds a large number"),
         (findings.troubles_tensorrt, "mend some operators", "TensorRT fails on them as exported"),
@@ -107,9 +125,9 @@ def _why_these_rows(profiles: Profiles, options: Options, is_onnx: bool) -> str:
     return "the model or the ranges allow no more"
 
 
-def _padding(plan: PaddingPlan | None, options: Options) -> tuple[str, str]:
-    if plan is None:
-        return "off", "buckets=False was passed" if options.buckets is False else "no length varies"
+def _padding(profiles: Profiles, options: Options) -> tuple[str, str]:
+    if (plan := profiles.padding) is None:
+        return "off", why_unpadded(profiles, is_refused=options.buckets is False)
     if not plan.exact:
         return padded_lengths(plan), "exact=False was passed"
     choice, reason = _said(plan.verdict, "the graph shows that this keeps the answer")

@@ -13,9 +13,10 @@ from asynctrt.spec import MemoryPlan
 
 
 def input_sizes(profiles: Profiles) -> list[int]:
-    """The most bytes of each data input, in any profile."""
+    """The most bytes of each data input, in any profile. One with no range counts as empty."""
+    guessed = {name for name, _ in profiles.findings.guessed}
     return [
-        max(math.prod(spec.max_shape) * spec.dtype.itemsize for spec in specs)
+        max(math.prod(s.max_shape) * s.dtype.itemsize * (s.name not in guessed) for s in specs)
         for specs in zip(*(profile.data for profile in profiles), strict=True)
     ]
 

@@ -9,7 +9,7 @@ from asynctrt.graph.source import Source
 from asynctrt.options import Options
 from asynctrt.planning.profiles import within
 from asynctrt.signature import Axes
-from asynctrt.spec import Shape, format_range
+from asynctrt.spec import Shape, ShapeRange, format_range
 
 _RULES = 1  # Raise this when the same calls would lead to other ranges.
 
@@ -25,6 +25,17 @@ class Sizes:
 
     def __str__(self) -> str:
         return f"shapes {self.shapes}" + f" and values {self.values}" * bool(self.values)
+
+    @property
+    def is_empty(self) -> bool:
+        shapes = list(filter(None, self.shapes.values()))
+        return any(not shape[0] for shape in shapes) or bool(shapes and all(0 in s for s in shapes))
+
+    def reaches(self, other: "Sizes") -> bool:
+        """Whether it is at least as large in every way."""
+        ours, theirs = ([*own.shapes.values(), *own.values.values()] for own in (self, other))
+        is_alike = list(map(len, ours)) == list(map(len, theirs))
+        return is_alike and all(map(within, theirs, theirs, ours))
 
 
 @dataclass(frozen=True)
@@ -42,8 +53,9 @@ class Range:
     def __str__(self) -> str:
         return ", ".join(f"{n!r} {format_range(low, self.high[n])}" for n, low in self.low.items())
 
-    def as_option(self) -> dict[str, tuple[Shape, Shape, Shape]]:
-        return {name: (low, self.opt[name], self.high[name]) for name, low in self.low.items()}
+    def added_to(self, options: Options) -> Options:
+        shapes = {n: ShapeRange(low, self.opt[n], self.high[n]) for n, low in self.low.items()}
+        return dataclasses.replace(options, shapes=shapes, profiles=None)
 
     def point(self, call: Sizes) -> dict[str, Shape]:
         return call.shapes | {name: call.values.get(name, ()) for name in self.valued}

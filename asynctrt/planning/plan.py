@@ -18,7 +18,7 @@ from asynctrt.planning.tables import table
 from asynctrt.planning.tuning import ONE_ROW_PROFILE, with_rows
 from asynctrt.spec import DeclaredTensor, InputSpec, Shapes, TensorSpec
 
-_RECIPE = 4  # Raise this when the same plan would be built into another engine.
+_RECIPE = 5  # Raise this when the same plan would be built into another engine.
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,24 @@
 """The ranges to try for a call that no pool takes, from the most generous to the call alone."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from asynctrt.errors import InputError
+from asynctrt.errors import InputError, ModelError
+from asynctrt.findings import Member
+from asynctrt.graph import onnx_file
 from asynctrt.graph.source import Source
 from asynctrt.options import Options
 from asynctrt.planning import range_ends
 from asynctrt.planning.axes import likely_rows
+from asynctrt.planning.axis_names import range_of
+from asynctrt.planning.candidates import plans
 from asynctrt.planning.open_range import Range, Sizes
 from asynctrt.planning.range_ends import Lengths, Move, RangeEnds
+from asynctrt.planning.ranges import MissingRange
+from asynctrt.planning.stages import StagePlan
 from asynctrt.planning.tuning import DEFAULT_MAX_BATCH, rows_that_fit
 from asynctrt.spec import FREE, DeclaredTensor, Shape, is_axis_name, matched
 
@@ -41,6 +48,32 @@ def _row_axes(source: Source, inputs: Sequence[DeclaredTensor], options: Options
     return likely_rows(inputs, matched("batch_axes=", options.batch_axes, names, "tensors"))
 
 
+def graph_of(source: Source) -> "ShapeCheck":
+    onnx_file.require("onnx_ir", "finding the ranges of free axes")
+    from asynctrt.planning.shape_check import ShapeCheck
+
+    return ShapeCheck(source)
+
+
+def check_ends(stage: StagePlan) -> None:
+    """TensorRT tries each end of a range, and fails if the model does not take it."""
+    with suppress(MissingRange):
+        plan = next(plans(stage.source, stage.options))
+        graph, count = graph_of(plan.source), len(plan.profiles.data)
+        names = [spec.name for spec in (*plan.profiles.data, *plan.profiles.valued)]
+        for end in (end for p in plan.profiles for end in (p.low, p.opt, p.high)):
+            if plan.findings.is_freed:
+                end = plan.profiles.signature.with_rows(end, 1)
+            pairs = list(zip(names, end, strict=True))
+            shapes = {n: own for n, own in pairs[:count] if n not in plan.findings.defaults}
+            if misfit := graph.judge(shapes, dict(pairs[count:])).misfit:
+                raise ModelError(f"the model cannot run on {shapes}: {misfit}")
+
+
+class NotForAGpu(InputError):
+    """No range can hold the request, although the model takes it."""
+
+
 class RangeSearch:
     def __init__(
         self,
@@ -48,17 +81,21 @@ class RangeSearch:
         graph: "ShapeCheck",
         options: Options,
         call: Sizes,
-        is_on_cpu: Callable[[], bool],
+        *,
+        is_inner: bool = False,
     ) -> None:
-        """Raises InputError if the graph shows that the model rejects the call."""
+        """Raises InputError if the graph or the options' own ranges reject the call.
+
+        If the graph `is_inner`, most of its nameless axes are free only since nothing could tell.
+        """
+        self._is_inner = is_inner
         if misfit := graph.judge(call.shapes, call.values).misfit:
             raise InputError(f"the model cannot run on {call}: {misfit}; resize the inputs")
         self._graph, self._options, self._call = graph, options, call
-        deciding = graph.shape_tensors(call.shapes, call.values)
-        self._valued = [name for name in deciding if min(call.values[name]) >= 0]
-        for name in deciding:  # A range cannot hold a negative value, but the CPU needs no range.
-            if name not in self._valued and not is_on_cpu():
-                raise InputError(
+        self._valued = graph.shape_tensors(call.shapes, call.values)
+        for name in self._valued:
+            if min(call.values[name]) < 0:
+                raise NotForAGpu(
                     f"input {name!r} is a shape tensor, whose values cannot be negative on a GPU; "
                     f"pass the lengths that {call.values[name]} stands for"
                 )
@@ -82,25 +119,40 @@ class RangeSearch:
             if is_axis_name(name)
         }
         self._rows = _row_axes(source, self._data, options)
-        self._has_ranks = all(tensor.has_rank for tensor in inputs)
+        self._stated = self._stated_ranges()
+        caps = (self._stated.pop(member, None) for member in self._rows.items())
+        self._most_rows = min((ends[1] for ends in list(caps) if ends), default=options.max_batch)
+        for (name, axis), (low, high) in self._stated.items():
+            if not low <= self._needed[name, axis] <= high:
+                raise InputError(
+                    f"input {name!r}: the length {self._needed[name, axis]} on axis {axis} is "
+                    f"outside {low}..{high}; resize it, or open with wider axes="
+                )
 
-    def ranges(self, before: Range | None, *, is_split: bool) -> Iterator[Range | None]:
-        """None stands for the pool's own range, which it tunes.
-
-        `is_split` says whether a pool may be expected to cut the call's rows into batches.
-        """
+    def ranges(self, before: Range | None, *, is_split: bool) -> Iterator[Range]:
+        """`is_split` says whether a pool may be expected to cut the call's rows into batches."""
         if before and not self._is_like(before):
             before = None
         rows = self._rows if self._has_a_batch(before) else {}
-        only_rows = self._needed.keys() == set(rows.items())
-        if only_rows and is_split and self._has_ranks and all(self._needed.values()) and not before:
-            yield None
         tried = []
         for base in [before, None] if before else [None]:
             for found in self._generous_first(base, rows, is_split):
                 if found not in tried:
                     tried.append(found)
                     yield found
+
+    def _stated_ranges(self) -> dict[Member, tuple[int, int]]:
+        named = {member: range_of(name, self._options.axes) for member, name in self._names.items()}
+        found = {m: (ends[0], ends[2]) for m, ends in named.items() if ends and m in self._needed}
+        profiles = [
+            matched("shapes=", own, list(self._point), "inputs") for own in self._options.ranges
+        ]
+        for name, axis in self._needed:
+            if given := [
+                own[name] for own in profiles if name in own and axis < len(own[name].min)
+            ]:
+                found[name, axis] = min(r.min[axis] for r in given), max(r.max[axis] for r in given)
+        return found
 
     def _is_like(self, other: Range) -> bool:
         ranks = all(len(shape) == len(other.low[name]) for name, shape in self._point.items())
@@ -125,6 +177,11 @@ class RangeSearch:
             {(name, axis): ends[name][axis] for name, axis in kept}
             for ends in ((before.low, before.high) if before else ({}, {}))
         )
+        if self._is_inner and before is None:
+            was_low = {m: n for m, n in needed.items() if m not in self._names and n}
+            was_high = dict(was_low)
+        was_low |= {member: ends[0] for member, ends in self._stated.items()}
+        was_high |= {member: ends[1] for member, ends in self._stated.items()}
         for down, up in self._moves(needed, rows):
             low, high = stretcher.low(was_low, down), stretcher.high(was_high, up)
             if low is None or high is None:
@@ -133,8 +190,8 @@ class RangeSearch:
                 yield self._range(low, high, {})
                 continue
             own = self._needed[next(iter(one))]
-            most = self._options.max_batch or self._batch_size(high | one)
-            if own > most and not is_split:
+            most = self._most_rows or self._batch_size(high | one)
+            if own > most and not (is_split or self._most_rows):
                 yield from self._generous_first(before, {}, is_split)
                 return
             fewest = min([own, 1, *(before.low[n][a] for n, a in rows.items() if before)])

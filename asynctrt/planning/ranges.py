@@ -39,7 +39,7 @@ def resolve_profiles(
     declared: Sequence[DeclaredTensor], options: Options, findings: Findings
 ) -> Profiles:
     names = [tensor.name for tensor in declared]
-    if not names:
+    if not (names or options.takes_any_size):
         raise ModelError("the model has no inputs")
     declared = [
         dataclasses.replace(t, axis_names=findings.axis_names.get(t.name, t.axis_names))
@@ -59,7 +59,8 @@ def resolve_profiles(
                 given[tensor.name] = _freed(axes, given[tensor.name], findings.most_rows or 1)
             _check_fits(tensor, given[tensor.name])
 
-    if declared[0].profiles:
+    is_built = any(tensor.profiles for tensor in declared)
+    if is_built:
         ranges = _narrowed(declared, _by_axis_names(declared, options) | wanted[0])
     else:
         varies = any(FREE in tensor.shape or tensor.is_shape_tensor for tensor in declared)
@@ -72,7 +73,7 @@ def resolve_profiles(
         for number, found in ranges.items()
     }
     resolved = _within_max_batch(resolved, signature, options.max_batch)
-    if not declared[0].profiles:  # A builder never sees the profiles that max_batch left out.
+    if not is_built:  # A builder never sees the profiles that max_batch left out.
         tuned = (with_rows(specs, signature, findings.tuning.rows) for specs in resolved.values())
         resolved = dict(enumerate(tuned))
     _check_bucket_lengths(profiles := Profiles(resolved, findings))
@@ -255,12 +256,13 @@ def _stated(tensor: DeclaredTensor, options: Options, findings: Findings) -> lis
             f"input {name!r} is a shape tensor: its values decide other shapes. Give their range "
             f"as shapes={{{name!r}: (min, opt, max)}}, where opt is values that the model accepts"
         )
-    implied = {
+    implied: dict[int, AxisRange] = {
         axis: (padded.lengths[0], None, padded.lengths[-1])
         for padded in (findings.padding.axes if findings.padding else ())
         for member, axis in padded.members
         if member == name and padded.lengths
     }
+    implied |= {axis: ends for (member, axis), ends in findings.lengths if member == name}
     if name in findings.defaults:
         implied = {axis: (n, None, n) for axis, n in enumerate(findings.defaults[name].shape)}
     labels = tensor.axis_names or [""] * len(tensor.shape)

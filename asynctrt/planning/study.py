@@ -22,22 +22,28 @@ from asynctrt.graph.analysis.choices import (
     rankings,
 )
 from asynctrt.graph.analysis.evaluation import Evaluator, Trace
-from asynctrt.graph.analysis.probe import Probe
+from asynctrt.graph.analysis.probe import Probe, Range, any_lengths
 from asynctrt.graph.analysis.repairs import find_repairs
 from asynctrt.graph.analysis.rows import study_rows
+from asynctrt.graph.analysis.small_scatters import small_scatters
+from asynctrt.graph.analysis.symbolic import Misfit
 from asynctrt.graph.analysis.ties import find_ties
 from asynctrt.graph.passes.defaults import find_defaults
 from asynctrt.graph.passes.division import trapping_divisions
 from asynctrt.graph.passes.edits import passes_for, zipped_outputs
 from asynctrt.graph.passes.for_tensorrt import MENDED
+from asynctrt.graph.passes.lowering import has_any_to_lower, lower
+from asynctrt.graph.passes.scatters import reducing_scatters
 from asynctrt.graph.source import Source
 from asynctrt.options import Options
 from asynctrt.planning import axes, tuning
+from asynctrt.planning.lengths import span
 from asynctrt.planning.links import find_links
 from asynctrt.planning.padding import planned_padding
 from asynctrt.planning.profiles import Profiles
 from asynctrt.planning.ranges import MissingRange, classified, data_inputs
 from asynctrt.planning.trials import Trials, at_any_values, free_axes, length_ranges
+from asynctrt.planning.unranged import with_guesses
 from asynctrt.policy import POLICY
 from asynctrt.signature import Axes
 from asynctrt.spec import FREE, DeclaredTensor, is_axis_name, matched
@@ -60,10 +66,13 @@ class _Study:
         shapeless = [str(value.name) for value in model.graph.inputs if value.shape is None]
         zipped = zipped_outputs(model)
         edits = Edits(
+            lowers=not options.refittable and has_any_to_lower(model),
             unzips=bool(zipped),
             optional=tuple(defaults),
             ranks={name: len(given[name].min) for name in shapeless if name in given},
         )
+        if edits.lowers:
+            lower(model)
         self._base = Findings(
             defaults=defaults,
             metadata={f"{value.name}.classes": keys for value, (_, keys) in zipped.items()},
@@ -74,7 +83,9 @@ class _Study:
             troubles_tensorrt=any(node.op_type in MENDED for node in model.graph.all_nodes()),
             bounds=find_bounds(model.graph),
         )
-        self._evaluator = self._evaluator_for(edits, model if edits == Edits() else None)
+        self._evaluator = self._evaluator_for(
+            edits, model if edits == Edits(edits.lowers) else None
+        )
         inputs, self._outputs = source.tensors(self._base)
         self._inputs = classified(inputs, options)
         self._base = replace(self._base, axis_names={t.name: t.axis_names for t in inputs})
@@ -89,7 +100,8 @@ class _Study:
         except MissingRange as error:
             if not error.members:
                 raise
-            raise self._trials.suggestion(self._evaluator, self._given, error.members) from None
+            self._base = self._with_ranges(error.members)
+            profiles, probe = self._freed() or self._as_it_is()
         if probe is not None:
             profiles = self._tuned(self._with_ties(profiles, probe), probe)
         if rankings(self._evaluator.nodes):
@@ -98,7 +110,17 @@ class _Study:
         rows = self._traces.get((probe.evaluator, probe.row_axes)) if probe else None
         plan = planned_padding(profiles, self._options, self._inputs, probe, rows)
         edits = replace(findings.edits, maskings=plan.maskings if plan else ())
+        if probe is not None and any(reducing_scatters(probe.evaluator.graph)):
+            edits = replace(edits, scatters=_small_scatters(profiles, probe))
         return replace(findings, padding=plan, edits=edits)
+
+    def _with_ranges(self, missing: Sequence[Member]) -> Findings:
+        is_decoder = self._options.state is not None
+        if not is_decoder and (ends := self._trials.limits(self._evaluator, self._given, missing)):
+            return replace(self._base, lengths=tuple((member, ends) for member in missing))
+        if self._options.takes_any_size:
+            return with_guesses(self._base, missing)
+        raise self._trials.suggestion(self._evaluator, self._given, missing) from None
 
     def _evaluator_for(self, edits: Edits, model: ir.Model | None = None) -> Evaluator:
         model = model or ir_model.read(self._outline, passes_for(edits))
@@ -161,7 +183,9 @@ class _Study:
                 one_row = next(self._placed(inputs, [choice], declared=declared, most_rows=1))
             except (InputError, ModelError):
                 continue
-            size = sum(math.prod(spec.max_shape) * spec.dtype.itemsize for spec in one_row.data)
+            size = one_row.input_size(
+                one_row.widest.opt if self._base.guessed else one_row.widest.high
+            )
             rows = self._options.max_batch or min(
                 tuning.DEFAULT_MAX_BATCH, POLICY.most_batch_bytes // (size or 1)
             )
@@ -210,7 +234,7 @@ class _Study:
     def _tuned(self, profiles: Profiles, probe: Probe) -> Profiles:
         low, high = profiles.widest.row_limits
         rows, word = profiles.findings.rows, self._options.batching
-        if not (
+        if profiles.findings.guessed or not (
             ((rows.is_proven and word is not False) or (rows.allows and word)) and low == 1 < high
         ):
             return profiles
@@ -270,6 +294,16 @@ def _cost(profiles: Profiles, probe: Probe) -> tuning.Cost:
     moved = size([*evaluator.inputs.values(), *evaluator.outputs.values()])
     weights = size(evaluator.graph.initializers.values())
     return tuning.Cost(int(computed * scale), int(moved * scale), weights)
+
+
+def _small_scatters(profiles: Profiles, probe: Probe) -> dict[str, int]:
+    rows = [Range((member,), *span(profiles.data, [member])[::2]) for member in probe.row_axes]
+    lengths = any_lengths([*length_ranges(profiles), *rows])
+    try:
+        trace = probe.evaluator.run(at_any_values(probe, profiles).feed(lengths))
+    except Misfit:
+        return {}
+    return small_scatters(probe.evaluator.graph, trace.values)
 
 
 def _doubt(profiles: Profiles) -> tuple[bool, bool, bool]:

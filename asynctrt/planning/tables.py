@@ -5,7 +5,7 @@ from typing import Any
 
 from asynctrt.planning.profiles import Profiles
 from asynctrt.planning.state import StatePlan
-from asynctrt.spec import InputSpec, TensorSpec, format_range
+from asynctrt.spec import InputSpec, Stage, TensorSpec, format_range
 
 _LONGEST_VALUE = 70
 
@@ -49,6 +49,15 @@ def axis_rows(profiles: Profiles) -> list[tuple[str, str]]:
     if findings.declared:
         rows.append(("freed", f"the export takes one row, and now takes {profiles.max_rows}"))
     return rows
+
+
+def stage_lines(stages: Sequence[Stage]) -> list[str]:
+    lines = []
+    for number, stage in enumerate(stages):
+        operators = ", ".join(f"{count} {name!r}" for name, count in stage.operators.items())
+        lines.append(f"{number}  {stage.runtime} on {stage.device}: {_shortened(operators)}")
+        lines += [f"   {stage.reason!r}", f"   batching {stage.batching}"]
+    return lines
 
 
 def metadata_lines(metadata: Mapping[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Small shapes on which a graph runs: to study it, and to suggest ranges that it takes."""
 
+import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +16,13 @@ from asynctrt.planning.axis_names import possible_sums, terms
 from asynctrt.planning.lengths import span
 from asynctrt.planning.profiles import Profile, Profiles
 from asynctrt.planning.ranges import SUGGESTED_RANGE, MissingRange, data_inputs, missing_ranges
-from asynctrt.spec import FREE, DeclaredTensor, is_axis_name
+from asynctrt.spec import FREE, AxisRange, DeclaredTensor, is_axis_name
 
 _LENGTH = 64  # A convolutional model takes it, and half of it.
+_LONGEST_LIMIT = (
+    1024  # An engine for longer rows takes much memory, so it waits for such a request.
+)
+_USUAL_LENGTH = 128
 
 
 class Trials:
@@ -71,6 +76,30 @@ class Trials:
             parts = sums.get(label := self.label(member)) or terms(label)
             yield member, sum(int(part) if part.isdecimal() else _LENGTH // 4 for part in parts)
 
+    def limits(
+        self, evaluator: Evaluator, given: axes.BatchAxes, missing: Sequence[Member]
+    ) -> AxisRange | None:
+        """The range of a model's one free length, if the graph ends it, as positions do."""
+        data = data_inputs(self._inputs)
+        choice = axes.choices(data, given)[0]
+        free = sum(t.shape.count(FREE) - _has_free_rows(t, choice) for t in data)
+        has_one_length = len({self.label(m) or m[1] for m in missing}) == 1 and free == len(missing)
+        if not (
+            has_one_length and len(data) == len(self._inputs) and all(t.has_rank for t in data)
+        ):
+            return None
+        shapes = {t.name: tuple(1 if n == FREE else n for n in t.shape) for t in data}
+        probe = Probe(evaluator, shapes, {}, choice)
+
+        def misfits(length: int) -> bool:
+            return not probe.with_lengths((member, length) for member in missing).fits()
+
+        if misfits(1) or not all(map(misfits, (_LONGEST_LIMIT + 1, 2 * _LONGEST_LIMIT))):
+            return None
+        high = bisect.bisect_left(range(1, _LONGEST_LIMIT + 1), True, key=misfits)
+        is_a_range = high > 2 and not misfits(high - 1) and misfits(2 * high)
+        return (1, min(high, _USUAL_LENGTH), high) if is_a_range else None
+
     def suggestion(
         self, evaluator: Evaluator, given: axes.BatchAxes, missing: Sequence[Member]
     ) -> MissingRange:
@@ -104,6 +133,10 @@ class Trials:
             node.op_type == "Shape" or (node.op_type == "Concat" and not place)
             for node, place in uses
         )
+
+
+def _has_free_rows(tensor: DeclaredTensor, choice: axes.BatchAxes) -> bool:
+    return (axis := choice[tensor.name]) is not None and tensor.shape[axis] == FREE
 
 
 def free_axes(profile: Profile, *, with_rows: bool) -> list[Member]:

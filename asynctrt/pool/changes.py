@@ -13,11 +13,12 @@ from typing import TypeAlias
 
 from asynctrt.admission.checker import Checker
 from asynctrt.admission.state import RequestState
-from asynctrt.errors import AsyncTRTError, DeviceError, ModelError
+from asynctrt.errors import AsyncTRTError, DeviceError, ModelError, RefusedError
 from asynctrt.execution.dispatcher import Dispatcher
 from asynctrt.execution.sequences.reservations import Sequences
 from asynctrt.findings import Verdict
-from asynctrt.graph.source import Model, read
+from asynctrt.graph.models import Model, read
+from asynctrt.graph.source import Source
 from asynctrt.model.compatibility import (
     check_replacement,
     has_other_state,
@@ -29,7 +30,8 @@ from asynctrt.model.independence import find_dependence
 from asynctrt.model.loaded import LoadedModel
 from asynctrt.model.loader import Loader
 from asynctrt.model.padding import Padded, find_change, stopped
-from asynctrt.model.weights import Weights, borrowed_weights, read_weights
+from asynctrt.model.weights import Weights, read_weights
+from asynctrt.options import Options
 from asynctrt.planning.profiles import Profiles
 from asynctrt.runtime.failures import for_caller
 from asynctrt.runtime.loop import Callback, Condition
@@ -40,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 _Terms: TypeAlias = tuple[Profiles, Decision, Padded]
+Switched: TypeAlias = Callable[[LoadedModel], None]
 
 
 class _Change:
@@ -82,10 +85,12 @@ class Changes:
         dispatcher.on_too_many_shapes = self._forget_soon
 
     async def refit(self, weights: Weights) -> None:
-        await self._run(_Change(partial(self._prepare, borrowed_weights(weights))))
+        """They have been borrowed."""
+        await self._run(_Change(partial(self._prepare, weights)))
 
-    async def swap(self, model: Model) -> None:
-        await self._run(_Change(partial(self._load, model)))
+    async def swap(self, model: Model | Source, options: Options, switched: Switched) -> None:
+        """`switched` is told as the new model begins to serve, even if the caller then leaves."""
+        await self._run(_Change(partial(self._load, model, options, switched)))
 
     def _add(self, change: _Change) -> None:
         self._queue.append(change)
@@ -198,17 +203,21 @@ class Changes:
 
     # A swap loads beside the old model, which then finishes what it has begun, and is freed.
 
-    def _load(self, model: Model, change: _Change) -> None:
+    def _load(
+        self, model: Model | Source, given: Options, switched: Switched, change: _Change
+    ) -> None:
         progress, loader = Progress(), self._loader
         change.undo = progress.stop.set
 
         def load() -> LoadedModel:
-            options = replace(loader.options, progress=progress)
+            options = replace(given, progress=progress)
             if self._sequences:
                 options = replace(
                     options, max_sequences=self._sequences.checker.state.pages.sequences
                 )
-            if not (source := read(model)).is_onnx:  # An engine is built already.
+            if not (
+                source := read(model, options.exporting)
+            ).is_onnx:  # An engine is built already.
                 profiles = options.profiles if len(options.ranges) == 1 else None
                 options = replace(options, profiles=profiles, precision=None, workspace=None)
                 options = replace(options, before={}, after={})
@@ -220,11 +229,15 @@ class Changes:
                 raise
             return new
 
-        self._dispatcher.in_background(load, partial(self._switch, change))
+        self._dispatcher.in_background(load, partial(self._switch, change, switched))
 
-    def _switch(self, change: _Change, new: LoadedModel, error: Exception | None) -> None:
+    def _switch(
+        self, change: _Change, switched: Switched, new: LoadedModel, error: Exception | None
+    ) -> None:
         if error is not None:
-            if not change.ended:
+            if not (
+                change.ended or (isinstance(error, RefusedError) and self._loader.options.fallback)
+            ):
                 logger.warning("the old model serves on, because the swap failed: %s", str(error))
             return self._finish(change, error)
         if change.ended:
@@ -248,7 +261,8 @@ class Changes:
         is_its_own = merges_by_its_graph(first) or first.profiles.findings.tuning.rows
         rows_as = new if is_its_own or first.profiles.defaults() else first
         self._terms = rows_as.profiles, rows_as.batching, buckets
-        return self._serve(self._terms)
+        self._serve(self._terms)
+        return switched(new)
 
     def _keeps_the_state(self, old: LoadedModel, new: LoadedModel) -> ModelError | None:
         """Why state of other shapes or types cannot be swapped in just now."""

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from asynctrt.errors import PoolClosedError
+from asynctrt.pool.router import Router
+
 State: TypeAlias = Literal["ok", "recovering", "stuck", "broken", "closing", "closed"]
+
+_WORST_FIRST = ["broken", "stuck", "closed", "closing", "recovering", "ok"]
 
 
 @dataclass(frozen=True)
@@ -23,3 +28,14 @@ class Health:
 
     def __str__(self) -> str:
         return f"{self.state}: {self.reason}" if self.reason else self.state
+
+
+def health_of(router: Router) -> Health:
+    """The worst of its own and its runners'."""
+    found = [Health(*runner.dispatcher.health()) for runner in router.runners.all]
+    found = [own for own in found if own.state not in ("closing", "closed")]
+    if isinstance(router.refusal, PoolClosedError):
+        found.append(Health("closed" if router.is_stopped else "closing"))
+    elif router.refusal is not None:
+        found.append(Health("broken", str(router.refusal)))
+    return min(found, key=lambda own: _WORST_FIRST.index(own.state), default=Health("ok"))

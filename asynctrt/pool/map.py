@@ -15,15 +15,15 @@ import numpy as np
 from anyio.lowlevel import checkpoint_if_cancelled
 from typing_extensions import Self
 
-from asynctrt.admission.checker import Checker, Inputs
+from asynctrt.admission.checker import Inputs
 from asynctrt.admission.produced import Produced
 from asynctrt.admission.selection import Selection
 from asynctrt.admission.state import RequestState
 from asynctrt.errors import AsyncTRTError, InputError, RequestCancelledError
-from asynctrt.execution.dispatcher import Dispatcher
 from asynctrt.policy import POLICY
 from asynctrt.pool.preparers import Outcome, Prepare, Preparers
-from asynctrt.pool.snapshots import Snapshots
+from asynctrt.pool.router import Router
+from asynctrt.pool.way import Way
 from asynctrt.runtime import clock
 from asynctrt.runtime.async_with import AsyncWithOnly
 from asynctrt.runtime.failures import add_note, for_caller
@@ -39,7 +39,8 @@ _HOLD_THEIR_ITEMS = (list, tuple, np.ndarray)
 class _Entry:
     """An item, from when it is read until its result is yielded."""
 
-    __slots__ = ("index", "item", "outcome", "share")
+    __slots__ = ("index", "item", "outcome", "share", "way")
+    way: Way  # Once it has a request.
 
     def __init__(self, index: int, item: object) -> None:
         self.index, self.item, self.share = index, item, 1  # The item's share of the window.
@@ -53,26 +54,21 @@ class Results(AsyncWithOnly):
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
-        checker: Checker,
-        snapshots: Snapshots,
+        router: Router,
         items: Items,
         selection: Selection | None,
         *,
-        max_rows: int,
         ordered: bool,
         return_exceptions: bool,
         prepare: Prepare | None,
         workers: int | None,
         with_items: bool,
     ) -> None:
-        self._dispatcher, self._checker, self._snapshots = dispatcher, checker, snapshots
+        self._router = router
         self._items: Items | None = items
-        self._selection, self._max_rows = selection, max_rows
+        self._selection, self._max_rows = selection, router.summary.max_batch
         self._ordered, self._return_exceptions = ordered, return_exceptions
-        # In rows: a batch for each slot, and one waiting for each stream. An item holds its share
-        # until it has been yielded.
-        self._room = sum(len(slots) + 1 for _, slots in dispatcher.model.streams) * max_rows
+        self._room = router.summary.window  # An item holds its share until it has been yielded.
         self._bytes_for_a_row = max(POLICY.map_bytes // self._room, 1)
         self._queue: deque[_Entry] = deque()  # In the order in which they are to be yielded.
         self._unqueued: set[_Entry] = set()  # With no order, an item joins the queue as it ends.
@@ -86,25 +82,25 @@ class Results(AsyncWithOnly):
         self._turn_ends = 0.0
 
     async def __aenter__(self) -> Self:
-        self._dispatcher.check_loop()
+        self._router.check_loop()
         items, self._items = self._items, None
         if items is None:
             raise AsyncTRTError("a map can be entered only once; call map() again")
         if self._prepare is not None:
             self._preparers = Preparers(
-                self._dispatcher.loop, self._prepare, self._workers, self._max_rows, self._prepared
+                self._router.loop, self._prepare, self._workers, self._max_rows, self._prepared
             )
             self._room += self._preparers.ahead
         self._is_feeding = True
-        self._stop_listening = self._dispatcher.on_stop(self._pool_stopped)
-        self._dispatcher.loop.spawn(partial(self._feed, items), self._fed)
+        self._stop_listening = self._router.on_stop(self._pool_stopped)
+        self._router.loop.spawn(partial(self._feed, items), self._fed)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._leave()
-        if self._is_feeding and not self._dispatcher.is_disowned:
+        if self._is_feeding and not self._router.is_disowned:
             with anyio.CancelScope(shield=True):  # Until the source is closed.
-                await self._has_news.wait_until(self._dispatcher.loop, lambda: not self._is_feeding)
+                await self._has_news.wait_until(self._router.loop, lambda: not self._is_feeding)
 
     def __aiter__(self) -> Self:
         return self
@@ -115,7 +111,7 @@ class Results(AsyncWithOnly):
         if self._can_yield() and clock.now() < self._turn_ends:
             await checkpoint_if_cancelled()
         else:
-            await self._has_news.wait_until(self._dispatcher.loop, self._can_yield)
+            await self._has_news.wait_until(self._router.loop, self._can_yield)
             self._turn_ends = clock.now() + POLICY.map_time_slice
 
         if not self._queue:
@@ -153,7 +149,7 @@ class Results(AsyncWithOnly):
         for entry in (*self._queue, *self._unqueued):
             if isinstance(request := entry.outcome, RequestState):
                 request.on_end = None
-                self._dispatcher.cancel(request, "map() was left")
+                entry.way.cancel(request, "map() was left")
         self._unqueued.clear()
         self._queue.clear()
 
@@ -195,7 +191,7 @@ class Results(AsyncWithOnly):
             return
         try:
             await self._has_room.wait_until(
-                self._dispatcher.loop,
+                self._router.loop,
                 lambda: not (preparers.tasks if self._is_stopped else preparers.unfinished),
             )
         finally:
@@ -218,16 +214,16 @@ class Results(AsyncWithOnly):
     async def _pull(self, source: Any, scope: anyio.CancelScope | None, *, is_held: bool) -> None:
         """Only an async source has a `scope`, and only the wait for it is ever cancelled."""
         turn_ends = clock.now() + POLICY.map_time_slice
-        preparers = self._preparers
+        preparers, router = self._preparers, self._router
         while True:
             is_full = self._room <= 0 or (preparers and preparers.unfinished >= preparers.ahead)
             if is_full or clock.now() > turn_ends:
-                await self._has_room.wait_until(self._dispatcher.loop, self._can_feed)
+                await self._has_room.wait_until(self._router.loop, self._can_feed)
                 turn_ends = clock.now() + POLICY.map_time_slice
             if self._is_stopped:
                 return
-            if self._dispatcher.refusal is not None:
-                self._dispatcher.check_open()
+            if self._router.refusal is not None:
+                self._router.check_open()
             self._pulling = scope
             try:
                 inputs = next(source) if scope is None else await anext(source)
@@ -235,6 +231,8 @@ class Results(AsyncWithOnly):
                 return
             finally:
                 self._pulling = None
+            if self._is_stopped:
+                return
             entry = _Entry(self._count, inputs if self._with_items else None)
             if preparers is not None:
                 if self._add(entry):
@@ -242,29 +240,28 @@ class Results(AsyncWithOnly):
                 continue
             outcome: RequestState | InputError
             try:
-                outcome = request = self._checker.check(inputs)
+                entry.way, outcome = way, request = router.choose(inputs)
             except InputError as error:
                 outcome = error
             else:
-                is_plain = not (
-                    request.in_place or request.converts or request.produced or request.pins
-                )
-                is_safe = is_held and _is_arrays(inputs)
-                if not (is_plain and (is_safe or self._snapshots.take_at_once(request))):
-                    outcome = await self._copied(request, is_plain=is_plain)
-            if self._dispatcher.refusal is not None and not self._is_stopped:
-                self._dispatcher.check_open()
+                if not way.copy_at_once(request, is_held=is_held and _is_arrays(inputs)):
+                    with way.kept_open():
+                        await self._copy_and_add(entry, request)
+                    continue
             if self._add(entry):
                 self._settle(entry, outcome)
 
-    async def _copied(self, request: RequestState, *, is_plain: bool) -> RequestState | InputError:
+    async def _copy_and_add(self, entry: _Entry, request: RequestState) -> None:
+        outcome: RequestState | InputError = request
         try:
-            await self._snapshots.take(request, is_plain=is_plain)
-            self._checker.lay_out_again(request)  # A refit may have come meanwhile.
+            await entry.way.copy(request)
         except InputError as error:
-            self._checker.count_invalid()
-            return error
-        return request
+            self._router.tally.invalid += 1
+            outcome = error
+        if self._router.refusal is not None and not self._is_stopped:
+            self._router.check_open()
+        if self._add(entry):
+            self._settle(entry, outcome)
 
     def _prepared(self, outcomes: list[Outcome[_Entry]]) -> None:
         """Nobody else has what `prepare` returned, so it is not copied."""
@@ -272,8 +269,7 @@ class Results(AsyncWithOnly):
             outcome: RequestState | BaseException | None = error
             if outcome is None:
                 try:
-                    self._dispatcher.check_open()
-                    outcome = self._checker.check(inputs)
+                    entry.way, outcome = self._router.choose(inputs)
                 except Exception as refusal:
                     outcome = refusal
             if entry.outcome is None and not self._is_stopped:
@@ -306,10 +302,10 @@ class Results(AsyncWithOnly):
             entry.share = max(min(outcome.rows, self._max_rows), held // self._bytes_for_a_row)
             self._room -= entry.share - 1
         if self._selection is not None:
-            self._checker.select(outcome, self._selection)
+            entry.way.select(outcome, self._selection)
         outcome.in_bulk = True
         outcome.on_end = self._has_news.notify if self._ordered else partial(self._ended, entry)
-        return self._dispatcher.submitter.submit(outcome)
+        return entry.way.submit(outcome)
 
     def _ended(self, entry: _Entry) -> None:
         self._unqueued.remove(entry)

@@ -1,31 +1,30 @@
-"""`open_pool`. Loading and freeing block, so they run in a thread that outlives cancellation."""
+"""`open_pool`."""
 
 import logging
-import math
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import anyio
 
-from asynctrt.execution.dispatcher import Dispatcher
+from asynctrt.cuda.device import Device
+from asynctrt.errors import DeviceError, PoolClosedError
+from asynctrt.execution.metrics import Metrics
 from asynctrt.execution.tracer import Tracer
-from asynctrt.graph.source import Model, read
-from asynctrt.model.loaded import LoadedModel
-from asynctrt.model.loader import Loader
+from asynctrt.graph.models import Model, read
+from asynctrt.model.devices import gpus_for
 from asynctrt.options import DECLARATIONS, Options, checks
+from asynctrt.planning.stages import StagePlan
 from asynctrt.pool import process
-from asynctrt.pool.close import close
 from asynctrt.pool.pool import Pool
+from asynctrt.pool.router import Router
+from asynctrt.pool.runner import Shared
 from asynctrt.runtime.async_with import async_with_only
 from asynctrt.runtime.failures import add_note
-from asynctrt.runtime.loop import current_loop, result_of
-from asynctrt.runtime.threads import Threads
+from asynctrt.runtime.loop import current_loop, in_a_thread
 from asynctrt.spec import State
 
 logger = logging.getLogger(__name__)
-
-# A launch may include TensorRT-RTX's compiling, for some seconds. On the CPU it may take any time.
-GPU_WATCHDOG = 120.0
 
 
 @async_with_only
@@ -33,6 +32,7 @@ async def open_pool(
     model: Model,
     *,
     device: str | Sequence[str] = "auto",
+    example: object = None,
     streams: int | None = None,
     max_batch: int | None = None,
     shapes: checks.ShapesOption | None = None,
@@ -54,6 +54,7 @@ async def open_pool(
     plugins: checks.PluginsOption = (),
     allow_engine_code: bool = False,
     check: bool = True,
+    fallback: bool = True,
     cache: checks.CacheOption = True,
     progress: bool = False,
     grace: float | None = None,
@@ -67,13 +68,16 @@ async def open_pool(
     freed, unless a launch never ends: that raises `DeviceError`.
 
     Args:
-        model: An ONNX model or a TensorRT engine, as a path or bytes.
+        model: An ONNX model or a TensorRT engine, as a path or bytes; a `ModelProto`; a file on
+            the hub, as "hf://org/name/file.onnx"; or a torch module, export or .pt2 file.
         device: "cuda", "cuda:1", "cpu", or "auto": the GPU, or the CPU where there is none.
             A list of GPUs loads the model on each, and one queue feeds them all.
+        example: For a torch module, inputs to call it on: a tensor, a tuple or a dict.
         streams: How many batches run at once on each device: by default 4, or 2 on the CPU.
         max_batch: The most rows in one launch. The default is the model's limit, or else from 4
             to 128, by what a row costs.
-        shapes: `(min, max)` or `(min, opt, max)` shapes for each input with free axes.
+        shapes: `(min, max)` or `(min, opt, max)` shapes by input. By default, ranges follow the
+            graph and the requests.
         batching: Whether requests may be merged, split and padded. By default the graph must
             prove it safe. "declared" is your word, unless the graph or samples show otherwise.
         graphs: Whether to capture CUDA graphs.
@@ -96,6 +100,7 @@ async def open_pool(
         plugins: Libraries of TensorRT plugins to load.
         allow_engine_code: Whether to run host code that an engine carries.
         check: Whether an engine must match ONNX Runtime on sample inputs before it serves.
+        fallback: Whether what TensorRT refuses or gets wrong may run in ONNX Runtime.
         cache: Whether to keep built engines in the user's cache, or a folder to keep them in.
         progress: Whether to show the build's progress on standard error.
         grace: The seconds for which closing lets accepted requests finish. None sets no limit.
@@ -107,40 +112,53 @@ async def open_pool(
         **{name: value for name, value in locals().items() if name in DECLARATIONS}
     )
 
-    def load() -> tuple[LoadedModel, Tracer | None]:
-        tracer = Tracer() if options.nvtx else None
-        with options.progress.shown():
-            return loader.load(read(model)), tracer
-
-    loop = current_loop()
-    loader = Loader(options)
-    thread = Threads(1, "asynctrt-open")
-    loading = thread.submit(load)
+    router = await _opened(model, options)
     try:
-        loaded, tracer = await result_of(loading)
-        watchdog = options.watchdog or (GPU_WATCHDOG if loaded.backend.gpu else math.inf)
-        dispatcher = Dispatcher(loop, loaded, options.max_queue, watchdog, tracer)
-    except BaseException:
-        options.progress.stop.set()
-        unloading = thread.submit(loader.unload)
-        thread.close()
-        # A build may take seconds to notice that it should stop, so a cancelled open does not wait.
-        if loading.done():
-            with anyio.CancelScope(shield=True):
-                await result_of(unloading)
-        raise
-
-    process.open_pools.add(dispatcher)
-    try:
-        pool = Pool(dispatcher, loader)
+        pool = Pool(router)
         logger.info("opened %s", repr(pool))
         yield pool
-        if not dispatcher.is_disowned and loop.is_current():
+        if not router.is_disowned and router.loop.is_current():
             with anyio.move_on_after(options.grace):
-                await dispatcher.finish()
+                await router.finish()
     except BaseException as error:
-        if abandoned := await close(dispatcher, loader, thread):
+        if abandoned := await _close(router):
             add_note(error, str(abandoned))
         raise
-    if abandoned := await close(dispatcher, loader, thread):
+    if abandoned := await _close(router):
         raise abandoned
+
+
+async def _opened(model: Model, options: Options) -> Router:
+    def prepare() -> tuple[StagePlan, list[Device], Tracer | None]:
+        tracer, source = Tracer() if options.nvtx else None, read(model, options.exporting)
+        gpus = gpus_for(source, options.device)
+        own = replace(options, device=tuple(map(str, gpus)) or ("cpu",))
+        own = replace(own, takes_any_size=not (gpus or options.state))
+        reason = "TensorRT takes it" if gpus else "the pool runs on the CPU"
+        return StagePlan(source, own, reason), gpus, tracer
+
+    router = None
+    try:
+        plan, gpus, tracer = await in_a_thread(prepare)
+        router = Router(plan, Shared(current_loop(), Metrics(), tracer), gpus)
+        process.open_pools.add(router)
+        await router.root.open(plan.source)
+    except BaseException:
+        options.progress.stop.set()
+        if router is not None:
+            await _close(router)
+        raise
+    return router
+
+
+async def _close(router: Router) -> DeviceError | None:
+    """Returns the error to raise if memory had to be abandoned."""
+    if router.is_disowned:
+        return None
+    router.stop(PoolClosedError("the pool is closed"))
+    process.open_pools.discard(router)
+    if (abandoned := await router.runners.close()) is None:
+        logger.info("the pool is closed")
+    else:
+        router.refusal = abandoned
+    return abandoned and DeviceError(*abandoned.args)

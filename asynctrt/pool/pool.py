@@ -2,146 +2,116 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, Literal, TypeAlias, overload
 
 from anyio.lowlevel import checkpoint
 
-from asynctrt.admission.checker import DEFAULT_PRIORITY, Checker, Input, Inputs
+from asynctrt.admission.checker import DEFAULT_PRIORITY, Input, Inputs
 from asynctrt.admission.selection import Names
-from asynctrt.backends.protocol import Backend
-from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
-from asynctrt.execution.dispatcher import Dispatcher
-from asynctrt.execution.sequences.reservations import Sequences
-from asynctrt.graph.source import Model
+from asynctrt.graph.models import Model
+from asynctrt.graph.weights import not_refittable
 from asynctrt.memory.tensor import Tensor
-from asynctrt.model.loaded import LoadedModel
-from asynctrt.model.loader import Loader
-from asynctrt.model.weights import Weights
+from asynctrt.model.weights import Weights, borrowed_weights
 from asynctrt.options import checks
 from asynctrt.planning import tables
-from asynctrt.planning.profiles import Profiles
-from asynctrt.pool.changes import Changes
-from asynctrt.pool.health import Health
+from asynctrt.pool.health import Health, health_of
 from asynctrt.pool.map import AnyItems, Items, Results
 from asynctrt.pool.preparers import Prepare
 from asynctrt.pool.request import Request
+from asynctrt.pool.router import Router
 from asynctrt.pool.sequence import Sequence
-from asynctrt.pool.snapshots import Snapshots
 from asynctrt.pool.statistics import Statistics, Timing
-from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, TensorSpec
+from asynctrt.pool.summary import UNDECIDED
+from asynctrt.pool.swap import swap
+from asynctrt.signature import Signature
+from asynctrt.spec import Array, Decision, InputSpec, MemoryPlan, Stage, TensorSpec
 
 Outputs: TypeAlias = dict[str, Array]
-Spec = TypeVar("Spec", bound=TensorSpec)
 
 
 class Pool:
     """A model ready to serve. `open_pool` makes one."""
 
-    def __init__(self, dispatcher: Dispatcher, loader: Loader) -> None:
-        self._dispatcher = dispatcher
-        model = dispatcher.model  # A swap keeps its interface, but for the state.
-        self._checker = Checker(model.backend, model.batching, model.buckets)
-        self._submitter, self._fast_path = dispatcher.submitter, self._checker.fast_path
-        self._snapshots = Snapshots(self._checker, model.signature)
-        dispatcher.on_stop(self._snapshots.close)
-        self._sequences = Sequences(dispatcher, model.state) if model.state else None
-        if self._sequences:
-            self._checker.advice = "; or to have the pool keep the state, use pool.sequence()"
-        self._changes = Changes(dispatcher, self._checker, loader, self._sequences, self._show)
-        self._show(model)
-
-    def _show(self, model: LoadedModel) -> None:
-        self._profiles = model.profiles
-        self._inputs = self._as_declared(model.profiles.inputs)
-        self._outputs = self._as_declared(model.backend.outputs)
-
-    def _as_declared(self, specs: Iterable[Spec]) -> Mapping[str, Spec]:
-        """An input with a default is left out, and a freed batch axis shows its one row."""
-        findings = self._profiles.findings
-        return MappingProxyType(
-            {
-                spec.name: replace(spec, shape=findings.declared.get(spec.name) or spec.shape)
-                for spec in specs
-                if spec.name not in findings.defaults
-            }
-        )
-
-    @property
-    def _backend(self) -> Backend:
-        return self._dispatcher.model.backend
+    def __init__(self, router: Router) -> None:
+        self._router = router
 
     @property
     def inputs(self) -> Mapping[str, InputSpec]:
         """The model's inputs by name, in its order."""
-        return self._inputs
+        return self._router.summary.inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
         """The model's outputs by name, in its order."""
-        return self._outputs
+        return self._router.summary.outputs
 
     @property
     def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
         """The inputs, as each optimization profile takes them. `inputs` spans them all."""
-        return tuple(self._as_declared(profile.inputs) for profile in self._profiles)
+        return self._router.summary.profiles
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         """An ONNX model's metadata, or the JSON that Ultralytics puts before an engine."""
-        return MappingProxyType(self._backend.metadata)
+        return MappingProxyType(self._router.summary.metadata)
 
     @property
     def device(self) -> str:
         """Where the model runs, such as "cuda:0" or "cpu". Of several GPUs, the first."""
-        return self._backend.device
+        return self.devices[0]
 
     @property
     def devices(self) -> tuple[str, ...]:
         """Every device that the model runs on."""
-        return tuple(map(str, self._checker.gpus)) or (self.device,)
+        return self._router.summary.devices
 
     @property
     def device_name(self) -> str:
         """The hardware and the runtime, for people to read."""
-        return self._backend.device_name
+        return self._router.summary.device_name
 
     @property
     def streams(self) -> int:
         """How many batches can run at once, on each device."""
-        return self._backend.memory.streams
+        return self.memory.streams
 
     @property
     def max_batch(self) -> int:
         """The most rows in one launch."""
-        return self._profiles.max_rows
+        return self._router.summary.max_batch
 
     @property
     def batching(self) -> Decision:
         """Whether requests are merged, split and padded, and why."""
-        return self._checker.batching
+        return main.checker.batching if (main := self._router.summary.main) else UNDECIDED
 
     @property
     def buckets(self) -> Decision:
         """Whether free axes are padded, to which lengths, and why."""
-        return self._checker.buckets.decision
+        return main.checker.buckets.decision if (main := self._router.summary.main) else UNDECIDED
 
     @property
     def graphs(self) -> Decision:
         """Whether CUDA graphs are used, and for which shapes or why not."""
-        return self._backend.graphs
+        main = self._router.summary.main
+        return main.dispatcher.model.backend.graphs if main else UNDECIDED
 
     @property
     def memory(self) -> MemoryPlan:
         """What the pool holds on each device. Print it for a table."""
-        return self._backend.memory
+        return self._router.summary.memory
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """The parts of the model, in order: where each runs, whether it batches, and why."""
+        return self._router.summary.stages
 
     @property
     def health(self) -> Health:
         """True while the pool can serve; otherwise it says why not. Any thread may read it."""
-        return Health(*self._dispatcher.health())
+        return health_of(self._router)
 
     @overload
     async def infer(
@@ -192,19 +162,23 @@ class Pool:
         named ones stay where the model runs, as `Tensor`s. Cancelling the caller cancels the
         request.
         """
-        request = self._submitter.check(self._fast_path, inputs)
+        way = self._router.direct
+        try:
+            request = way.admit(inputs)
+        except InputError as refusal:
+            way, request = self._router, self._router.reconsider(inputs, refusal)
         if not (
             timeout is None
             and priority is DEFAULT_PRIORITY
             and outputs is None
             and on_device is False
         ):
-            self._checker.check_options(request, timeout, priority, outputs, on_device)
-        waiter = self._submitter.submit_and_wait(request)
+            way.check_options(request, timeout, priority, outputs, on_device)
+        waiter = way.submit_and_wait(request)
         try:
             await (checkpoint() if waiter is None else waiter)
         except BaseException:
-            self._dispatcher.cancel(request)
+            way.cancel(request)
             raise
         return request.answer()
 
@@ -218,10 +192,10 @@ class Pool:
         on_device: bool | Names = False,
     ) -> Request:
         """Start a request without waiting. Leave the inputs alone until it has `consumed` them."""
-        request = self._submitter.check(self._fast_path, inputs)
-        self._checker.check_options(request, timeout, priority, outputs, on_device)
-        self._submitter.submit(request)
-        return Request(self._dispatcher, request)
+        way, request = self._router.choose(inputs)
+        way.check_options(request, timeout, priority, outputs, on_device)
+        way.submit(request)
+        return Request(self._router, way, request)
 
     @overload
     def map(
@@ -281,7 +255,7 @@ class Pool:
         or as tasks if it is async; an error of one is its item's. With `with_items=True`, results
         are `(item, outputs)`.
         """
-        self._dispatcher.check_open()
+        self._router.check_open()
         if isinstance(items, Mapping | str | bytes) or not (
             isinstance(items, Iterable | AsyncIterable) or hasattr(items, "__getitem__")
         ):
@@ -292,12 +266,9 @@ class Pool:
         if not (callable(prepare) or prepare is workers is None):
             raise InputError(f"prepare must be a function, which workers= needs too: {prepare!r}")
         return Results(
-            self._dispatcher,
-            self._checker,
-            self._snapshots,
+            self._router,
             items,
-            self._checker.selector.select(outputs, on_device),
-            max_rows=self.max_batch,
+            self._router.selector.select(outputs, on_device),
             ordered=ordered,
             return_exceptions=return_exceptions,
             prepare=prepare,
@@ -317,11 +288,11 @@ class Pool:
         empty where it grows, unless `initial` gives it. Entering waits while `max_sequences` are
         open.
         """
-        if self._sequences is None:
+        if (only := self._router.summary.only) is None or only.sequences is None:
             raise InputError(
                 "the pool keeps no state; open it with state=asynctrt.State({'output': 'input'})"
             )
-        return Sequence(self._sequences, constants, initial)
+        return Sequence(only.sequences, constants, initial)
 
     async def refit(self, weights: Weights) -> None:
         """Replace some or all weights under load. Each request sees the old ones or the new.
@@ -329,8 +300,13 @@ class Pool:
         `weights` maps names to arrays, tensors or Python's numbers, or is the path of a safetensors
         file. The pool must have been opened, or its engine built, with `refittable=True`.
         """
-        self._dispatcher.check_open()
-        await self._changes.refit(weights)
+        self._router.check_open()
+        weights = borrowed_weights(weights)
+        async with self._router.runners.turn:
+            self._router.check_open()
+            if (only := self._router.summary.only) is None:
+                raise not_refittable()
+            await only.changes.refit(weights)
 
     async def swap(self, model: Model) -> None:
         """Replace the model under load. Each request is answered wholly by the old or the new.
@@ -339,16 +315,17 @@ class Pool:
         that the pool does. If that fails, the old one serves on. When this returns, the old one
         has finished its batches and has been freed.
         """
-        self._dispatcher.check_open()
-        await self._changes.swap(model)
+        self._router.check_open()
+        await swap(self._router, model)
 
     def statistics(self) -> Statistics:
         """A snapshot of the counters. It works from any thread, and after the pool has closed."""
-        counts, timings = self._dispatcher.statistics()
-        counts |= {name: Timing(**timing) for name, timing in timings.items()}
-        counts["invalid"] = self._checker.invalid
-        if sequences := self._sequences:
-            counts["invalid"] += sequences.checker.invalid
+        router, only = self._router, self._router.summary.only
+        counts = router.metrics.counts()
+        counts["queued"] = router.queued()
+        counts["in_flight"] = sum(runner.dispatcher.in_flight for runner in router.runners.all)
+        counts |= {name: Timing(**timing) for name, timing in router.metrics.timings().items()}
+        if sequences := only and only.sequences:
             counts["open_sequences"] = len(sequences.open)
             counts["waiting_sequences"] = len(sequences.places.waiting)
         return Statistics(
@@ -372,30 +349,31 @@ class Pool:
 
     def __str__(self) -> str:
         serving = [("device", self.device_name), ("batching", str(self.batching))]
-        serving += [*tables.axis_rows(self._checker.profiles), ("buckets", str(self.buckets))]
-        if self._sequences:
-            serving.append(("state", tables.state_line(self._sequences.checker.state.plan)))
+        only, main = self._router.summary.only, self._router.summary.main
+        serving += tables.axis_rows(only.checker.profiles) if only else []
+        serving.append(("buckets", str(self.buckets)))
+        if only and only.sequences:
+            serving.append(("state", tables.state_line(only.sequences.checker.state.plan)))
         serving.append(("graphs", str(self.graphs)))
-        if precaution := self._backend.precaution:
+        if main and (precaution := main.dispatcher.model.backend.precaution):
             serving.append(("precaution", precaution))
         body = tables.sections(
             ("Tensors", tables.tensor_lines(self.inputs.values(), self.outputs.values())),
             ("Profiles", tables.profile_lines(self.profiles)),
             ("Metadata", tables.metadata_lines(self.metadata)),
             ("Serving", tables.table(serving)),
+            ("Stages", tables.stage_lines(self.stages) if only is None or self.stages[1:] else []),
             ("Memory", str(self.memory).splitlines()),
         )
         return f"{self!r}\n{body}"
 
 
-def dispatcher_of(pool: Pool) -> Dispatcher:
-    """For the blocking client."""
-    return pool._dispatcher
+def router_of(pool: Pool) -> Router:
+    """For the blocking client and the projector."""
+    return pool._router
 
 
-def profiles_of(pool: Pool) -> Profiles:
-    return pool._checker.profiles
-
-
-def gpus_of(pool: Pool) -> list[Device]:
-    return list(pool._checker.gpus)
+def signature_of(pool: Pool) -> Signature:
+    """Rows are taken to be first, unless one engine has the whole model."""
+    only = pool._router.summary.only
+    return only.checker.profiles.signature if only else Signature((), {})

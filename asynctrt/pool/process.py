@@ -2,21 +2,26 @@
 
 import atexit
 import os
+from typing import Protocol
 
 from asynctrt.cuda import fault
 from asynctrt.errors import AsyncTRTError, PoolClosedError
-from asynctrt.execution.dispatcher import Dispatcher
 
-open_pools: set[Dispatcher] = set()
+
+class Owned(Protocol):
+    def disown(self, reason: AsyncTRTError) -> None: ...
+
+
+open_pools: set[Owned] = set()
 
 
 def _disown_all(reason: AsyncTRTError) -> None:
     while open_pools:
-        dispatcher = open_pools.pop()
-        dispatcher.disown(reason)
+        owned = open_pools.pop()
+        owned.disown(reason)
         # Destructors must never run: in a child they would call the parent's CUDA, and at
         # exit they would run in any order, under work in flight. The system frees everything.
-        fault.kept.append(dispatcher)
+        fault.kept.append(owned)
 
 
 def _after_fork() -> None:

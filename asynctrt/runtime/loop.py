@@ -13,6 +13,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import anyio
 from anyio.lowlevel import checkpoint
 
+from asynctrt.runtime.threads import Threads
+
 Callback: TypeAlias = Callable[[], None]
 Task: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
 Ended: TypeAlias = Callable[[BaseException | None], None]
@@ -96,6 +98,14 @@ async def result_of(future: Future[T]) -> T:
     if (error := future.exception()) is not None:  # `result` overlooks one that is falsy.
         raise error
     return future.result()
+
+
+async def in_a_thread(work: Callable[..., T], *arguments: object) -> T:
+    """Cancelling this wait leaves the work running, and the process waits for it at exit."""
+    thread = Threads(1, "asynctrt-open")
+    future = thread.submit(work, *arguments)
+    thread.close()
+    return await result_of(future)
 
 
 class _AsyncioLoop:

@@ -77,6 +77,7 @@ class Scheduler(Generic[T, M]):
         self._next_due = math.inf  # No launch is due before this.
         self._callers_wait = False  # Whether any ticket since the queue was last empty is no job's.
         self._latest_item: T | None = None  # Of a job, if one has come since the last `schedule`.
+        self.is_held = False  # Whether it may start nothing for now.
         self._is_holding = False  # Whether the last `schedule` waited for more such items.
 
     # What is so
@@ -178,7 +179,8 @@ class Scheduler(Generic[T, M]):
         self.expects_single_caller = False
         stream = self._current.streams[0]
         is_simple = ticket.rows <= ticket.room and ticket.place in (None, stream.place)
-        if not is_simple or ticket.in_bulk or ticket.deadline <= now or self._draining:
+        must_wait = self._draining or self.is_held
+        if not is_simple or ticket.in_bulk or ticket.deadline <= now or must_wait:
             self.add(ticket)
             return None
         if ticket.deadline < math.inf:
@@ -253,6 +255,9 @@ class Scheduler(Generic[T, M]):
         else:
             self._current = _Service(successor, streams_of(successor), old.queues)
             self._serve(self._draining, self._current)
+
+    def hold_back(self, is_held: bool) -> None:
+        self.is_held, self._is_settled = is_held, False
 
     def end_drain(self) -> None:
         """With a successor, this must wait until `is_drained`."""
@@ -356,7 +361,7 @@ class Scheduler(Generic[T, M]):
 
     def _choose(self) -> tuple[_Service[T, M], Stream, T, int] | None:
         """A stream, the ticket that leads its next batch, and the rows that wait with that key."""
-        for service in self._serving if self.has_free_slot() else ():
+        for service in self._serving if self.has_free_slot() and not self.is_held else ():
             place: Place = -1  # That of no stream.
             led = None
             for stream in self._streams_with_a_free_slot(service):

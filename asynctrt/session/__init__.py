@@ -1,4 +1,4 @@
-"""ONNX Runtime's `InferenceSession`, served by pools whose ranges follow the requests."""
+"""ONNX Runtime's `InferenceSession`, served by a pool."""
 
 from asynctrt.session.session import InferenceSession
 

@@ -8,6 +8,7 @@ from typing import Any
 from asynctrt.graph import onnx_file
 
 _NO_VERSION = (1 << 63) - 1  # What ONNX Runtime gives for a model that states none.
+_FIRST_WITH_DEFAULTS = 4
 
 
 @dataclass
@@ -44,6 +45,12 @@ def metadata_of(outline: Any) -> ModelMetadata:
 
 def inputs_of(outline: Any) -> list[NodeArg]:
     return list(map(_described, onnx_file.sent_inputs(outline)))
+
+
+def optional_inputs_of(outline: Any) -> list[NodeArg]:
+    sent = {value.name for value in onnx_file.sent_inputs(outline)}
+    listed = outline.graph.input if outline.ir_version >= _FIRST_WITH_DEFAULTS else ()
+    return [_described(value) for value in listed if value.name not in sent]
 
 
 def outputs_of(outline: Any) -> list[NodeArg]:

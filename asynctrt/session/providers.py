@@ -39,8 +39,8 @@ def device_for(asked: Mapping[str, Mapping[Any, Any]]) -> str:
 
 
 def in_use(device: str, asked: Mapping[str, object]) -> dict[str, dict[str, str]]:
-    """CUDA is named for those who asked for it, who look there to see that they got a GPU."""
-    if device == "cpu":
+    """Packages look here to see that they got the GPU they asked for, and where to put tensors."""
+    if device == "cpu" or (asked and asked.keys().isdisjoint(_ON_A_GPU)):
         return {_CPU: {}}
     names = [_TENSORRT, *[_CUDA] * (_CUDA in asked)]
     return {name: {"device_id": device.partition(":")[2] or "0"} for name in names}

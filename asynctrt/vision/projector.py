@@ -1,6 +1,8 @@
 """`Projector`: one camera's way into one of a model's inputs."""
 
+import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -10,8 +12,8 @@ from asynctrt.admission.selection import Names
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.options import checks
-from asynctrt.pool.pool import Pool, gpus_of, profiles_of
-from asynctrt.spec import InputSpec
+from asynctrt.pool.pool import Pool, router_of, signature_of
+from asynctrt.spec import FREE, InputSpec
 from asynctrt.vision import matrices
 from asynctrt.vision.arguments import Size, whole
 from asynctrt.vision.frame import MAKERS, Frame
@@ -53,9 +55,11 @@ class Projector:
         if not isinstance(pool, Pool):
             raise InputError(f"Projector takes an open pool, not a {type(pool).__name__}")
         spec = _choose_input(pool, input)
+        if FREE in spec.max_shape or router_of(pool).root.has_open_lengths:
+            spec = _of_any_size(spec, size)
         frames = whole("history", history, 1, _LONGEST_PAST)
         self._step = whole("step", step, 1, _LONGEST_PAST // max(frames - 1, 1))
-        is_padded = bool(pool.buckets and profiles_of(pool).signature[spec.name].padded)
+        is_padded = bool(pool.buckets and signature_of(pool)[spec.name].padded)
         try:
             self._style = choose_style(
                 spec,
@@ -78,7 +82,7 @@ class Projector:
             self._widths = 1 if is_short else max(spec.min_shape[axis], 1), spec.max_shape[axis]
         self._pool = pool
         self._name = spec.name
-        self._gpus = gpus_of(pool)
+        self._gpus = list(router_of(pool).runners.gpus)
         self._device = _choose_device(self._gpus, device)
         self._first_gpu = self._gpus[0] if self._gpus else None
         self._history: History | None = None
@@ -188,3 +192,11 @@ def _choose_device(gpus: list[Device], name: str | None) -> Device | None:
     raise InputError(
         f"device must be one of the pool's {list(map(str, gpus)) or ['cpu']}: {name!r}"
     )
+
+
+def _of_any_size(spec: InputSpec, size: Size | None) -> InputSpec:
+    """For a pool whose ranges follow its requests."""
+    if FREE in spec.shape[1:] and size is None:
+        raise InputError(f"input {spec.name!r} takes pictures of any size, so pass size=")
+    low, high = (tuple(end if n == FREE else n for n in spec.shape) for end in (1, sys.maxsize))
+    return replace(spec, min_shape=low, opt_shape=low, max_shape=high)

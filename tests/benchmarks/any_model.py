@@ -14,7 +14,7 @@ import asynctrt
 from asynctrt import Buckets
 from asynctrt.cli.benchmark.bounds import CEILING_STREAMS, ceiling
 from asynctrt.cli.samples import Sample
-from asynctrt.graph.source import read
+from asynctrt.graph.models import read
 from asynctrt.model.devices import load_backend
 from asynctrt.options import Options
 from asynctrt.planning.candidates import plans

@@ -35,7 +35,55 @@ TEXT = {
     "Qwen2": DECODER,
 }
 SOUND = ["Wav2Vec2"]
-NAMES = [*TIMM.split(), *TORCHVISION.split(), *TEXT, *SOUND]
+SMALLER = {"min_size": 320, "max_size": 320, "rpn_post_nms_top_n_test": 100, "num_classes": 11}
+DETECTORS = {
+    "ssdlite320_mobilenet_v3_large": {"num_classes": 11},
+    "fasterrcnn_resnet50_fpn": SMALLER,
+    "maskrcnn_resnet50_fpn": SMALLER,
+}
+NAMES = [*TIMM.split(), *TORCHVISION.split(), *TEXT, *SOUND, *DETECTORS, "graph_network"]
+
+
+def graph_network():
+    """Two layers that each add up a node's neighbours."""
+    import torch
+
+    layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(2))
+
+    def call(layers, given):
+        x, (sources, targets) = given["nodes"], given["edges"]
+        for layer in layers:
+            sent = (x := layer(x))[sources]
+            x = torch.zeros_like(x).scatter_add(0, targets[:, None].expand_as(sent), sent).relu()
+        return x
+
+    edges = torch.randint(0, 9, (2, 20)), (None, "edges")
+    return layers, call, {"nodes": (torch.randn(9, 32), ("nodes",)), "edges": edges}
+
+
+def detector(name):
+    import torch
+    from torchvision import models
+
+    model = models.get_model(name, weights_backbone=None, **DETECTORS[name])
+    settle(model.backbone)
+
+    def call(model, given):
+        return tuple(model([given["image"][0]])[0].values())
+
+    more = ["first", "second", *["masks"] * name.startswith("mask")]
+    return model, call, {"image": (torch.rand(1, 3, 320, 320), ())}, more
+
+
+def settle(model):
+    """With their first statistics, deep networks answer with a constant."""
+    import torch
+
+    with torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = None
+        model.train()(torch.rand(4, 3, 224, 224))
 
 
 def made(name):
@@ -43,6 +91,8 @@ def made(name):
     import torch
 
     torch.manual_seed(0)
+    if name in (*DETECTORS, "graph_network"):
+        return detector(name) if name in DETECTORS else graph_network()
     if name in TEXT or name in SOUND:
         import transformers
 
@@ -63,11 +113,7 @@ def made(name):
 
         settings = {"weights_backbone": None} if name == "lraspp" else {}
         model = models.get_model(f"{name}{'_mobilenet_v3_large' * bool(settings)}", **settings)
-    with torch.no_grad():  # With their first statistics, deep networks answer with a constant.
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                layer.momentum = None
-        model.train()(torch.rand(4, 3, 224, 224))
+    settle(model)
 
     def call(model, given):
         found = model(given["image"])

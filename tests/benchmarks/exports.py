@@ -20,7 +20,6 @@ REQUESTS = 12
 TOLERANCE = 1e-2
 LINE_TOPS = (47, 65, 83, 100)
 TEXT = {"axes": {"length": (1, 128)}}
-SOUND = {"axes": {"samples": (4000, 16000)}}
 CACHED = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
 
 
@@ -53,6 +52,14 @@ def noise(name, *shape):
 
 def picture(random, _):
     return {"image": random.random((1, 3, 224, 224), np.float32)}
+
+
+def graph(random, number):
+    nodes = 50 + 20 * number
+    return {
+        "nodes": random.normal(size=(nodes, 32)).astype("f"),
+        "edges": random.integers(0, nodes, (2, 5 * nodes)),
+    }
 
 
 def page(height, width, number=0):
@@ -95,8 +102,13 @@ MODELS = {
     "orientation": (pictures((3, 48, 192), (3, 48, 192)), line(192)),
     "iris": ({}, noise("X", 1, 4)),
     **dict.fromkeys(architectures.NAMES, ({}, picture)),
-    **dict.fromkeys(architectures.TEXT, (TEXT, text)),
-    **dict.fromkeys(architectures.SOUND, (SOUND, noise("input_values", 1, 8000))),
+    **dict.fromkeys(architectures.TEXT, ({}, text)),
+    **dict.fromkeys(
+        architectures.DETECTORS,
+        ({}, lambda random, _: {"image": random.random((1, 3, 320, 320), "f")}),
+    ),
+    "graph_network": ({}, graph),
+    **dict.fromkeys(architectures.SOUND, ({}, noise("input_values", 1, 8000))),
 }
 
 
@@ -106,6 +118,14 @@ def alone(session, feed):
         np.float32([list(row.values()) for row in o]) if type(o) is list else o for o in found
     )
     return dict(zip((output.name for output in session.get_outputs()), arrays, strict=True))
+
+
+def share_of_boxes_missed(pairs):
+    """Rounding reorders near ties, so each box is looked for anywhere, to within a pixel."""
+    missed = [
+        np.abs(wanted[:, None] - found).max(2).min(1, initial=np.inf) > 1 for found, wanted in pairs
+    ]
+    return float(np.concatenate(missed).mean())
 
 
 async def check(path, device, **more):
@@ -121,13 +141,22 @@ async def check(path, device, **more):
         seconds = time.perf_counter() - start
         answers = await asyncio.gather(*map(pool.infer, feeds))
         batches = pool.statistics().batches
-    worst = max(
-        largest_error(answer[name], wanted)
-        for feed, answer in zip(feeds, answers, strict=True)
-        for name, wanted in alone(session, feed).items()
-    )
+    if path.name.startswith(tuple(architectures.DETECTORS)):
+        pairs = [
+            (answer["output"], alone(session, feed)["output"])
+            for feed, answer in zip(feeds, answers, strict=True)
+        ]
+        worst = share_of_boxes_missed(pairs)
+    else:
+        worst = max(
+            largest_error(answer[name], wanted)
+            for feed, answer in zip(feeds, answers, strict=True)
+            for name, wanted in alone(session, feed).items()
+        )
     print(f"{path.stem}: error {worst:.1e}; {batches} batches; opened in {seconds:.1f} s")
     print(f"  batching {pool.batching}\n  buckets {pool.buckets}")
+    for stage in pool.stages if pool.stages[1:] else ():
+        print(f"  {stage.device}, batching {bool(stage.batching)}: {stage.reason}")
     return worst
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import asynctrt
 from asynctrt.cli.benchmark.load import arrivals
-from asynctrt.pool.pool import dispatcher_of
+from asynctrt.pool.pool import router_of
 from asynctrt.runtime.loop import current_loop
 from asynctrt.runtime.timer import make_timer
 from tests import models
@@ -206,7 +206,7 @@ async def metrics(report, folder):
 
 def _cost_of_a_request(pool, rate, batches=2000):
     """The clock readings and records of full batches, sorting included."""
-    metrics, clock = dispatcher_of(pool)._metrics, time.perf_counter
+    metrics, clock = router_of(pool).metrics, time.perf_counter
     rows = [SimpleNamespace(started=0.0) for _ in range(pool.max_batch)]
     batch, starts = counted_batch(len(rows), 0), itertools.count(clock(), len(rows) / rate)
 

@@ -18,7 +18,7 @@ from asynctrt.cli.benchmark.limit import Verdict
 from asynctrt.cli.benchmark.target import prepared
 from asynctrt.cli.benchmark.workload import choose_workload
 from asynctrt.cli.samples import Sample
-from asynctrt.graph.source import read
+from asynctrt.graph.models import read
 from asynctrt.memory import arena
 from asynctrt.model.loader import Loader
 from asynctrt.options import Options

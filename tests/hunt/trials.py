@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     wrong: str = ""
     refused_as_wrong: bool = False
     """Whether the check against ONNX Runtime refused the engine, or a request."""
+    fell_back: bool = False
 
 
 def graph(seed):
@@ -78,6 +79,10 @@ def trial(seed, device="cpu", on_serving=lambda: None, **options):
     except asynctrt.ModelError as error:
         return Outcome(seed, refused_as_wrong=isinstance(error, WrongAnswerError))
     outcome = Outcome(seed, True, bool(pool.batching), bool(pool.buckets))
+    reasons = [stage.reason for stage in pool.stages if stage.device != pool.device]
+    outcome = outcome._replace(
+        fell_back=bool(reasons), refused_as_wrong=any("gets it wrong" in own for own in reasons)
+    )
     for (request, wanted), found in zip(sent, answers, strict=True):
         rows, length, _ = request["x"].shape
         if isinstance(found, asynctrt.InputError) and not (0 < rows <= pool.max_batch and length):

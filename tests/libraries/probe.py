@@ -18,7 +18,7 @@ from asynctrt.backends.tensorrt.build import build_engine
 from asynctrt.backends.tensorrt.diagnosis import diagnose
 from asynctrt.backends.tensorrt.library import load_library
 from asynctrt.backends.tensorrt.log import checked
-from asynctrt.graph.source import read
+from asynctrt.graph.models import read
 from asynctrt.options import Options
 from asynctrt.planning.candidates import plans
 from tests import models

@@ -3,8 +3,8 @@
 import anyio
 import numpy as np
 
-from asynctrt.pool.pool import dispatcher_of
 from tests import models
+from tests.inside import dispatcher_of
 
 
 class Falsy(Exception):

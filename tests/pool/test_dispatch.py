@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from asynctrt import AsyncTRTError, DeviceError, InputError, OverloadedError, RequestCancelledError
-from asynctrt.pool.pool import dispatcher_of
 from asynctrt.runtime.loop import current_loop
 from asynctrt.runtime.timer import ThreadTimer, make_timer
+from tests.inside import dispatcher_of
 from tests.models import rows
 from tests.pool.checks import (
     assert_all_doubled,

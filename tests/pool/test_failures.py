@@ -11,10 +11,10 @@ import asynctrt
 from asynctrt import AsyncTRTError, DeviceError, InputError, PoolClosedError
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.blocking.portal import RequestCall
-from asynctrt.pool.pool import dispatcher_of
 from asynctrt.runtime.loop import Condition, current_loop
 from tests import models
 from tests.foreign import values
+from tests.inside import dispatcher_of
 from tests.models import D, rows
 from tests.pool.checks import Falsy, assert_doubled, until
 from tests.pool.conftest import ON_A_GPU

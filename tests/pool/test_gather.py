@@ -14,9 +14,9 @@ import asynctrt
 from asynctrt import AsyncTRTError, InputError
 from asynctrt.cuda.host_copies import HostCopier
 from asynctrt.execution import copy_workers, gather
-from asynctrt.pool.pool import dispatcher_of
 from asynctrt.signature import Axes
 from tests import models
+from tests.inside import dispatcher_of
 from tests.models import rows
 from tests.pool.checks import (
     assert_all_doubled,

@@ -7,8 +7,8 @@ import anyio
 import pytest
 
 from asynctrt import DeviceError, PoolClosedError
-from asynctrt.pool.pool import dispatcher_of
 from tests.foreign import latch
+from tests.inside import dispatcher_of
 from tests.models import D, rows
 from tests.pool.checks import assert_doubled, backend_of, draining, until
 from tests.pool.conftest import ON_A_GPU

@@ -10,7 +10,6 @@ import pytest
 
 import asynctrt
 from asynctrt import AsyncTRTError, InputError, PoolClosedError, Stream, Tensor
-from asynctrt.pool.pool import dispatcher_of
 from tests import models
 from tests.foreign import (
     DLPackArray,
@@ -21,6 +20,7 @@ from tests.foreign import (
     on_gpu,
     raw_stream,
 )
+from tests.inside import dispatcher_of
 from tests.models import D, rows
 from tests.pool.checks import (
     assert_all_doubled,

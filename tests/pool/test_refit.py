@@ -9,9 +9,9 @@ import safetensors
 from safetensors.numpy import save_file
 
 from asynctrt import AsyncTRTError, DeviceError, InputError, ModelError, PoolClosedError
-from asynctrt.pool.pool import dispatcher_of
 from tests import models
 from tests.foreign import off_the_loop, on_gpu
+from tests.inside import dispatcher_of
 from tests.models import rows
 from tests.pool.checks import assert_doubled, draining, until
 from tests.pool.conftest import ON_A_GPU

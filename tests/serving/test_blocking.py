@@ -24,8 +24,8 @@ from asynctrt import (
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.blocking import BlockingPool, open_blocking
 from asynctrt.blocking.client import pool_of
-from asynctrt.pool.pool import dispatcher_of
 from tests import models
+from tests.inside import dispatcher_of
 from tests.models import D, rows
 from tests.pool.checks import assert_doubled
 from tests.serving.conftest import crash_the_dispatcher, until

@@ -5,7 +5,7 @@ import pytest
 
 import asynctrt
 from asynctrt.graph.onnx_file import require
-from asynctrt.session import opened
+from asynctrt.pool import runners
 from tests.serving.conftest import device, gate  # noqa: F401 - They are fixtures.
 
 onnxruntime = require("onnxruntime", "comparing")
@@ -65,12 +65,14 @@ class Opens(list):
 def opens(monkeypatch):
     opens = Opens()
 
-    def open_blocking(model, **options):
-        opens.append(options.get("shapes"))
-        opens.before(options.get("shapes"))
-        return asynctrt.open_blocking(model, **options)
+    async def open_runner(source, options, shared):
+        if shapes := {n: (r.min, r.opt, r.max) for n, r in (options.shapes or {}).items()}:
+            opens.append(shapes)
+            opens.before(shapes)
+        return await real(source, options, shared)
 
-    monkeypatch.setattr(opened, "open_blocking", open_blocking)
+    real = runners.open_runner
+    monkeypatch.setattr(runners, "open_runner", open_runner)
     return opens
 
 

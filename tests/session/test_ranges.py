@@ -5,10 +5,13 @@ import pytest
 
 from asynctrt import DeviceError, InferenceSession, InputError, ModelError
 from asynctrt.planning import shape_check
-from asynctrt.session.pools import MOST_POOLS
+from asynctrt.pool.stage import MOST_ENGINES
 from tests import models
+from tests.serving.conftest import GPU
 from tests.session import models as own
 from tests.session.conftest import Reference, assert_same, numbers
+
+ON_GPUS = pytest.mark.parametrize("device", ["tensorrt", GPU], indirect=True)
 
 
 def of_widths(*widths):
@@ -27,11 +30,13 @@ def assert_the_ends_run(model, opens):
             assert Reference(model).run(None, {n: numbers(*own[end]) for n, own in shapes.items()})
 
 
+@ON_GPUS
 def test_a_range_doubles(agrees, opens):
     agrees(own.WIDE, of_widths(5, 1, 128, 129, 200, 700, 3, 1024))
     assert opens.ends("x") == [((1, 1), (32, high)) for high in (128, 256, 1024)]
 
 
+@ON_GPUS
 def test_an_image_keeps_to_its_strides(agrees, opens):
     sides = [(96, 160), (32, 32), (288, 64)]
     agrees(own.STRIDED, [{"x": numbers(1, 1, *own)} for own in sides], max_batch=2)
@@ -40,6 +45,7 @@ def test_an_image_keeps_to_its_strides(agrees, opens):
 
 
 @pytest.mark.parametrize("mask", ["total", "past + length"])
+@ON_GPUS
 def test_a_mask_stays_the_sum_of_a_cache_and_a_step(mask, agrees, opens):
     proto = models.onnx.load_from_string(own.CACHED)
     proto.graph.input[2].type.tensor_type.shape.dim[1].dim_param = mask
@@ -49,6 +55,7 @@ def test_a_mask_stays_the_sum_of_a_cache_and_a_step(mask, agrees, opens):
     assert_the_ends_run(model, opens)
 
 
+@ON_GPUS
 def test_axes_that_must_agree_do_so_without_names(agrees, opens):
     model = models.with_axis_names(models.ADD, None, None)
     agrees(model, [{"a": numbers(2, w), "b": numbers(2, w, seed=1)} for w in (7, 130)])
@@ -56,6 +63,7 @@ def test_axes_that_must_agree_do_so_without_names(agrees, opens):
     assert_the_ends_run(model, opens)
 
 
+@ON_GPUS
 def test_an_axis_that_is_free_only_in_name_stays_put(agrees, opens):
     agrees(own.CHANNELS, [{"x": numbers(1, width, 3)} for width in (5, 100)])
     assert opens.ends("x") == [((1, 1, 3), (32, 128, 3))]
@@ -66,20 +74,21 @@ def test_an_axis_that_is_free_only_in_name_stays_put(agrees, opens):
     [(own.positions(77), range(40, 78), 4), (own.in_groups(14), range(14, 900, 14), 7)],
     ids=["a limit", "an odd stride"],
 )
-def test_odd_lengths_still_take_few_steps(model, widths, most, opens):
-    with InferenceSession(model, device="cpu") as session:
-        for feed in of_widths(*widths):
-            assert_same(session.run(None, feed), Reference(model).run(None, feed))
+@pytest.mark.parametrize("device", ["tensorrt"], indirect=True)
+def test_odd_lengths_still_take_few_steps(model, widths, most, agrees, opens):
+    agrees(model, of_widths(*widths))
     assert len(opens) <= most
     assert_the_ends_run(model, opens)
 
 
+@ON_GPUS
 def test_long_rows_make_a_smaller_batch(agrees, opens, tune):
     tune(most_batch_bytes=8 << 10)
     agrees(own.WIDE, [{"x": numbers(40, width)} for width in (100, 200, 4000)])
     assert [high for _, high in opens.ends("x")] == [(8, 128), (4, 256), (2, 4096)]
 
 
+@ON_GPUS
 def test_rows_that_mix_widen_like_a_length(agrees, opens):
     session = agrees(own.RUNNING_SUM, [{"x": numbers(n, 4)} for n in (3, 40, 64, 1, 100)])
     assert [high[0] for _, high in opens.ends("x")] == [32, 64, 128]
@@ -108,34 +117,45 @@ def test_an_export_of_one_row_widens_and_merges(agrees):
     assert agrees(models.double("1, w"), [{"x": numbers(1, w)} for w in (3, 300)]).pool.batching
 
 
+@ON_GPUS
 def test_a_shape_tensors_values_have_a_range_too(agrees, opens):
     model = models.model("(float[1, 1] x, int64[2] s) => (float[a, b] y)", "y = Expand(x, s)")
     agrees(model, [{"x": numbers(1, 1), "s": np.int64(s)} for s in [(3, 5), (4, 1), (2, 9)]])
     assert opens.ends("s") == [((1, 1), (4, 8)), ((1, 1), (4, 16))]
 
 
-def test_a_negative_length_runs_only_on_the_cpu(agrees, device):
-    feeds = [{"x": numbers(6), "s": np.int64([-1, 2])}]
-    if device == "cpu":
-        agrees(models.RESHAPE, feeds)
-    else:
-        with pytest.raises(InputError, match=r"'s' is a shape tensor.*cannot be negative"):
-            agrees(models.RESHAPE, feeds)
+@ON_GPUS
+def test_a_negative_length_falls_back(agrees):
+    feeds = [{"x": numbers(6), "s": np.int64(s)} for s in ([2, 3], [-1, 2], [2, 3])]
+    assert [s.device for s in agrees(models.RESHAPE, feeds).pool.stages] == ["cuda:0", "cpu"]
+    with pytest.raises(InputError, match=r"'s' is a shape tensor.*cannot be negative"):
+        agrees(models.RESHAPE, feeds, fallback=False)
 
 
-def test_calls_that_share_no_range_keep_a_few_pools(opens):
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_cpu_takes_any_size_with_the_one_model(agrees, opens):
+    session = agrees(own.WIDE, of_widths(5, 0, 1, 129, 5000, 100_000))
+    assert (session.pool.inputs["x"].max_shape, bool(session.pool.batching)) == ((32, -1), True)
+    agrees(own.RUNNING_SUM, [{"x": numbers(n, 4)} for n in (3, 400, 0)])
+    agrees(own.STRIDED, [{"x": numbers(1, 1, *sides)} for sides in [(96, 160), (32, 2048)]])
+    agrees(models.RESHAPE, [{"x": numbers(6), "s": np.int64(s)} for s in ([2, 3], [-1, 2])])
+    assert opens == []
+
+
+@pytest.mark.parametrize("device", ["tensorrt"], indirect=True)
+def test_calls_that_share_no_range_keep_a_few_engines(make, opens):
     model = models.model("(float[48] x, int64[2] s) => (float[a, b] y)", "y = Reshape(x, s)")
     x, shapes = numbers(48), [(rows, 48 // rows) for rows in (2, 3, 4, 6, 8)]
-    with InferenceSession(model, device="cpu") as session:
+    with make(model) as session:
 
         def opens_after(*shapes):
             for shape in shapes:
                 assert_same(session.run(None, {"x": x, "s": np.int64(shape)}), [x.reshape(shape)])
             return len(opens)
 
-        assert opens_after(*shapes[:MOST_POOLS], *shapes[:MOST_POOLS]) == MOST_POOLS
-        assert opens_after(shapes[0], shapes[-1], shapes[0]) == MOST_POOLS + 1
-        assert opens_after(shapes[1]) == MOST_POOLS + 2  # It was used longest ago.
+        assert opens_after(*shapes[:MOST_ENGINES], *shapes[:MOST_ENGINES]) == MOST_ENGINES
+        assert opens_after(shapes[0], shapes[-1], shapes[0]) == MOST_ENGINES + 1
+        assert opens_after(shapes[1]) == MOST_ENGINES + 2  # It was used longest ago.
 
 
 @pytest.mark.parametrize("options", [{"axes": {"w": (2, 8)}}, {"shapes": {"x": ((1, 2), (4, 8))}}])
@@ -145,7 +165,7 @@ def test_the_users_range_opens_at_once_and_never_widens(options, make, opens):
     assert_same(session.run(None, {"x": numbers(50, 8)}), [2 * numbers(50, 8) + 1])
     with pytest.raises(InputError, match=r"shape \(1, 9\) is outside"):
         session.run(None, {"x": numbers(1, 9)})
-    assert len(opens) == 1
+    assert len(opens) == ("shapes" in options)
 
 
 def test_max_batch_holds_where_rows_cannot_be_split(make, opens):
@@ -153,18 +173,20 @@ def test_max_batch_holds_where_rows_cannot_be_split(make, opens):
     for _ in range(2):
         with pytest.raises(InputError, match="rows are neither split nor padded"):
             session.run(None, {"x": numbers(5, 4)})
-    assert len(opens) == 1
+    assert len(opens) <= 1
 
 
+@ON_GPUS
 def test_the_next_session_starts_from_the_last_range(agrees, opens, tmp_path):
     agrees(own.WIDE, of_widths(5, 300), cache=tmp_path)
     engines = sorted(tmp_path.rglob("*.engine"))
     agrees(own.WIDE, of_widths(5, 300), cache=tmp_path)
     assert sorted(tmp_path.rglob("*.engine")) == engines
     agrees(own.WIDE, of_widths(600), cache=tmp_path)
-    assert [high[1] for _, high in opens.ends("x")] == [128, 512, 512, 1024]
+    assert [high[1] for _, high in opens.ends("x")] == [128, 512, 512, 512, 1024]
 
 
+@ON_GPUS
 def test_a_range_that_is_refused_gives_way_to_a_tighter_one(agrees, opens):
     def refuse(shapes):
         if shapes["x"][0][1] < 8 or shapes["x"][2][1] > 40:
@@ -176,46 +198,33 @@ def test_a_range_that_is_refused_gives_way_to_a_tighter_one(agrees, opens):
     assert session.pool.batching
 
 
-def test_a_memory_limit_is_met_by_fewer_rows():
+def test_a_memory_limit_holds_on_the_cpu():
     with InferenceSession(own.WIDE, device="cpu", memory_limit="64 KiB") as session:
-        assert_same(session.run(None, {"x": numbers(2, 4000)}), [2 * numbers(2, 4000) + 1])
-        assert session.pool.inputs["x"].max_shape == (2, 4096)
+        assert_same(session.run(None, {"x": numbers(9, 1000)}), [2 * numbers(9, 1000) + 1])
+        assert max(session.pool.statistics().batch_sizes) == 8
+        with pytest.raises(InputError, match="do not fit in memory_limit"):
+            session.run(None, {"x": numbers(1, 10_000)})
 
 
+@ON_GPUS
 @pytest.mark.parametrize("kind", [ModelError, DeviceError])
 def test_a_call_that_no_range_opens_for_harms_no_other(kind, agrees, opens):
     def refuse(shapes):
-        raise kind("there is no room")
+        raise kind("it will not have it")
 
-    session = agrees(own.WIDE, of_widths(5))
-    pool, opens.before, tried = session.pool, refuse, []
-    for _ in range(2):
-        with pytest.raises(kind, match=r"cannot open a pool for shapes {'x': \(2, 500\)}.*no room"):
-            session.run(None, *of_widths(500))
-        tried.append(len(opens))
-    assert (tried[0] == tried[1]) == (kind is ModelError)  # A device may have room later.
+    session, opens.before = agrees(own.WIDE, of_widths(5), fallback=False), refuse
+    with pytest.raises(kind, match="will not have it"):
+        session.run(None, *of_widths(500))
     assert_same(session.run(None, {"x": [[1]]}), [np.float32([[3]])])
-    assert session.pool is pool
 
 
+@ON_GPUS
 def test_a_shape_that_the_graph_rejects_builds_nothing(agrees, opens):
     session = agrees(own.STRIDED, [{"x": numbers(1, 1, 64, 64)}], max_batch=2)
     for side in (100, 1000):  # Within the range, and beyond it.
         with pytest.raises(InputError):
             session.run(None, {"x": numbers(1, 1, side, side)})
     assert len(opens) == 1
-
-
-def test_a_call_that_fails_only_as_it_runs_changes_no_range(opens, tmp_path):
-    with InferenceSession(own.LOOK_UP, device="cpu", cache=tmp_path) as session:
-        session.run(None, {"x": [[1]]})
-        pool = session.pool
-        for width in (5000, 5000, 3000, 200):
-            with pytest.raises(InputError, match="out of data bounds"):
-                session.run(None, {"x": np.full((1, width), 99)})
-        assert (session.pool, len(opens)) == (pool, 2)
-        assert_same(session.run(None, {"x": np.full((1, 200), 7)}), [np.full((1, 200), 7, "f")])
-        assert session.pool.inputs["x"].max_shape == (32, 256)
 
 
 def test_a_graph_that_cannot_be_read_is_served_all_the_same(agrees, monkeypatch, no_graph):

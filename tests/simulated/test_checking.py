@@ -10,7 +10,7 @@ from asynctrt import Buckets, ModelError, open_pool
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.checking.exercises import exercise
 from asynctrt.checking.expected import Expected
-from asynctrt.graph.source import read
+from asynctrt.graph.models import read
 from asynctrt.options import Options
 from asynctrt.planning.candidates import plans
 from tests import models
@@ -57,7 +57,7 @@ async def test_a_wrong_engine_is_refused(simulated, when):
     with pytest.raises(
         ModelError, match=r"wrong for inputs of shapes.*'y' is \d+% off.*check=False"
     ):
-        async with open_pool(D, max_batch=8):
+        async with open_pool(D, max_batch=8, fallback=False):
             pass
     async with open_pool(D, max_batch=8, check=False):
         pass
@@ -66,7 +66,7 @@ async def test_a_wrong_engine_is_refused(simulated, when):
 async def test_the_first_wrong_tensor_is_named(simulated):
     spoil()
     with pytest.raises(ModelError, match="first tensor that goes wrong, 'twice', from the Mul"):
-        async with open_pool(D):
+        async with open_pool(D, fallback=False):
             pass
 
 
@@ -132,7 +132,7 @@ async def test_the_models_sensitivity_says_what_is_rounding(simulated, gain, ope
     )
     spoil(by=0.05)
     try:
-        async with open_pool(model, batching=False):
+        async with open_pool(model, batching=False, fallback=False):
             assert opens
     except ModelError:
         assert not opens
@@ -141,7 +141,7 @@ async def test_the_models_sensitivity_says_what_is_rounding(simulated, gain, ope
 @RTX
 async def test_a_new_shape_is_checked_once_before_it_serves(simulated, reference_runs):
     spoil(lambda context, captured, y: y.shape in [(4, 5), (1, 7)])
-    async with open_pool(WIDE, streams=1, **EXACT) as pool:
+    async with open_pool(WIDE, streams=1, fallback=False, **EXACT) as pool:
         reference_runs.clear()
         for _ in range(3):
             assert_doubled(await pool.infer(rows(1, 1, 6)), rows(1, 1, 6))

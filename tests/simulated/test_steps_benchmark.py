@@ -3,7 +3,7 @@
 import numpy as np
 
 import asynctrt
-from asynctrt.graph.source import read
+from asynctrt.graph.models import read
 from asynctrt.options import Options
 from asynctrt.planning.candidates import plans
 from tests import models

@@ -32,7 +32,13 @@ def test_open_pool_takes_every_option_and_documents_it():
 
 def test_build_takes_those_that_shape_an_engine():
     shaping = {name for name, declared in DECLARATIONS.items() if declared.effect}
-    wanted = shaping - {"batching", "memory_limit"} | {"device", "check", "cache", "progress"}
+    wanted = shaping - {"batching", "memory_limit"} | {
+        "device",
+        "example",
+        "check",
+        "cache",
+        "progress",
+    }
     assert keywords(asynctrt.build) == {n: DEFAULTS[n] for n in wanted} | {"progress": True}
 
 

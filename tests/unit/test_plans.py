@@ -9,7 +9,7 @@ import pytest
 
 from asynctrt import Buckets, DeviceError, InputError, ModelError, steps
 from asynctrt.graph import onnx_file
-from asynctrt.graph.source import read
+from asynctrt.graph.models import read
 from asynctrt.options import Options
 from asynctrt.planning.candidates import first_that_works, plans
 from tests import models

@@ -1,7 +1,7 @@
 """Building an engine from a plan."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,10 @@ from asynctrt.backends.tensorrt.log import checked
 from asynctrt.backends.tensorrt.refusals import explain_build, explain_parse
 from asynctrt.cache import Cache, entry_name
 from asynctrt.cuda.device import Device
-from asynctrt.errors import DeviceError, ModelError
+from asynctrt.errors import DeviceError, ModelError, OutOfMemory, RefusedError
+from asynctrt.findings import Edits, Findings
+from asynctrt.graph.onnx_file import origin
+from asynctrt.graph.rewriter import Rewriter
 from asynctrt.graph.source import Source
 from asynctrt.planning.engine_name import as_engine_name
 from asynctrt.planning.memory import check_early
@@ -25,12 +28,25 @@ def build_engine(library: Library, plan: Plan, device: Device | None) -> Seriali
     source, options = plan.source, plan.options
     if options.precision:
         options.progress.begin("Converting to fp16")
-    data = plan.rewriter(for_gpu=True).rewritten(source)
-    has_files = source.weight_files and not options.precision
-    with source.private_copy(data) if has_files else nullcontext() as path:
+    with _rewritten(source, plan.rewriter(for_gpu=True)) as (data, path):
         built = _build(library, plan, data, path, device)
     source.check_unchanged()
     return built
+
+
+def check_parses(library: Library, source: Source, scatters: Mapping[str, int]) -> None:
+    """Raises RefusedError. This needs no ranges."""
+    findings = Findings(edits=Edits(lowers=True, scatters=scatters), troubles_tensorrt=True)
+    with _rewritten(source, Rewriter(findings, None, for_gpu=True)) as (data, path):
+        _parsed(library, source, data, path)
+
+
+@contextmanager
+def _rewritten(source: Source, rewriter: Rewriter) -> Iterator[tuple[bytes, Path | None]]:
+    """The path lets the parser find weights that are stored beside the model."""
+    data, has_files = rewriter.rewritten(source), source.weight_files and not rewriter.reads_weights
+    with source.private_copy(data) if has_files else nullcontext() as path:
+        yield data, path
 
 
 def _build(
@@ -39,12 +55,10 @@ def _build(
     source, options = plan.source, plan.options
     trt, progress = library.trt, options.progress
     progress.begin("Building the engine")
-    builder, problem = library.create_builder(), f"{library} cannot start its builder"
-    network = checked(DeviceError, problem, builder.create_network, library.network_flags())
-    config = checked(DeviceError, problem, builder.create_builder_config)
-    # The parser owns the weights until the build ends.
-    parser = checked(DeviceError, problem, trt.OnnxParser, network, library.logger)
-    _parse(parser, source, data, path)
+    builder, network, _parser = _parsed(library, source, data, path)
+    config = checked(
+        DeviceError, f"{library} cannot start its builder", builder.create_builder_config
+    )
 
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
     plan = plan.as_declared([_describe(library, tensor) for tensor in tensors])
@@ -67,21 +81,31 @@ def _build(
         problem = f"{library} cannot build {source}"
         built = checked(ModelError, problem, builder.build_serialized_network, network, config)
     except ModelError as error:
-        raise type(error)(explain_build(source, str(error))) from None
+        explained, names = explain_build(source, str(error))
+        if isinstance(error, OutOfMemory):
+            raise type(error)(explained) from None
+        raise RefusedError(explained, names) from None
     finally:
         progress.check()
     timings.save()
     return memoryview(built)
 
 
-def _parse(parser: Any, source: Source, data: bytes, path: Path | None) -> None:
-    """The path lets the parser find weights that are stored beside the model."""
+def _parsed(
+    library: Library, source: Source, data: bytes, path: Path | None
+) -> tuple[Any, Any, Any]:
+    """A builder, its network, and the parser, which owns the weights until the build ends."""
+    builder, problem = library.create_builder(), f"{library} cannot start its builder"
+    network = checked(DeviceError, problem, builder.create_network, library.network_flags())
+    parser = checked(DeviceError, problem, library.trt.OnnxParser, network, library.logger)
     beside = () if path is None else (str(path),)
     try:
         checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, data, *beside)
     except ModelError as error:
         found = [parser.get_error(index) for index in range(parser.num_errors)]
-        raise ModelError(explain_parse(source, found, str(error))) from None
+        names = tuple(origin(own.node_name()) for own in found if own.node() >= 0)
+        raise RefusedError(explain_parse(source, found, str(error)), names) from None
+    return builder, network, parser
 
 
 def _describe(library: Library, tensor: Any) -> DeclaredTensor:

@@ -26,7 +26,9 @@ from asynctrt.spec import FREE, Array, DeclaredTensor, ShapeRange, Shapes, Tenso
 
 _LIMIT_VARIABLE, _SHAPE_MEMORY = "ASYNCTRT_SHAPE_MEMORY_LIMIT", 8 << 30
 
-Gate = Callable[[Shapes, Callable[[Sequence[Array]], Mapping[str, Array]]], None]
+Launch = Callable[[Sequence[Array]], Mapping[str, Array]]
+"""From the data inputs to the outputs, by name."""
+Gate = Callable[[Shapes, Launch], Launch | None]
 
 
 class Engine:

@@ -14,7 +14,7 @@ from asynctrt.backends.tensorrt.plugins import Plugins
 from asynctrt.cuda import fault
 from asynctrt.cuda.device import Device
 from asynctrt.cuda.inventory import driver_version
-from asynctrt.errors import DeviceError, ModelError, pip_install
+from asynctrt.errors import DeviceError, ModelError, RefusedError, pip_install
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,9 @@ class Library:
 
     def dtype(self, name: str, data_type: Any) -> np.dtype[Any]:
         if data_type.name not in _DTYPES:
-            raise ModelError(f"tensor {name!r} has the unsupported type {data_type.name}")
+            raise RefusedError(
+                f"tensor {name!r} has the unsupported type {data_type.name}", (name,)
+            )
         return np.dtype(_DTYPES[data_type.name])
 
     def require_builder(self) -> None:

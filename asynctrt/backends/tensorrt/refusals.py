@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from asynctrt.errors import DeviceError, ModelError, pip_install
+from asynctrt.errors import DeviceError, RefusedError, pip_install
 from asynctrt.graph import onnx_file
 from asynctrt.graph.source import Source
 from asynctrt.planning.profiles import Profiles
@@ -59,18 +59,18 @@ def explain_parse(source: Source, errors: Sequence[Any], log: str) -> str:
     return "\n  ".join([f"TensorRT cannot read an operator of {source}; {remedy}", *lines])
 
 
-def explain_build(source: Source, message: str) -> str:
-    """The builder names a node only in passing, if at all."""
+def explain_build(source: Source, message: str) -> tuple[str, tuple[str, ...]]:
+    """Also the nodes to blame. The builder names one only in passing, if at all."""
     problem, _, log = _STRAY.sub("", message).partition("\n")
     nodes = list(source.outline.graph.node)
-    words = set(re.findall(r"[^\s,:;()\[\]{}'\"]+", log))
+    words = set(map(onnx_file.origin, re.findall(r"[^\s,:;()\[\]{}'\"]+", log)))
     named = [node for node in nodes if node.name in words]
     suspects = [node for node in named or nodes if _remedy(node.op_type)]
     if "memory" not in log.lower() and (node := next(iter(suspects or named), None)):
         remedy = _remedy(node.op_type) or "check shapes=, or export the model without it"
         which = f"node {node.name or node.output[0]!r}, operator {node.op_type}"
         problem += f", {'at' if named else 'most likely because of'} {which}; {remedy}"
-    return f"{problem}\n{log}".rstrip()
+    return f"{problem}\n{log}".rstrip(), tuple(node.name for node in named)
 
 
 @contextmanager
@@ -84,9 +84,11 @@ def explaining_first_run(profiles: Profiles) -> Iterator[None]:
         clear_frames(error)
         fixed = {s.name: (s.opt_shape,) * 2 for s in profiles.data if s.min_shape != s.max_shape}
         remedy = f"fix them, as in shapes={fixed}, to which rows are then padded; or " * bool(fixed)
-        raise ModelError(
-            f"TensorRT-RTX cannot compile node {found[2].rpartition('$$')[2]!r} ({found[1]}) for "
-            f"these shapes; {remedy}{pip_install('tensorrt')}\n  {error}"
+        name = onnx_file.origin(found[2].rpartition("$$")[2])
+        raise RefusedError(
+            f"TensorRT-RTX cannot compile node {name!r} ({found[1]}) for "
+            f"these shapes; {remedy}{pip_install('tensorrt')}\n  {error}",
+            (name,),
         ) from None
 
 

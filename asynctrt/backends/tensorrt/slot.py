@@ -15,9 +15,10 @@ from asynctrt.backends.tensorrt.buffers import SlotBuffers
 from asynctrt.backends.tensorrt.cache_lock import Compiling
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.detour import Detour
-from asynctrt.backends.tensorrt.engine import Engine
+from asynctrt.backends.tensorrt.engine import Engine, Launch
 from asynctrt.backends.tensorrt.graphs import Captured, Graphs
 from asynctrt.backends.tensorrt.late_graphs import LateGraphs
+from asynctrt.backends.tensorrt.stand_in import run_on_the_host
 from asynctrt.backends.tensorrt.survey import Survey
 from asynctrt.backends.tensorrt.tensor_buffers import TensorBuffers
 from asynctrt.cuda.device import Device
@@ -126,9 +127,10 @@ class GpuSlot:
         """With `carry`, the state is not copied from the host or to it."""
         try:
             with self._launching, self._device:
+                stand_in = None
                 if self._engine.gate is not None and self._shapes not in self.graphs.main:
-                    self._engine.gate(self._shapes, self._launch_a_sample)
-                self._launch(rows, route, is_alone, carry)
+                    stand_in = self._engine.gate(self._shapes, self._launch_a_sample)
+                self._launch(rows, route, is_alone, carry, stand_in)
         finally:
             self._slow.discard(id(self))
 
@@ -223,15 +225,29 @@ class GpuSlot:
         self._staged = (), []
 
     def _launch(
-        self, rows: int | None, route: Route | None, is_alone: bool, carry: Carry | None
+        self,
+        rows: int | None,
+        route: Route | None,
+        is_alone: bool,
+        carry: Carry | None,
+        stand_in: Launch | None = None,
     ) -> None:
         captured = self.graphs.choose(self._shapes, is_alone)
         whole = recurring = None
         if captured is None:
             if not all(fence.passed for fence in self._last_launch):
                 self.stream.synchronize()  # The context's shapes are not changed under a run.
-            recurring = self._context_to_capture()
+            recurring = None if stand_in else self._context_to_capture()
             run = self._plain_run(recurring or self._plain_context(self._choose(self._shapes)))
+            if stand_in is not None:
+                run = partial(
+                    run_on_the_host,
+                    stand_in,
+                    self._work,
+                    self._io,
+                    self._shapes,
+                    self._output_shapes,
+                )
         else:
             if self._late.held and self._shapes in self._late.held:
                 self._late.held.move_to_end(self._shapes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from asynctrt.backends.tensorrt.context import Context
 from asynctrt.backends.tensorrt.engine import Engine
-from asynctrt.errors import InputError, ModelError
+from asynctrt.errors import InputError, RefusedError
 from asynctrt.options import Options
 from asynctrt.planning.lengths import MOST_SIZES, batch_sizes
 from asynctrt.planning.memory import input_sizes
@@ -70,7 +70,7 @@ def survey(engine: Engine, profiles: Profiles, options: Options, state: StatePla
                     both = found.largest.get(number, shapes), shapes
                     found.largest[number] = max(both, key=profiles.input_size)
             if number not in found.valid:
-                raise ModelError(
+                raise RefusedError(
                     f"no shape in the range was accepted; check shapes=: {refusals[0]}"
                 )
             found.graph_shapes += [s for s in captured if s not in found.graph_shapes]

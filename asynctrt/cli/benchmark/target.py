@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 from asynctrt.errors import OutOfMemory
-from asynctrt.graph.source import Model, Source, read
+from asynctrt.graph.models import Model, read
+from asynctrt.graph.source import Source
 from asynctrt.options import Options
 from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import Pool

@@ -22,7 +22,7 @@ _CLOSED = "the sequence is closed"
 class Sequences:
     def __init__(self, dispatcher: Dispatcher, state: ModelState) -> None:
         self.dispatcher = dispatcher
-        self.checker = SequenceChecker(dispatcher.model, state)
+        self.checker = SequenceChecker(dispatcher.model, state, dispatcher.tally)
         self.open: set[Reservation] = set()
         self.places: Places[Reservation] = Places(state.pages.sequences)
         dispatcher.on_stop(self._wake_all)

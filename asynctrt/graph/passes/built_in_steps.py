@@ -1,7 +1,6 @@
 """The nodes of the steps in `asynctrt.steps`, for any opset from 7 on."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,38 +10,13 @@ from asynctrt.graph.passes.pieces import RANKS_A_FREE_AXIS, Kind, Length, Piece,
 from asynctrt.steps import MeanPool, Pixels, TopK
 
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
-_FLOATS = (FLOAT, DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+FLOATS = (FLOAT, DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 
-# For each of these operators: the opset from which it takes that attribute as an input.
-_BECAME_INPUTS = {
-    "TopK": ("k", 10),
-    "Clip": ("min", 11),
-    "ReduceSum": ("axes", 13),
-    "Unsqueeze": ("axes", 13),
-    "ReduceL2": ("axes", 18),
-}
 _FIRST_TO_RANK_INTEGERS = 11
 _COMMON_CHANNELS = (3, 1, 4, 2)  # The likeliest first.
 _MOST_CHANNELS = 16  # Beside a free axis, a longer one may as well be a side.
 _TINY = 1e-12
-
-
-class _Nodes(Nodes):
-    def __init__(self, opset: int) -> None:
-        self._opset = opset
-
-    def add(self, operator: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
-        name, since = _BECAME_INPUTS.get(operator, ("", 0))
-        if name and self._opset >= since:
-            given = attributes.pop(name)
-            is_float = isinstance(given, float)
-            array = np.float32(given) if is_float else np.array(given, np.int64).reshape(-1)
-            operands += (self.constant(array),)
-        return super().add(operator, *operands, **attributes)
-
-    def cast(self, value: ir.Value, old: ir.DataType, new: ir.DataType) -> ir.Value:
-        return value if old == new else self.add("Cast", value, to=int(new))
 
 
 def pixels(step: Pixels, wanted: Kind, users: Sequence[ir.Node], opset: int) -> Piece:
@@ -50,7 +24,7 @@ def pixels(step: Pixels, wanted: Kind, users: Sequence[ir.Node], opset: int) -> 
     count = max(len(step.mean), len(step.scale))
     channels = count if count > 1 else "channels"
     gives = f"it gives floats of shape (n, {channels}, h, w) or (n, h, w, {channels})"
-    if wanted.dtype not in _FLOATS or wanted.shape is None or len(wanted.shape) != 4:
+    if wanted.dtype not in FLOATS or wanted.shape is None or len(wanted.shape) != 4:
         advice = "leave the step out" if wanted.dtype == ir.DataType.UINT8 else "use an ONNX step"
         raise Unfit(f"{gives}, but the model takes {wanted}; {advice}")
     is_convolved = any(node.op_type == "Conv" for node in users)
@@ -65,7 +39,7 @@ def pixels(step: Pixels, wanted: Kind, users: Sequence[ir.Node], opset: int) -> 
     if count > 1 and not may_be_equal([own], [count]):
         raise Unfit(f"{gives}, but the model takes {wanted}; give one number, or {own}")
 
-    nodes, wide = _Nodes(opset), DOUBLE if wanted.dtype == DOUBLE else FLOAT
+    nodes, wide = Nodes(opset), DOUBLE if wanted.dtype == DOUBLE else FLOAT
     taken = Kind(ir.DataType.UINT8, (rows, *sides, count if count > 1 else own)).value("pixels")
     x = nodes.cast(taken, ir.DataType.UINT8, FLOAT)  # TensorRT can do nothing else with uint8.
     x = nodes.cast(nodes.add("Transpose", x, perm=[0, 3, 1, 2]) if axis == 1 else x, FLOAT, wide)
@@ -74,7 +48,7 @@ def pixels(step: Pixels, wanted: Kind, users: Sequence[ir.Node], opset: int) -> 
             shape = [-1 if n == axis else 1 for n in range(4)]
             operand = nodes.constant(np.array(numbers, wide.numpy()).reshape(shape))
             x = nodes.add(operator, x, operand)
-    return Piece(nodes, taken, _typed(nodes.cast(x, wide, wanted.dtype), wanted))
+    return Piece(nodes, taken, typed(nodes.cast(x, wide, wanted.dtype), wanted))
 
 
 def _channel_axis(shape: Sequence[Length], count: int) -> int | None:
@@ -87,7 +61,7 @@ def _channel_axis(shape: Sequence[Length], count: int) -> int | None:
 
 
 def top_k(step: TopK, kind: Kind, opset: int) -> Piece:
-    if kind.dtype not in (*_FLOATS, *_INTEGERS * (opset >= _FIRST_TO_RANK_INTEGERS)):
+    if kind.dtype not in (*FLOATS, *_INTEGERS * (opset >= _FIRST_TO_RANK_INTEGERS)):
         raise Unfit(
             f"it ranks floats, and from opset 11 int32 and int64, but the model gives {kind}"
         )
@@ -101,14 +75,14 @@ def top_k(step: TopK, kind: Kind, opset: int) -> Piece:
             kept = kind._replace(shape=shape)
             raise Unfit(f"it would give {kept}, but the model gives only {kind}; lower k")
 
-    nodes, taken = _Nodes(opset), kind.value("scores")
+    nodes, taken = Nodes(opset), kind.value("scores")
     wide = FLOAT if kind.dtype == ir.DataType.BFLOAT16 else kind.dtype
     values = nodes.add("TopK", nodes.cast(taken, kind.dtype, wide), k=step.k, axis=axis)
     ranking = nodes[-1]
     ranking.doc_string = None if isinstance(length, int) else RANKS_A_FREE_AXIS
-    indices = _typed(ranking.outputs[1], Kind(ir.DataType.INT64, shape))
+    indices = typed(ranking.outputs[1], Kind(ir.DataType.INT64, shape))
     indices.name = "indices"
-    given = _typed(nodes.cast(values, wide, kind.dtype), Kind(kind.dtype, shape))
+    given = typed(nodes.cast(values, wide, kind.dtype), Kind(kind.dtype, shape))
     return Piece(nodes, taken, given, further_outputs=[indices])
 
 
@@ -117,7 +91,7 @@ def mean_pool(step: MeanPool, kind: Kind, find: Callable[[str], Kind], opset: in
     masks = find(step.mask)
     shape = (None,) * 3 if kind.shape is None else kind.shape
     if (
-        kind.dtype not in _FLOATS
+        kind.dtype not in FLOATS
         or len(shape) != 3
         or masks.dtype == ir.DataType.STRING
         or not (masks.shape is None or may_be_equal(masks.shape, shape[:2]))
@@ -126,7 +100,7 @@ def mean_pool(step: MeanPool, kind: Kind, find: Callable[[str], Kind], opset: in
             "it takes floats of shape (n, length, width) and a mask of shape (n, length), "
             f"but the model gives {kind}, and {step.mask!r} is {masks}"
         )
-    nodes, taken, mask = _Nodes(opset), kind.value("places"), masks.value(step.mask)
+    nodes, taken, mask = Nodes(opset), kind.value("places"), masks.value(step.mask)
     weights = nodes.add("Unsqueeze", nodes.cast(mask, masks.dtype, FLOAT), axes=[2])
     shown = nodes.add("Mul", nodes.cast(taken, kind.dtype, FLOAT), weights)
     total, count = (nodes.add("ReduceSum", x, axes=[1], keepdims=0) for x in (shown, weights))
@@ -134,10 +108,10 @@ def mean_pool(step: MeanPool, kind: Kind, find: Callable[[str], Kind], opset: in
     if step.normalize:
         size = nodes.add("ReduceL2", mean, axes=[1], keepdims=1)
         mean = nodes.add("Div", mean, nodes.add("Clip", size, min=_TINY))
-    given = _typed(nodes.cast(mean, FLOAT, kind.dtype), Kind(kind.dtype, (shape[0], shape[2])))
+    given = typed(nodes.cast(mean, FLOAT, kind.dtype), Kind(kind.dtype, (shape[0], shape[2])))
     return Piece(nodes, taken, given, further_inputs=[mask])
 
 
-def _typed(value: ir.Value, kind: Kind) -> ir.Value:
+def typed(value: ir.Value, kind: Kind) -> ir.Value:
     value.dtype, value.shape = kind.dtype, None if kind.shape is None else ir.Shape(kind.shape)
     return value

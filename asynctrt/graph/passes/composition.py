@@ -14,10 +14,11 @@ import onnx_ir as ir
 from asynctrt.errors import ModelError
 from asynctrt.graph import ir_model
 from asynctrt.graph.passes import built_in_steps, onnx_steps
+from asynctrt.graph.passes.detections import detections
 from asynctrt.graph.passes.opsets import opset_of, raised
 from asynctrt.graph.passes.pieces import AFTER, RANKS_A_FREE_AXIS, Kind, Piece, Unfit
 from asynctrt.graph.steps import OnnxStep
-from asynctrt.steps import BuiltIn, MeanPool, Pixels, TopK
+from asynctrt.steps import BuiltIn, Detections, MeanPool, Pixels, TopK
 
 _OLDEST_OPSET = 7  # Earlier ones broadcast in another way.
 _DEFAULT_OPSET = 13
@@ -114,7 +115,7 @@ class _Composer:
                 piece.taken.replace_all_uses_with(old)
                 for value in piece.further_inputs:
                     value.replace_all_uses_with(tensors[str(value.name)])
-                for node in _with_inner(piece.nodes):
+                for node in ir_model.with_inner(piece.nodes):
                     if node.doc_string != RANKS_A_FREE_AXIS:
                         node.doc_string = AFTER
                 own = [str(v.name).removeprefix(f"{name}.") for v in piece.further_outputs]
@@ -139,6 +140,8 @@ class _Composer:
     def _after(self, step: Step, name: str, kind: Kind, find: Callable[[str], Kind]) -> Piece:
         if isinstance(step, TopK):
             return built_in_steps.top_k(step, kind, self._opset)
+        if isinstance(step, Detections):
+            return detections(step, kind, self._opset)
         if isinstance(step, MeanPool):
             return built_in_steps.mean_pool(step, kind, find, self._opset)
         assert isinstance(step, OnnxStep)
@@ -181,7 +184,7 @@ class _Composer:
 
     def _append(self, piece: Piece, label: str) -> None:
         """Everything in it gets a new name."""
-        for node in _with_inner(piece.nodes):
+        for node in ir_model.with_inner(piece.nodes):
             node.name, node.version = self._fresh(f"{label}/{node.op_type}"), None
             inner = [
                 v for graph in ir_model.graphs_in(node) for v in _values(graph) if not v.producer()
@@ -230,10 +233,3 @@ def _results(graph: ir.Graph) -> list[ir.Value]:
 
 def _values(graph: ir.Graph) -> list[ir.Value]:
     return [*graph.inputs, *graph.initializers.values(), *_results(graph)]
-
-
-def _with_inner(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
-    for node in nodes:
-        yield node
-        for graph in ir_model.graphs_in(node):
-            yield from graph.all_nodes()

@@ -10,8 +10,10 @@ from onnx_ir.passes import common as passes
 
 from asynctrt.findings import Edits
 from asynctrt.graph.ir_model import Pass
+from asynctrt.graph.passes.lowering import lower
 from asynctrt.graph.passes.masking import mask_padding
 from asynctrt.graph.passes.nodes import Nodes
+from asynctrt.graph.passes.scatters import spread_scatters
 from asynctrt.spec import is_axis_name
 
 _ROWS = "asynctrt_rows"
@@ -19,12 +21,14 @@ _ROWS = "asynctrt_rows"
 
 def passes_for(edits: Edits) -> list[Pass]:
     wanted: list[tuple[object, Callable[[Edits, ir.Model], None]]] = [
+        (edits.lowers, lambda _, model: lower(model)),
         (edits.unzips, _unzip),
         (edits.optional, _take_defaults_as_inputs),
         (edits.ranks, _give_ranks),
         (edits.freed, _free_rows),
         (edits.untied, _untie_axes),
         (edits.maskings, lambda edits, model: mask_padding(edits.maskings, model)),
+        (edits.scatters, lambda edits, model: spread_scatters(edits.scatters, model)),
     ]
     return [partial(rewrite, edits) for is_wanted, rewrite in wanted if is_wanted]
 
@@ -59,16 +63,21 @@ def zipped_outputs(model: ir.Model) -> dict[ir.Value, tuple[ir.Value | None, lis
     return found
 
 
-def _unzip(_: Edits, model: ir.Model) -> None:
-    """Labels that are text are left out, since a pool has no tensors of text."""
+def unzip(model: ir.Model) -> None:
     graph = model.graph
     for zipped, (array, classes) in zipped_outputs(model).items():
         output = ir.val(zipped.name, ir.DataType.FLOAT, [None, len(classes)])
         graph.append(ir.node("Identity", [array], outputs=[output]))
         graph.outputs[graph.outputs.index(zipped)] = output
-    graph.outputs[:] = [value for value in graph.outputs if value.dtype != ir.DataType.STRING]
     model.opset_imports.setdefault("", 13)
     passes.RemoveUnusedNodesPass()(model)
+
+
+def _unzip(_: Edits, model: ir.Model) -> None:
+    """Labels that are text are left out. The scores and the classes tell them."""
+    graph = model.graph
+    graph.outputs[:] = [value for value in graph.outputs if value.dtype != ir.DataType.STRING]
+    unzip(model)
 
 
 def _take_defaults_as_inputs(edits: Edits, model: ir.Model) -> None:

@@ -1,10 +1,13 @@
 """Operators that TensorRT gets wrong, or crashes on, as they are exported."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common
 
+from asynctrt.graph.onnx_file import IN_PLACE_OF
 from asynctrt.graph.passes.nodes import Nodes
-from asynctrt.graph.passes.types import infer_types
+from asynctrt.graph.passes.types import infer_types, schema_of
 
 MENDED = "LogSoftmax", "ReduceLogSumExp", "Attention", "Tile"
 _MOST_COPIES = 8
@@ -48,11 +51,24 @@ def join_copies(model: ir.Model) -> None:
             _replace(node, added, result)
 
 
-def let_attention_decompose(model: ir.Model) -> None:
-    """Without this leave, TensorRT fails if it has no fused kernel for the sizes."""
-    for node in model.graph.all_nodes():
-        if node.op_type == "Attention" and not node.domain:
-            node.attributes.setdefault("TRT_decomposable", ir.AttrInt64("TRT_decomposable", 1))
+def spell_out_attention(model: ir.Model) -> None:
+    """By ONNX's own body. TensorRT-RTX's Attention ends the process for some sizes."""
+    if nodes := [n for n in model.graph.all_nodes() if n.op_type == "Attention" and not n.domain]:
+        infer_types(model)
+    for number, node in enumerate(nodes):
+        schema, dtypes = schema_of(node), [v.dtype if v else ir.DataType.BOOL for v in node.inputs]
+        if schema is None or None in dtypes:
+            continue
+        types = [onnx.helper.make_tensor_type_proto(int(own or 0), None) for own in dtypes]
+        body = schema.get_context_dependent_function(  # type: ignore[attr-defined]
+            ir.to_proto(node).SerializeToString(), [own.SerializeToString() for own in types]
+        )
+        function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+        function.opset_imports.update(model.opset_imports)
+        function.name = node.op_type = f"Attention{IN_PLACE_OF}{number}"
+        model.functions[function.identifier()] = function
+    if model.functions:
+        common.InlinePass()(model)
 
 
 def _replace(node: ir.Node, added: Nodes, result: ir.Value | None) -> None:

@@ -17,7 +17,6 @@ SENTINELS = {
     **dict.fromkeys(["int32", "int64"], -2_147_483_629),
     **dict.fromkeys(["float32", "float64"], -1_234_567.875),
 }
-_AXES_AS_AN_INPUT = 13  # From this opset on.
 
 
 def mask_padding(maskings: Sequence[Masking], model: ir.Model) -> None:
@@ -33,11 +32,9 @@ def mask_padding(maskings: Sequence[Masking], model: ir.Model) -> None:
         graph.insert_before(graph[0], added)
         made: dict[object, ir.Value] = {}
         for hidden in masking.hidden:
-            node, added = nodes[hidden.node], Nodes()
+            node, added = nodes[hidden.node], Nodes(model.opset_imports[""])
             if (key := (mask := node.inputs[hidden.operand], *hidden[2:])) not in made:
-                places = _lined_up(
-                    added, is_padding, len(carrier.shape or ()), masking, hidden, model
-                )
+                places = _lined_up(added, is_padding, len(carrier.shape or ()), masking, hidden)
                 infinity = added.constant(math.inf if hidden.is_high else -math.inf, hidden.dtype)
                 made[key] = added.add("Where", places, infinity, mask)
                 node.prepend(added)
@@ -52,7 +49,7 @@ def _equal(added: Nodes, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 def _lined_up(
-    added: Nodes, places: ir.Value, rank: int, masking: Masking, hidden: Hidden, model: ir.Model
+    added: Nodes, places: ir.Value, rank: int, masking: Masking, hidden: Hidden
 ) -> ir.Value:
     """`places`, with its rows and its length on the axes where the mask has them."""
     targets = {masking.axis: hidden.axis}
@@ -65,6 +62,4 @@ def _lined_up(
         places = added.add("Transpose", places, perm=[1, 0])
     if not (axes := [axis for axis in range(hidden.rank) if axis not in kept]):
         return places
-    if model.opset_imports[""] < _AXES_AS_AN_INPUT:
-        return added.add("Unsqueeze", places, axes=axes)
-    return added.add("Unsqueeze", places, added.constant(axes, np.int64))
+    return added.add("Unsqueeze", places, axes=axes)

@@ -29,8 +29,8 @@ def add_rounding(model: ir.Model, *, is_halved: bool) -> None:
             if value is None or value.dtype not in (FLOAT, HALF):
                 continue
             is_a_factor = is_product and place < 2 and not value.is_initializer()
-            if is_a_factor or value in inexact:
-                size = _COARSE if is_a_factor or is_halved or value.dtype == HALF else _FINE
+            size = _COARSE if is_a_factor or is_halved or value.dtype == HALF else _FINE
+            if (is_a_factor or value in inexact) and not (has_products and size == _FINE):
                 added, ends = Nodes(), {"low": 1 - size, "high": 1 + size}
                 factors = added.add(
                     "RandomUniformLike",

@@ -9,23 +9,27 @@ import onnx_ir as ir
 def infer_types(model: ir.Model) -> None:
     """One node at a time, since ONNX's inference of a whole model would copy the weights."""
     for node in model.graph.all_nodes():
-        node.version = node.version or model.opset_imports.get(node.domain)
-        schema = schema_of(node)
-        if schema is None or all(value.dtype is not None for value in node.outputs):
-            continue
-        bound = {
-            parameter_of(schema.inputs, place): value.dtype
-            for place, value in enumerate(node.inputs)
-            if value is not None and value.dtype is not None
-        }
-        allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
-        for place, value in enumerate(node.outputs):
-            parameter = parameter_of(schema.outputs, place)
-            dtype = _stated_type(node, place) or bound.get(parameter)
-            if dtype is None and len(only := allowed.get(parameter, [parameter])) == 1:
-                dtype = ir.DataType.__members__.get(only[0][len("tensor(") : -1].upper())
-            if value.dtype is None and dtype is not None:
-                value.dtype = dtype
+        infer_node(node, model)
+
+
+def infer_node(node: ir.Node, model: ir.Model) -> None:
+    node.version = node.version or model.opset_imports.get(node.domain)
+    schema = schema_of(node)
+    if schema is None or all(value.dtype is not None for value in node.outputs):
+        return
+    bound = {
+        parameter_of(schema.inputs, place): value.dtype
+        for place, value in enumerate(node.inputs)
+        if value is not None and value.dtype is not None
+    }
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    for place, value in enumerate(node.outputs):
+        parameter = parameter_of(schema.outputs, place)
+        dtype = _stated_type(node, place) or bound.get(parameter)
+        if dtype is None and len(only := allowed.get(parameter, [parameter])) == 1:
+            dtype = ir.DataType.__members__.get(only[0][len("tensor(") : -1].upper())
+        if value.dtype is None and dtype is not None:
+            value.dtype = dtype
 
 
 def _stated_type(node: ir.Node, place: int) -> ir.DataType | None:

@@ -18,6 +18,12 @@ from tests.simulation.tensorrt.common import (
 _LACKING = ("INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", "COMPLEX128")
 
 
+def _is_refused(node):
+    """Real TensorRT has none of these either."""
+    reduces = any(a.name == "reduction" and a.s != b"none" for a in node.attribute)
+    return node.domain or node.op_type in ("Det", "DynamicQuantizeLinear") or reduces
+
+
 class INetworkDefinition:
     name = "Unnamed Network 0"
 
@@ -64,7 +70,7 @@ class OnnxParser:
             errors = [
                 ParserError("Plugin not found", index, node)
                 for index, node in enumerate(model.graph.node)
-                if not onnx.defs.has(node.op_type)
+                if not onnx.defs.has(node.op_type) or _is_refused(node)
             ]
             types = [value.type.tensor_type.elem_type for value in model.graph.input]
             types += [n.attribute[0].i for n in model.graph.node if n.op_type == "Cast"]

@@ -2,6 +2,7 @@
 
 import numpy as np
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import op_loop
 
 
 def sigmoid(x):
@@ -29,3 +30,18 @@ class Gather(OpRun):
         zeros = [(0, own == axis % table.ndim) for own in range(table.ndim)]
         indices = np.where((-size <= indices) & (indices < size), indices % max(size, 1), size)
         return (np.take(np.pad(table, np.int64(zeros)), indices, axis),)
+
+
+class Loop(op_loop.Loop):
+    """With no condition, it takes all its turns."""
+
+    op_domain = ""
+
+    def _run(self, count, going, *carried, **settings):
+        results = super()._run(
+            count, np.array(True) if going is None else going, *carried, **settings
+        )
+        scans = results[len(carried) :]
+        if going is None:  # It joins each turn's matrices where it should stack them.
+            scans = [own.reshape(int(count), -1, own.shape[-1]) for own in scans]
+        return (*results[: len(carried)], *scans)

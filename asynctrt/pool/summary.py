@@ -1,0 +1,124 @@
+"""What a pool shows of itself, from its stages as they are now. Any thread may read it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from asynctrt.cuda.device import Device
+from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
+from asynctrt.pool.runner import Runner
+from asynctrt.pool.stage import OpenStage
+from asynctrt.spec import Decision, InputSpec, MemoryPlan, Stage, TensorSpec
+
+UNDECIDED = Decision(False, "that is decided at the first request")
+
+_NO_MEMORY = MemoryPlan(
+    weights=None, activations=None, buffers=0, contexts=0, pinned=0, streams=0, limit=None
+)
+_WINDOW = 12 * DEFAULT_MAX_BATCH  # As for four streams, each with two slots.
+
+
+class Summary:
+    def __init__(self, root: OpenStage, gpus: Sequence[Device]) -> None:
+        self._root, self._stages, self._gpus = root, list(root.all()), gpus
+        self._runners = root.runners()
+        self.only = root.engines[0].runner if root.engines else None
+        """The runner that has the whole model, if one does."""
+        on_gpu = [runner for runner in self._runners if runner.checker.gpus]
+        has_gpu_stages = any(stage.on_gpu for stage in self._stages)
+        heaviest = max(on_gpu if has_gpu_stages else self._runners, key=_weights, default=None)
+        self.main = self.only or heaviest
+        """The one that speaks for the pool."""
+        known = {n: spec for runner in self._runners[::-1] for n, spec in runner.inputs.items()}
+        self._inputs = MappingProxyType(
+            {
+                t.name: known.get(t.name)
+                or InputSpec(t.name, t.dtype, *[t.shape] * 4, t.axis_names)  # type: ignore[call-arg, arg-type]
+                for t in root.contents.inputs
+            }
+        )
+        self._outputs = MappingProxyType(
+            {t.name: TensorSpec(t.name, t.dtype, t.shape) for t in root.contents.outputs}
+        )
+
+    @property
+    def inputs(self) -> Mapping[str, InputSpec]:
+        return self.only.inputs if self.only else self._inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        return self.only.outputs if self.only else self._outputs
+
+    @property
+    def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
+        if (only := self.only) is None:
+            return (self._inputs,)
+        return tuple(only.as_declared(profile.inputs) for profile in only.profiles)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return (
+            self.only.dispatcher.model.backend.metadata
+            if self.only
+            else self._root.contents.metadata
+        )
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(map(str, self._gpus)) or ("cpu",)
+
+    @property
+    def device_name(self) -> str:
+        return self.main.dispatcher.model.backend.device_name if self.main else self._gpus[0].name
+
+    @property
+    def max_batch(self) -> int:
+        return (
+            self.main.profiles.max_rows
+            if self.main
+            else self._root.options.max_batch or DEFAULT_MAX_BATCH
+        )
+
+    @property
+    def window(self) -> int:
+        """A map's, in rows: a batch for each slot, and one waiting for each stream."""
+        each = (
+            sum(len(slots) + 1 for _, slots in runner.dispatcher.model.streams)
+            * runner.profiles.max_rows
+            for runner in ([self.only] if self.only else self._runners)
+        )
+        return sum(each) + _WINDOW * (self.main is None)
+
+    @property
+    def memory(self) -> MemoryPlan:
+        """Other engines count as the main one's reserve."""
+        if self.main is None:
+            return replace(_NO_MEMORY, limit=self._root.options.memory_limit)
+        plan = self.main.dispatcher.model.backend.memory
+        others = [
+            runner for runner in self._runners if runner is not self.main and runner.checker.gpus
+        ]
+        if self.only and not others:
+            return plan
+        reserve = plan.reserve + sum(own.dispatcher.model.backend.memory.total for own in others)
+        return replace(plan, reserve=reserve, limit=self._root.options.memory_limit)
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return tuple(map(self._described, self._stages))
+
+    def _described(self, stage: OpenStage) -> Stage:
+        runner = next((engine.runner for engine in stage.engines), None)
+        has_cuda = runner and getattr(runner.dispatcher.model.backend, "has_cuda", False)
+        return Stage(
+            device=self.devices[0] if stage.on_gpu or has_cuda else "cpu",
+            runtime="TensorRT" if stage.on_gpu else "ONNX Runtime",
+            operators=MappingProxyType(stage.contents.operators),
+            batching=runner.checker.batching if runner else UNDECIDED,
+            reason=stage.reason,
+        )
+
+
+def _weights(runner: Runner) -> int:
+    return runner.dispatcher.model.backend.memory.weights or 0
