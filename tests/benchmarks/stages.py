@@ -13,6 +13,7 @@ import numpy as np
 
 import asynctrt
 from asynctrt import steps
+from asynctrt.graph.models import read
 from tests import models
 from tests.benchmarks import generated, rounds, workloads
 
@@ -47,7 +48,8 @@ async def compare(pools, requests, count=5):
         share = statistics.median(np.divide(own, first)[1:])
         alone = await rounds.latency(lambda pool=pool: pool.infer(requests[0]))
         print(
-            f"{name}: {statistics.median(own[1:]):,.0f} a second, {share:.0%}; alone, {alone:,.0f} us; {pool!r}",
+            f"{name}: {statistics.median(own[1:]):,.0f} a second, {share:.0%}; "
+            f"alone, {alone:,.0f} us; {pool!r}",
             flush=True,
         )
 
@@ -76,10 +78,10 @@ async def detector(ready):
 
 async def text(folder, ready):
     workload = workloads.MODELS["minilm"](folder)
-    bare = {n: own for n, own in workload.options.items() if n not in ("axes", "shapes")}
+    (length,) = {tensor.axis_names[1] for tensor in read(workload.onnx).tensors()[0]}
     async with (
-        asynctrt.open_pool(workload.onnx, **workload.options) as ranged,
-        asynctrt.open_pool(workload.onnx, **bare) as free,
+        asynctrt.open_pool(workload.onnx, axes={length: (1, 128)}) as ranged,
+        asynctrt.open_pool(workload.onnx) as free,
     ):
         await ready()
         await compare({"MiniLM with axes=": ranged, "With no ranges": free}, workload.requests)

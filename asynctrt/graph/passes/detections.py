@@ -88,7 +88,7 @@ def _turn(planes: Sequence[ir.Value], places: ir.Value, iou: float, opset: int) 
     is_out = add("Or", covers, add("Equal", places, place))
     left = add("Where", is_out, nodes.constant(_STRUCK_OUT, "f"), inputs[2])
     outputs = [
-        typed(add("Identity", inputs[1]), Kind(BOOL, ())),
+        typed(nodes.constant(True), Kind(BOOL, ())),
         typed(left, Kind(FLOAT, (None, None))),
         typed(best, Kind(FLOAT, (None, 1))),
         typed(place, Kind(INT64, (None, 1))),

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
+from asynctrt.graph.ir_model import graphs_in
+
 
 def infer_types(model: ir.Model) -> None:
     """One node at a time, since ONNX's inference of a whole model would copy the weights."""
@@ -25,7 +27,7 @@ def infer_node(node: ir.Node, model: ir.Model) -> None:
     allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
     for place, value in enumerate(node.outputs):
         parameter = parameter_of(schema.outputs, place)
-        dtype = _stated_type(node, place) or bound.get(parameter)
+        dtype = _stated_type(node, place) or (None if graphs_in(node) else bound.get(parameter))
         if dtype is None and len(only := allowed.get(parameter, [parameter])) == 1:
             dtype = ir.DataType.__members__.get(only[0][len("tensor(") : -1].upper())
         if value.dtype is None and dtype is not None:
@@ -43,8 +45,8 @@ def _stated_type(node: ir.Node, place: int) -> ir.DataType | None:
         return attributes["value"].as_tensor().dtype if "value" in attributes else ir.DataType.FLOAT
     if node.op_type == "Cast":
         return ir.DataType(attributes["to"].as_int())
-    if node.op_type == "If":
-        return attributes["then_branch"].as_graph().outputs[place].dtype
+    if node.op_type in ("If", "Loop", "Scan"):  # A loop's body first gives its condition.
+        return graphs_in(node)[0].outputs[place + (node.op_type == "Loop")].dtype
     return None
 
 
