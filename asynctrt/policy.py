@@ -53,8 +53,9 @@ class Policy:
 
     # Stages
 
-    backlog_bytes: int = 1 << 30
-    """A stage starts no batch while the requests at a later one hold this much between them."""
+    backlog_bytes: int = 128 << 20
+    """A stage starts no batch while the requests at a later one hold this much between them. More
+    would overflow the outputs' arena, into fresh memory that faults."""
     backlog_requests: int = 4096
     most_builds: int = 32
     """For one stage's ranges. Doubling needs far fewer, so past this a client is to blame."""

@@ -58,6 +58,7 @@ BUILT = [
     (negating("n, 5, 6, 3", "float16"), PIXELS),
     (negating("1, 3, h, w"), PIXELS | {"axes": {"h": (2, 8), "w": (2, 8)}}),
     (negating("n, 1, 5, 6"), {"before": {"x": steps.pixels()}, "precision": "fp16"}),
+    (negating("n, 7, 90"), {"after": {"y": steps.detections()}}),
     (negating("n, 4000"), {"after": {"y": steps.top_k(3840)}}),
     (negating("n, w"), {"after": {"y": steps.top_k(2)}, "axes": {"w": (2, 64)}}),
     *((negating("n, 8", e), {"after": {"y": steps.top_k(2)}}) for e in ("int32", "bfloat16")),

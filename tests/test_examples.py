@@ -298,3 +298,32 @@ def test_torch_prepares_and_ranks():
 )
 def test_the_tensorrt_that_suits_a_gpu(capability, cuda, last):
     assert requirements(capability, cuda)[-1:] == last
+
+
+@pytest.mark.timeout(900)
+def test_whisper_writes_down_each_file_in_shared_batches(tmp_path):
+    if not (speak := shutil.which("espeak-ng") or shutil.which("espeak")):
+        pytest.skip("espeak is not installed")
+    for number in range(4):
+        subprocess.run(
+            [speak, "-s", "130", "-w", tmp_path / f"{number}.wav", SPOKEN[2]], check=True
+        )
+    (tmp_path / "damaged.wav").write_bytes(b"RIFF")
+    result = run("transcribe.py", tmp_path)
+    assert "damaged.wav" in result.stderr
+    assert result.stdout.count("important") == 4
+    steps, batches = map(int, re.findall(r"Steps: (\d+) in (\d+)", result.stdout)[0])
+    assert batches < steps
+
+
+@pytest.mark.timeout(900)
+def test_boxes_are_drawn_around_what_is_in_a_photo(tmp_path):
+    for name in ("torch", "transformers", "timm", "onnxscript"):
+        pytest.importorskip(name)
+    Image.fromarray(data.chelsea()).save(tmp_path / "pet.png")
+    (tmp_path / "empty.jpg").touch()
+    result = run("detect_objects.py", tmp_path, "--into", tmp_path / "boxes")
+    assert re.search(r"1-pet\.jpg: cat \d+%", result.stdout)
+    assert "empty.jpg" in result.stderr
+    drawn = np.int16(Image.open(tmp_path / "boxes" / "1-pet.jpg"))
+    assert (drawn[..., 0] - drawn[..., 1] > 150).sum() > 1000

@@ -11,6 +11,7 @@ cdef class RequestState:
     cdef public dict outputs
     cdef public Py_ssize_t rows, room, taken, readers, step_length
     cdef public bint whole, in_place, produced, is_plain, in_bulk, is_late, is_over, is_part
+    cdef public bint owns_inputs
 
     cpdef dict answer(self)
     cpdef tell(self)

@@ -35,7 +35,7 @@ class RequestState:
     __slots__ = (
         *("key", "rows", "room", "priority", "place", "deadline", "in_bulk", "taken", "turn"),
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
-        *("is_late", "is_plain", "spots", "defaulted", "is_part"),
+        *("is_late", "is_plain", "spots", "defaulted", "is_part", "owns_inputs"),
         *("sequence", "step_length", "to_undo", "is_over"),
         *("phase", "arrived", "started", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
@@ -62,9 +62,8 @@ class RequestState:
         self.priority: float = 0
         self.place: int | None = None
         self.deadline, self.in_bulk = inf, False
-        self.is_part = (
-            False  # Whether it is one stage's share of a request, which is counted itself.
-        )
+        self.is_part = False  # One stage's share of a request, which is counted itself.
+        self.owns_inputs = False  # Whether earlier stages made them all.
 
         # What has become of it. The RequestTable writes these.
         self.phase: Phase = "checked"

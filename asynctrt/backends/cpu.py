@@ -192,16 +192,21 @@ class CpuSlot:
                 f"cannot allocate a slot's inputs ({error}); lower max_batch= or shapes="
             ) from None
         self._staged: list[Array] = []
+        self._adopted: Sequence[Array] = ()
         self._values: Shapes = ()
         self._outputs: list[Array] = []
 
     def stage(self, shapes: Shapes) -> Sequence[Array]:
         specs = self._backend.profiles.data
-        self._outputs, self._values = [], shapes[len(specs) :]
+        self._outputs, self._values, self._adopted = [], shapes[len(specs) :], ()
         if tuple(array.shape for array in self._staged) != shapes[: len(specs)]:
             self._staged = []
             self._staged = list(map(_staged, specs, shapes, self._buffers))
         return self._staged
+
+    def adopt(self, shapes: Shapes, arrays: Sequence[Array]) -> bool:
+        self._outputs, self._values, self._adopted = [], shapes[len(arrays) :], arrays
+        return True
 
     def launch_is_quick(self, route: Route | None, carry: Carry | None = None) -> bool:
         return False
@@ -213,12 +218,15 @@ class CpuSlot:
         is_alone: bool = False,
         carry: Carry | None = None,
     ) -> None:
-        if rows is not None:  # As padding, zeros or stale rows might be invalid values.
+        adopted, self._adopted = self._adopted, ()
+        if (
+            rows is not None and not adopted
+        ):  # As padding, zeros or stale rows might be invalid values.
             inputs = self._backend.profiles.signature.inputs
             for axes, array in zip(inputs, self._staged, strict=True):
                 if axes.batch is not None:
                     array[axes.span(rows, sys.maxsize)] = array[axes.span(rows - 1, rows)]
-        self._outputs = self._backend.run(self._staged, self._values)
+        self._outputs = self._backend.run(adopted or self._staged, self._values)
 
     def has_graph(self, shapes: Shapes) -> bool:
         return False

@@ -60,6 +60,9 @@ class Slot(Protocol):
         """The data inputs' buffers in these shapes, to fill. A launch does not change them, except
         that those of the findings' `checked_inputs` get what its route has sent."""
 
+    def adopt(self, shapes: Shapes, arrays: Sequence[Array]) -> bool:
+        """Whether the next launch will read these where they lie, in place of `stage`'s buffers."""
+
     def launch_is_quick(self, route: Route | None, carry: Carry | None = None) -> bool:
         """Whether `launch` on the staged shapes may be called on the event loop.
 

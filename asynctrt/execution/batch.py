@@ -87,6 +87,12 @@ class Batch:
         """The buffers that the requests' inputs go into."""
         return self.slot.stage(self.launch_shapes)
 
+    def is_adopted(self) -> bool:
+        """Whether the slot has taken the inputs as they lie, which no caller can write to."""
+        is_plain = self.is_one_request and not (self.padding or self.in_place or self.computed)
+        may = is_plain and self.requests[0].owns_inputs
+        return may and self.slot.adopt(self.launch_shapes, self.sources[0])
+
     def launch_is_quick(self, route: Route | None) -> bool:
         return self.slot.launch_is_quick(route)
 

@@ -65,6 +65,8 @@ class Executor:
             self._tracer.moved(batch)
         if batch.spots:  # The slot needs only their shapes.
             self._gathered(batch, attempt(batch.stage)[1])
+        elif batch.is_adopted():
+            self._gathered(batch, None)
         else:
             self.copy_workers.gather(batch)
         self._metrics.started(batch)  # After the launch, while the GPU works.

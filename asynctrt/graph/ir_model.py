@@ -10,6 +10,9 @@ from onnx_ir.passes import common
 Pass: TypeAlias = Callable[[ir.Model], None]
 """A rewrite, which changes a model in place."""
 
+REPLACES = "asynctrt.replaces"
+"""In a new node's metadata, the user's node in whose place it stands."""
+
 
 def read(proto: Any, passes: Iterable[Pass] = ()) -> ir.Model:
     """With its functions inlined and its nodes in order, so that they can be told by number."""
@@ -63,6 +66,8 @@ def operands(node: ir.Node) -> list[ir.Value]:
 def describe(node: ir.Node) -> str:
     """onnx-ir names an unnamed node, but the file's reader knows it by its output."""
     name = node.name or ""
+    if REPLACES in node.metadata_props:
+        return node.metadata_props[REPLACES]
     if not name or name.startswith(f"node_{node.op_type}_"):
         return f"the {node.op_type} node that makes {node.outputs[0].name!r}"
     return f"node {name!r} ({node.op_type})"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from asynctrt.errors import AsyncTRTError, DeviceError, ModelError, pip_install
+from asynctrt.errors import AsyncTRTError, DeviceError, ModelError, RefusedError, pip_install
 from asynctrt.spec import FREE, DeclaredTensor, boxed, is_axis_name
 
 IN_PLACE_OF = "/asynctrt_"
@@ -27,14 +27,14 @@ def require(module: str, purpose: str, extra: str = "cpu") -> Any:
 
 @contextmanager
 def using_onnx_ir(purpose: str, problem: str) -> Iterator[None]:
-    """onnx-ir has no one class of error for a malformed graph."""
+    """onnx-ir has no one class of error. ONNX Runtime may yet take the graph as it is."""
     require("onnx_ir", purpose)
     try:
         yield
     except (AsyncTRTError, MemoryError):
         raise
     except Exception as error:
-        raise ModelError(f"{problem} {error}") from error
+        raise RefusedError(f"{problem} {error}") from error
 
 
 def parse(data: bytes, source: object) -> Any:

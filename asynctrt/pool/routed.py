@@ -95,7 +95,7 @@ class Routed:
         kept = self._kept_by(runner)
         runner.checker.select(part, runner.checker.selector.select(None, kept or False))
         part.priority, part.deadline, part.is_part = request.priority, request.deadline, True
-        part.in_bulk = request.in_bulk
+        part.in_bulk, part.owns_inputs = request.in_bulk, self._given.isdisjoint(runner.inputs)
         part.changed = _Watcher(partial(self._check_consumed, part))
         part.on_end = partial(self._part_ended, part)
         self._count_in(stage)

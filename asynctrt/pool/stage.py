@@ -205,8 +205,8 @@ class OpenStage:
         sizes = None
         for engine in self.engines:
             try:
-                engine.last_used = clock.now()
-                return engine.runner, engine.runner.checker.check(feed)
+                request, engine.last_used = engine.runner.checker.check(feed), clock.now()
+                return engine.runner, request
             except InputError:
                 if not self.may_take_more or engine.takes(
                     feed, sizes := sizes or self.interface.sizes(feed)
@@ -268,6 +268,8 @@ class OpenStage:
             earlier, kept = self.engines, list(self.engines)
             if self._widener is widener:
                 logger.info("the pool now takes %s", new.range)
+                for direct in earlier[:1]:  # Its requests do not pass through here.
+                    direct.last_used = clock.now()
                 kept = [engine for engine in earlier if not new.range.covers(engine.range)]
                 if len(kept) >= MOST_ENGINES:
                     kept.remove(min(kept, key=lambda engine: engine.last_used))

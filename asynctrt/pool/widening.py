@@ -21,7 +21,6 @@ from asynctrt.errors import (
 )
 from asynctrt.planning.open_range import LastRange, Range, Sizes
 from asynctrt.planning.range_search import RangeSearch, graph_of
-from asynctrt.planning.ranges import MissingRange
 from asynctrt.planning.stages import StagePlan
 from asynctrt.policy import POLICY
 from asynctrt.pool.coverage import Coverage
@@ -151,7 +150,7 @@ class Widener:
         if isinstance(failure, OutOfMemory):
             self._too_large = [(sizes, str(failure)), *self._too_large[: _MOST_REMEMBERED - 1]]
             self.check_size(sizes)
-        kind = RefusedError if isinstance(failure, MissingRange) else type(failure)
+        kind = RefusedError if isinstance(failure, ModelError) else type(failure)
         raise kind(f"no engine opens for {sizes}: {failure}")
 
     @cached_property

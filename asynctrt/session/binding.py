@@ -1,6 +1,7 @@
 """ONNX Runtime's `IOBinding`: tensors that are named before a run, perhaps by their addresses."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from asynctrt.backends.cpu import new_session, session_settings
 from asynctrt.cuda.device import get_device
 from asynctrt.errors import InputError
 from asynctrt.graph import onnx_file
@@ -21,7 +23,7 @@ _DEFAULT_STREAM = 1  # In the CUDA array interface.
 class IOBinding:
     """Outputs with no buffer of their own come back on the host, wherever they were bound."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: object = None) -> None:
         self.inputs: dict[str, Any] = {}
         self.targets: dict[str, Array | Tensor | None] = {}
         self._owners: dict[str, object] = {}
@@ -93,6 +95,17 @@ class IOBinding:
                 )
             target[...] = result
         self._results = list(results)
+
+
+@functools.cache
+def idle_session() -> Any:
+    """ONNX Runtime's own `IOBinding` cannot be made without one, even if it is never used."""
+    helper = onnx_file.require("onnx", "making an IOBinding").helper
+    x = helper.make_tensor_value_info("x", 1, [])
+    graph, opsets = helper.make_graph([], "idle", [x], [x]), [helper.make_opsetid("", 13)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=7)
+    (settings := session_settings()).intra_op_num_threads = 1
+    return new_session(model.SerializeToString(), settings)._sess
 
 
 def ort_value(array: Array) -> Any:

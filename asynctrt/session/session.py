@@ -16,7 +16,7 @@ from asynctrt.memory.tensor import Tensor
 from asynctrt.model.devices import settled
 from asynctrt.options import DECLARATIONS, Options
 from asynctrt.planning.range_search import needs_a_call
-from asynctrt.session.binding import IOBinding, ort_value
+from asynctrt.session.binding import IOBinding, idle_session, ort_value
 from asynctrt.session.interface import Interface
 from asynctrt.session.metadata import ModelMetadata, NodeArg, metadata_of
 from asynctrt.session.providers import (
@@ -100,6 +100,11 @@ class InferenceSession:
         return IOBinding()
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+        if not isinstance(iobinding, IOBinding):
+            raise InputError(
+                "the binding is ONNX Runtime's; take one from io_binding(), or first set "
+                "onnxruntime.IOBinding = asynctrt.session.IOBinding"
+            )
         if not (targets := iobinding.targets):
             raise InputError("no output is bound; call bind_output() first")
         kept = [name for name, target in targets.items() if isinstance(target, Tensor)]
@@ -149,6 +154,10 @@ class InferenceSession:
         """ONNX Runtime's is between providers. For operators, see `fallback=`."""
 
     disable_fallback = enable_fallback
+
+    @property
+    def _sess(self) -> Any:
+        return idle_session()
 
     @property
     def _providers(self) -> list[str]:

@@ -66,7 +66,7 @@ def detector(name):
     from torchvision import models
 
     model = models.get_model(name, weights_backbone=None, **DETECTORS[name])
-    settle(model.backbone)
+    settle(model.backbone, model.transform.normalize)
 
     def call(model, given):
         return tuple(model([given["image"][0]])[0].values())
@@ -75,7 +75,7 @@ def detector(name):
     return model, call, {"image": (torch.rand(1, 3, 320, 320), ())}, more
 
 
-def settle(model):
+def settle(model, prepare=lambda image: image):
     """With their first statistics, deep networks answer with a constant."""
     import torch
 
@@ -83,7 +83,7 @@ def settle(model):
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = None
-        model.train()(torch.rand(4, 3, 224, 224))
+        model.train()(prepare(torch.rand(4, 3, 224, 224)))
 
 
 def made(name):

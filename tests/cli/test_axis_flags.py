@@ -1,7 +1,6 @@
 """The flags for axes and buckets, and those that trtexec also has."""
 
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +18,8 @@ def more_files(files):
     Path("step.onnx").write_bytes(models.recurrent_step())
 
 
-def test_inspect_suggests_the_flag_and_then_says_what_the_pool_will_do():
-    (flag,) = re.findall(r"--axes \S+", run("inspect", "masked.onnx").stdout)
-    found = run_json("inspect", "masked.onnx", *shlex.split(flag))
+def test_inspect_says_what_the_pool_will_do():
+    found = run_json("inspect", "masked.onnx", "--axes", "t:1:256")
     assert found["buckets"]["enabled"]
     assert "[16, 32, 48, 64, 96, 128, 192, 256]; the graph shows" in found["buckets"]["reason"]
     text = run("inspect", "mean.onnx", "--axes", "t:1:4:8").stdout

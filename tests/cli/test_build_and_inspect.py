@@ -40,8 +40,8 @@ def test_onnx_is_inspected_with_no_gpu():
     Path("softmax.onnx").write_bytes(models.SOFTMAX_OVER_ROWS)
     assert "off: a row of output 'y' changes" in run("inspect", "softmax.onnx").stdout
     found = run_json("inspect", "wide.onnx")
-    assert (found["tensors"][0]["shape"], found["batching"]) == ([-1, -1], None)
-    assert "--min-shapes" in found["not_opened"]
+    assert (found["tensors"][0]["shape"], found["batching"]["enabled"]) == ([-1, -1], True)
+    assert [stage["runtime"] for stage in found["stages"]] == ["ONNX Runtime"]
     found = run_json("inspect", "wide.onnx", "--min-shapes", "x:1x1", "--max-shapes", "x:4x9")
     assert (found["batching"]["enabled"], found["memory"]["buffers"]) == (True, 4 * 9 * 4)
 

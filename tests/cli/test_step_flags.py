@@ -30,7 +30,7 @@ def test_inspect_shows_the_model_with_its_steps():
     assert found["x"] == ("uint8", [-1, 5, 6, 3])
     assert found["y.indices"] == ("int64", [-1, 3, 5, 2])
     found, reason = tensors("text.onnx", "--after", "y=mean_pool(mask, normalize=False)")
-    assert (found["y"], "--axes" in reason) == (("float32", [-1, 6]), True)
+    assert (found["y"], reason) == (("float32", [-1, 6]), None)
 
 
 def test_a_step_that_does_not_fit_is_an_error():

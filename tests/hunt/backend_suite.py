@@ -25,7 +25,8 @@ _PRODUCTS = b"Conv", b"MatMul", b"Gemm", b"Einsum", b"Attention", b"LSTM", b"GRU
 def cases():
     from onnx.backend.test.case import node
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         found = sorted(node.collect_testcases(), key=lambda case: case.name)
     random.Random(0).shuffle(found)
     for case in found:

@@ -11,7 +11,6 @@ from onnx_ir import from_proto, to_proto
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import asynctrt
-from asynctrt.errors import WrongAnswerError
 from asynctrt.model import independence, padding
 from tests.hunt.drafts import WIDTH, Draft, session
 from tests.hunt.layers import LAYERS
@@ -31,7 +30,7 @@ class Outcome(NamedTuple):
     compared: int = 0
     wrong: str = ""
     refused_as_wrong: bool = False
-    """Whether the check against ONNX Runtime refused the engine, or a request."""
+    """Whether the check against ONNX Runtime refused an engine."""
     fell_back: bool = False
 
 
@@ -74,10 +73,13 @@ def trial(seed, device="cpu", on_serving=lambda: None, **options):
         return Outcome(seed)
     options |= {"device": device, "axes": {"t": (min(lengths), max(LONGEST, *lengths))}}
     on_serving()
-    try:
-        pool, answers = asyncio.run(_served(model, [request for request, _ in sent], options))
-    except asynctrt.ModelError as error:
-        return Outcome(seed, refused_as_wrong=isinstance(error, WrongAnswerError))
+    for ranges in (options.pop("axes"), None):  # The model may not run at an end of that range.
+        try:
+            pool, answers = asyncio.run(_served(model, sent, options | {"axes": ranges}))
+            break
+        except asynctrt.ModelError as error:
+            if ranges is None:
+                return Outcome(seed, wrong=f"it does not open: {error}")
     outcome = Outcome(seed, True, bool(pool.batching), bool(pool.buckets))
     reasons = [stage.reason for stage in pool.stages if stage.device != pool.device]
     outcome = outcome._replace(
@@ -86,9 +88,6 @@ def trial(seed, device="cpu", on_serving=lambda: None, **options):
     for (request, wanted), found in zip(sent, answers, strict=True):
         rows, length, _ = request["x"].shape
         if isinstance(found, asynctrt.InputError) and not (0 < rows <= pool.max_batch and length):
-            continue
-        if isinstance(found, WrongAnswerError):
-            outcome = outcome._replace(refused_as_wrong=True)
             continue
         outcome = outcome._replace(compared=outcome.compared + 1)
         if difference := _difference(reference, request, wanted, found, device):
@@ -103,7 +102,9 @@ async def _served(model, sent, options):
             stack.enter_context(mock.patch.object(independence, "_check_samples"))
             stack.enter_context(mock.patch.object(padding, "find_change", return_value=""))
         async with asynctrt.open_pool(model, max_batch=MOST_ROWS, streams=1, **options) as pool:
-            return pool, await asyncio.gather(*map(pool.infer, sent), return_exceptions=True)
+            return pool, await asyncio.gather(
+                *(pool.infer(x) for x, _ in sent), return_exceptions=True
+            )
 
 
 def _alone(reference, request):

@@ -9,6 +9,9 @@ import onnx
 import pytest
 
 from asynctrt import InputError, ModelError
+from asynctrt.graph.models import read
+from asynctrt.options import Options
+from asynctrt.planning.candidates import plans
 from tests import models
 from tests.models import rows, rowwise
 from tests.pool.checks import answers, assert_as_alone
@@ -99,8 +102,7 @@ def decoder(total):
 async def test_one_error_gives_every_range_and_then_it_batches(open_pool, total):
     model = decoder(total)
     with pytest.raises(ModelError, match="like 3 more") as refusal:
-        async with open_pool(model):
-            pass
+        next(plans(read(model), Options.of()))  # As for `build`, which meets no request.
     axes = ast.literal_eval(re.search(r"axes=(\{.*\})", str(refusal.value))[1])
     assert axes == {"length": (1, 256), "past": (0, 256)} | (
         {"total": (1, 512)} if total == "total" else {}

@@ -46,9 +46,10 @@ def scenes():
             random.uniform(0, spread, (2, ANCHORS)),
             random.uniform(20, 60, (2, ANCHORS)),
         )
-        yield np.concatenate([places, sides, random.uniform(0, loudest, (3, ANCHORS))]).astype("f")
+        scores = np.float16(random.permutation(3 * ANCHORS) * loudest / 3 / ANCHORS)  # No ties.
+        yield np.concatenate([places, sides, scores.reshape(3, -1)]).astype("f")
     chain = np.zeros((7, ANCHORS), "f")  # Each box covers the next, so every second one is kept.
-    chain[0], chain[2:4], chain[5] = 3 * np.arange(ANCHORS), 10, np.linspace(1, 0.5, ANCHORS)
+    chain[0], chain[2:4], chain[5] = 3 * np.arange(ANCHORS), 10, 1 - np.arange(ANCHORS) / 512
     yield chain
     yield chain * np.float32([0, 0, 0, 0, 1, 1, 1])[:, None]  # Boxes of no area cover nothing.
 

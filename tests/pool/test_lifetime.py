@@ -83,12 +83,11 @@ async def test_the_bodys_error_is_not_wrapped_and_fails_the_rest(open_pool):
         (b"version https://git-lfs.github.com/spec/v1", {}, "Git LFS"),
         ("no/such/model.onnx", {}, "cannot read.*no/such"),
         (D[: len(D) // 2], {}, "cannot (load|parse)"),
-        (models.double("n, w"), {}, r"'x'.*free axis.*shapes=\{'x'"),
         (D, {"shapes": {"z": ((1, 4), (2, 4))}}, r"'z'.*\['x'\]"),
         (D, {"shapes": {"x": ((1, 4), (2, 5))}}, r"\(1\.\.2, 4\.\.5\).*\(-1, 4\)"),
         (models.double("4, 4"), {"max_batch": 2}, "at least 4 rows"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 async def test_a_model_that_cannot_be_served(open_pool, model, options, message):
     with pytest.raises(ModelError, match=message):

@@ -11,6 +11,7 @@ from asynctrt.graph.passes.lowering import has_any_to_lower, lower
 from tests import models
 from tests.pool.checks import answers, assert_as_alone, assert_close
 from tests.pool.conftest import ON_A_GPU
+from tests.step_models import step
 
 RANDOM, MS = np.random.default_rng(0), "com.microsoft"
 
@@ -160,3 +161,15 @@ async def test_a_small_scatter_stays_on_the_gpu_and_a_large_one_falls_back(reduc
         async with open_pool(model, axes={"e": (1, 9, most)}, max_batch=None, streams=1) as pool:
             await assert_as_alone(model, given, await answers(pool, given))
             assert [stage.device for stage in pool.stages] == places
+
+
+@pytest.mark.parametrize("outputs", ["y", "y, keys, values"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_standard_attention_is_spelled_out(open_pool, outputs):
+    pytest.importorskip("onnxruntime", "1.23", "the graph has opset 23")
+    past = ', "", x, x' * ("keys" in outputs)
+    signature = "(float[n, 2, 3, 4] x) => (float[n, 2, 3, 4] y)"
+    model = step(signature, f"{outputs} = Attention(x, x, x{past})", opset=23)
+    given = [{"x": floats(rows, 2, 3, 4)} for rows in (1, 2)]
+    async with open_pool(model, fallback=False, streams=1) as pool:
+        await assert_as_alone(model, given, await answers(pool, given))

@@ -96,7 +96,7 @@ async def test_a_model_that_ties_axes_which_the_pool_leaves_free(open_pool):
     async with open_pool(pair("v"), shapes=shapes, streams=1, graphs=False) as pool:
         with pytest.raises(ModelError, match=r"axes of the inputs \['a', 'b'\] to be equal"):
             await pool.swap(pair("w"))
-        with pytest.raises(InputError, match="path or bytes"):
+        with pytest.raises(InputError, match="a path, bytes"):
             await pool.swap(None)
 
 
@@ -182,7 +182,7 @@ async def test_a_cancelled_swap_is_dropped_and_freed(open_stepped, backend, succ
 
 
 async def test_closing_gives_up_on_a_load_that_never_ends(open_stepped, successor, monkeypatch):
-    monkeypatch.setattr("asynctrt.pool.close._SHORTEST_FREEING", 0)
+    monkeypatch.setattr("asynctrt.pool.close.SHORTEST_FREEING", 0)
     loading, proceed = threading.Event(), threading.Event()
 
     async def use():

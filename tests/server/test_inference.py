@@ -113,11 +113,7 @@ def test_typed_contents_over_grpc(server):
 @pytest.mark.parametrize("count", [0, 1, 3, 200])
 def test_any_number_of_rows(client, count):
     x = rows(1, count)
-    if count:
-        same(infer(client, "double", x), 2 * x + 1)
-    else:
-        with pytest.raises(InferenceServerException, match="input 'x'"):
-            infer(client, "double", x)
+    same(infer(client, "double", x), 2 * x + 1)
 
 
 @pytest.mark.parametrize("algorithm", ["gzip", "deflate"])

@@ -182,7 +182,7 @@ def test_external_weights_are_found(make, tmp_path):
 
 
 def test_the_providers_are_the_same_before_and_after_the_first_call(make, device):
-    session = make(own.WIDE, providers=[CPU])
+    session = make(own.WIDE)
     wanted = [CPU if device == "cpu" else TENSORRT]
     assert session.get_providers() == wanted
     session.run(None, {"x": [[1]]})
@@ -194,7 +194,6 @@ def test_the_providers_are_the_same_before_and_after_the_first_call(make, device
     ("arguments", "names", "ordinal"),
     [
         ({}, [TENSORRT], "0"),
-        ({"providers": [(CPU, {"arena_extend_strategy": 1})]}, [TENSORRT], "0"),
         ({"providers": [(CUDA, {"device_id": 1}), CPU]}, [TENSORRT, CUDA], "1"),
         ({"providers": [TENSORRT], "provider_options": [{"device_id": "1"}]}, [TENSORRT], "1"),
         ({"providers": [(TENSORRT, {"device_id": 1})], "device": "cuda:0"}, [TENSORRT], "0"),
@@ -205,6 +204,13 @@ def test_any_providers_get_the_gpu(arguments, names, ordinal):
         assert session.get_provider_options() == {name: {"device_id": ordinal} for name in names}
         session.run(None, {"x": [[1]]})
         assert (session.get_providers(), session.pool.device) == (names, f"cuda:{ordinal}")
+
+
+def test_a_program_that_asks_for_the_cpu_alone_is_told_so_and_gets_the_gpu():
+    """optimum raises if the first provider is not the one that it asked for."""
+    with simulate(), InferenceSession(own.WIDE, providers=[CPU]) as session:
+        session.run(None, {"x": [[1]]})
+        assert (session.get_providers(), session.pool.device) == ([CPU], "cuda:0")
 
 
 def test_with_no_usable_gpu_the_cpu_is_named_unless_one_was_demanded():
@@ -222,3 +228,9 @@ def test_the_class_may_replace_onnx_runtimes_own(swap_in):
     session = onnxruntime.InferenceSession(own.WIDE, onnxruntime.SessionOptions(), [CPU])
     assert_same(session.run(None, {"x": [[1]]}), [np.float32([[3]])])
     assert made == [session]
+
+
+def test_onnx_runtimes_own_binding_can_be_made_but_not_run(make):
+    session = make(own.WIDE)
+    with pytest.raises(InputError, match=r"onnxruntime\.IOBinding = "):
+        session.run_with_iobinding(onnxruntime.IOBinding(session))

@@ -1,13 +1,17 @@
-"""RapidOCR and fastembed make their own sessions, and give the results they give without us."""
+"""Packages make their own sessions, and give the results they give without us."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.session.conftest import onnxruntime
+from tests.session.users import USERS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.timeout(500)])]
 LINES = ["Hello world", "Invoice 2048", "Total due 37"]
@@ -78,3 +82,22 @@ def test_fastembed_gives_the_same_vectors(where, swap_in, tmp_path):
     assert session.pool.device.startswith(where)
     assert session.pool.batching
     assert session.pool.statistics().answered > len(texts)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("name", USERS)
+def test_a_package_runs_unchanged(name, where, tmp_path):
+    if find_spec(name) is None:
+        pytest.skip(f"{name} is not installed")
+    paths = os.pathsep.join([*sys.path, str(Path(__file__).parents[2])])
+
+    def answer(device):
+        command = [sys.executable, "-m", "tests.session.users", name, device]
+        subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, check=True)
+        return np.load(tmp_path / "answer.npy")
+
+    wanted = answer("theirs")
+    assert wanted.any()
+    error = 0.05 if name == "kokoro_onnx" else 1e-5 if where == "cpu" else 1e-2
+    np.testing.assert_allclose(answer(where), wanted, atol=error * np.abs(wanted).max())

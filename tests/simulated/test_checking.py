@@ -20,6 +20,7 @@ from tests.pool.test_batch_axes import FREEABLE
 from tests.pool.test_padding import MASKED_MEAN, RANGE
 from tests.simulation.install import FLAVOURS, RTX
 from tests.simulation.tensorrt import state
+from tests.step_models import at_opset
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -125,14 +126,16 @@ async def test_fp16_that_overflows_gives_way_to_float32(simulated, caplog):
 
 
 @pytest.mark.parametrize(("gain", "opens"), [(1, False), (300, True)])
-async def test_the_models_sensitivity_says_what_is_rounding(simulated, gain, opens):
+@pytest.mark.parametrize("opset", [19, 22])
+async def test_the_models_sensitivity_says_what_is_rounding(simulated, gain, opens, opset):
+    pytest.importorskip("onnxruntime", "1.23" if opset > 21 else None)
     w = np.random.default_rng(0).normal(size=(4, 4)).astype("f")
     model = models.rowwise(
         "a = MatMul(x, w) b = Mul(a, gain) y = Sin(b)", w=w, gain=np.float32(gain)
     )
     spoil(by=0.05)
     try:
-        async with open_pool(model, batching=False, fallback=False):
+        async with open_pool(at_opset(opset, model), batching=False, fallback=False):
             assert opens
     except ModelError:
         assert not opens

@@ -226,5 +226,5 @@ async def test_a_node_that_cannot_be_compiled_is_named_with_a_remedy(simulated, 
     with pytest.raises(
         ModelError, match=r"stft/Conv' \(conv\).*shapes=\{'x': \(\(4, 64\), \(4, 64"
     ):
-        async with exact_pool():
+        async with exact_pool(fallback=False):
             pass

@@ -242,8 +242,8 @@ async def test_a_dla_engine_runs_without_graphs_or_is_refused_by_name(simulated)
 )
 async def test_a_type_that_tensorrt_lacks_is_named(simulated, signature, body, message):
     model = models.model(signature, body)
-    await assert_refused(ModelError, f"{message}.*device='cpu'", model)
-    async with open_pool(model, device="cpu") as pool:
+    await assert_refused(ModelError, f"{message}.*device='cpu'", model, fallback=False)
+    async with open_pool(model) as pool:
         assert (await pool.infer([3]))["y"].tolist() == [3]
 
 

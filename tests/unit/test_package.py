@@ -21,7 +21,7 @@ def test_the_public_names():
     others = {"Decision", "InputSpec", "Pool", "Request", "Statistics", "TensorSpec", "open_pool"}
     others |= {"MemoryPlan", "Stream", "Tensor", "pinned", "pinned_empty", "synchronize"}
     others |= {"Buckets", "build", "Health", "Timing", "BlockingPool", "open_blocking", "vision"}
-    others |= {"Sequence", "State", "InferenceSession", "steps"}
+    others |= {"Sequence", "Stage", "State", "InferenceSession", "steps"}
     assert set(asynctrt.__all__) == {f"{name}Error" for name in errors} | others
     assert all(issubclass(getattr(asynctrt, f"{n}Error"), asynctrt.AsyncTRTError) for n in errors)
     assert issubclass(asynctrt.InputError, ValueError)

@@ -13,7 +13,6 @@ from asynctrt.cache import Cache, entry_name
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError, OutOfMemory, RefusedError
 from asynctrt.findings import Edits, Findings
-from asynctrt.graph.onnx_file import origin
 from asynctrt.graph.rewriter import Rewriter
 from asynctrt.graph.source import Source
 from asynctrt.planning.engine_name import as_engine_name
@@ -61,6 +60,8 @@ def _build(
     )
 
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
+    if renamed := {t.name for t in tensors} - {v.name for v in source.outline.graph.input}:
+        raise RefusedError(f"{library} gives an input of {source} the name {min(renamed)!r}")
     plan = plan.as_declared([_describe(library, tensor) for tensor in tensors])
     halved = bool(options.precision)
     network.name = as_engine_name(replace(plan.findings, metadata=plan.metadata, halved=halved))
@@ -103,8 +104,7 @@ def _parsed(
         checked(ModelError, f"cannot parse {source} as ONNX", parser.parse, data, *beside)
     except ModelError as error:
         found = [parser.get_error(index) for index in range(parser.num_errors)]
-        names = tuple(origin(own.node_name()) for own in found if own.node() >= 0)
-        raise RefusedError(explain_parse(source, found, str(error)), names) from None
+        raise RefusedError(*explain_parse(source, found, str(error))) from None
     return builder, network, parser
 
 

@@ -34,10 +34,20 @@ _INSTEAD = {
 # TensorRT-RTX logs this whenever it builds with no GPU. It is never the cause.
 _STRAY = re.compile(r"\n  TensorRT: [^\n]*Cuda Runtime \(.*(driver|[Dd]evice|catchCudaError)[^\n]*")
 _UNCOMPILED = re.compile(r"In ixn_([a-z]+)\w* `([^`]*)`: +In shapeChangeHelper")
+_READER = re.compile(r"In function import(\w+)")
 _MOST_NODES = 8
 
 
-def explain_parse(source: Source, errors: Sequence[Any], log: str) -> str:
+def explain_parse(source: Source, errors: Sequence[Any], log: str) -> tuple[str, tuple[str, ...]]:
+    """Also the nodes to blame. Some errors name only the function that reads their operator."""
+    names = [onnx_file.origin(own.node_name()) for own in errors if own.node() >= 0]
+    if not names:
+        operators = _READER.findall(log)
+        names = [n.output[0] for n in source.outline.graph.node if n.op_type in operators]
+    return _parse_problem(source, errors, log), tuple(names)
+
+
+def _parse_problem(source: Source, errors: Sequence[Any], log: str) -> str:
     if any("convertDtype" in str(error.desc()) for error in errors):
         for name, kind in _declared_types(source.outline):
             if kind in _INSTEAD:

@@ -106,6 +106,9 @@ class GpuSlot:
             self._staged = shapes, list(map(TensorBuffers.array, self._inputs, shapes))
         return self._staged[1]
 
+    def adopt(self, shapes: Shapes, arrays: Sequence[Array]) -> bool:
+        return False
+
     def launch_is_quick(self, route: Route | None, carry: Carry | None = None) -> bool:
         captured = self.graphs.main.get(self._shapes)
         is_pinned = self._io.are_pinned if carry is None else self._io.are_pinned_for_steps
@@ -240,14 +243,7 @@ class GpuSlot:
             recurring = None if stand_in else self._context_to_capture()
             run = self._plain_run(recurring or self._plain_context(self._choose(self._shapes)))
             if stand_in is not None:
-                run = partial(
-                    run_on_the_host,
-                    stand_in,
-                    self._work,
-                    self._io,
-                    self._shapes,
-                    self._output_shapes,
-                )
+                run, rows = partial(self._run_elsewhere, stand_in), None
         else:
             if self._late.held and self._shapes in self._late.held:
                 self._late.held.move_to_end(self._shapes)
@@ -290,6 +286,10 @@ class GpuSlot:
     def _capture_late(self, context: Context) -> None:
         if graph := self._late.capture(self._shapes, context):
             self.graphs.main[self._shapes] = self._describe(context, graph, None)
+
+    def _run_elsewhere(self, stand_in: Launch, _: Stream) -> None:
+        tensors = self._work, self._io, self._shapes, self._output_shapes
+        self._output_shapes = run_on_the_host(stand_in, *tensors)
 
     def _run_carrying(self, run: Run, carry: Carry, stream: Stream) -> None:
         carry.gather_state(self._work, self._io.on_device)

@@ -63,12 +63,19 @@ def spell_out_attention(model: ir.Model) -> None:
         body = schema.get_context_dependent_function(  # type: ignore[attr-defined]
             ir.to_proto(node).SerializeToString(), [own.SerializeToString() for own in types]
         )
-        function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+        proto = onnx.FunctionProto.FromString(body)
+        del proto.output[len(node.outputs) :]  # It names all, but computes only those in use.
+        for place, value in enumerate(node.outputs):
+            if not value.name:
+                proto.node.append(onnx.helper.make_node("Identity", ["Q"], [f"unused{place}"]))
+                proto.output[place] = f"unused{place}"
+        function = ir.serde.deserialize_function(proto)
         function.opset_imports.update(model.opset_imports)
         function.name = node.op_type = f"Attention{IN_PLACE_OF}{number}"
         model.functions[function.identifier()] = function
     if model.functions:
         common.InlinePass()(model)
+        common.RemoveUnusedNodesPass()(model)
 
 
 def _replace(node: ir.Node, added: Nodes, result: ir.Value | None) -> None:

@@ -30,7 +30,8 @@ class Nodes(list[ir.Node]):
             is_float = isinstance(given, float)
             array = np.float32(given) if is_float else np.array(given, np.int64).reshape(-1)
             operands += (self.constant(array),)
-        self.append(ir.node(operator, operands, attributes, num_outputs=1 + (operator == "TopK")))
+        count = 1 + (operator in ("TopK", "Dropout"))
+        self.append(ir.node(operator, operands, attributes, num_outputs=count))
         return self[-1].outputs[0]
 
     def constant(self, array: Any, dtype: DTypeLike | None = None) -> ir.Value:

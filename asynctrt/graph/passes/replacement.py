@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
+from asynctrt.graph.ir_model import REPLACES, describe
 from asynctrt.graph.onnx_file import IN_PLACE_OF
 from asynctrt.graph.passes.nodes import Nodes
 from asynctrt.graph.passes.pieces import Unfit
@@ -72,6 +73,7 @@ class Replacement(Nodes):
                 old.replace_all_uses_with(new, replace_graph_outputs=True)
         for number, own in enumerate(self):
             own.name, own.doc_string = f"{node.name}{IN_PLACE_OF}{number}", node.doc_string
+            own.metadata_props[REPLACES] = describe(node)
         assert node.graph is not None
         for weight in self._weights:
             node.graph.register_initializer(weight)

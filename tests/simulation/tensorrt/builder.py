@@ -72,7 +72,10 @@ class OnnxParser:
                 for index, node in enumerate(model.graph.node)
                 if not onnx.defs.has(node.op_type) or _is_refused(node)
             ]
-            types = [value.type.tensor_type.elem_type for value in model.graph.input]
+            types = [
+                value.type.tensor_type.elem_type
+                for value in (*model.graph.input, *model.graph.output)
+            ]
             types += [n.attribute[0].i for n in model.graph.node if n.op_type == "Cast"]
             if any(onnx.TensorProto.DataType.Name(kind) in _LACKING for kind in types):
                 errors.append(ParserError("Assertion failed: convertDtype(onnxType, &type)"))
