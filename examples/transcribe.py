@@ -18,7 +18,7 @@ from asynctrt import steps
 REPOSITORY = "Xenova/whisper-tiny"
 WINDOW, HOP, BANDS = 400, 160, 80
 FRAMES = 3000  # Thirty seconds. A longer file is cut into such pieces, which may cut a word.
-MOST_TOKENS, AT_ONCE = 224, 32
+MOST_TOKENS, BUCKET, AT_ONCE = 224, 32, 32
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -51,7 +51,7 @@ def spectrogram(samples: Samples) -> Samples:
 async def decode(
     decoder: asynctrt.Pool, tokenizer: Tokenizer, heard: asynctrt.Tensor, language: str
 ) -> str:
-    """Each step sends all the tokens so far. With no cache, steps of any length can be padded."""
+    """Each step sends all the tokens so far. No token sees a later one, so padding changes none."""
     names = ("startoftranscript", language, "transcribe", "notimestamps", "endoftext")
     *tokens, end = (tokenizer.token_to_id(f"<|{name}|>") for name in names)
     feed: dict[str, Any] = {"encoder_hidden_states": heard, "use_cache_branch": [False]}
@@ -60,8 +60,9 @@ async def decode(
             feed[name] = np.zeros((1, spec.shape[1], 1, spec.shape[3]), spec.dtype)
 
     while len(tokens) < MOST_TOKENS:
-        found = await decoder.infer(feed | {"input_ids": [tokens]}, outputs=["logits.indices"])
-        if (token := int(found["logits.indices"][0, -1, 0])) == end:
+        ids = [tokens + [end] * (-len(tokens) % BUCKET)]
+        found = await decoder.infer(feed | {"input_ids": ids}, outputs=["logits.indices"])
+        if (token := int(found["logits.indices"][0, len(tokens) - 1, 0])) == end:
             break
         tokens.append(token)
     return str(tokenizer.decode([token for token in tokens if token < end])).strip()
@@ -79,7 +80,7 @@ async def main() -> None:
         raise terminal.UserError(f"Whisper has no language {arguments.language!r}")
     shapes = {"input_features": ((1, BANDS, FRAMES), (8, BANDS, FRAMES))}
     axes = {
-        "decoder_sequence_length": (1, MOST_TOKENS),
+        "decoder_sequence_length": (BUCKET, MOST_TOKENS),
         "encoder_sequence_length / 2": (FRAMES // 2,) * 2,
     }
     async with (

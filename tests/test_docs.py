@@ -31,6 +31,8 @@ SNIPPETS = [
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
     """A `print(...)  # text` line promises that text."""
+    if "import torch" in code:
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     toy_models.write(tmp_path)
     (tmp_path / "decoder.onnx").write_bytes(DECODER)

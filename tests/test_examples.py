@@ -304,14 +304,14 @@ def test_the_tensorrt_that_suits_a_gpu(capability, cuda, last):
 def test_whisper_writes_down_each_file_in_shared_batches(tmp_path):
     if not (speak := shutil.which("espeak-ng") or shutil.which("espeak")):
         pytest.skip("espeak is not installed")
-    for number in range(4):
+    for number in range(6):
         subprocess.run(
             [speak, "-s", "130", "-w", tmp_path / f"{number}.wav", SPOKEN[2]], check=True
         )
     (tmp_path / "damaged.wav").write_bytes(b"RIFF")
     result = run("transcribe.py", tmp_path)
     assert "damaged.wav" in result.stderr
-    assert result.stdout.count("important") == 4
+    assert result.stdout.count("Please") == 6
     steps, batches = map(int, re.findall(r"Steps: (\d+) in (\d+)", result.stdout)[0])
     assert batches < steps
 

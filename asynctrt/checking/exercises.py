@@ -14,9 +14,9 @@ from asynctrt.planning.profiles import Profiles
 from asynctrt.signature import Signature
 from asynctrt.spec import Array, InputSpec, Shape, Shapes
 
-STYLES = 2
-"""An even seed gives floats of either sign, and an odd one gives them from 0 to 1. Booleans are
-mostly true in the first, and mostly false in the second."""
+STYLES = 3
+"""A seed's remainder says whether floats are from -2 to 2, from 0 to 1, or from -6 to 6. Booleans
+are mostly false in the second, and otherwise mostly true."""
 _GRAINS = (3, 12, 48)  # Noise alone looks like nothing to a model of pictures or sound.
 
 
@@ -28,7 +28,7 @@ def exercise(profiles: Profiles, shapes: Shapes, seed: int) -> list[Array]:
         if spec.name in defaults and defaults[spec.name].shape == shape:
             arrays.append(defaults[spec.name])
         else:
-            values = _values(random, profiles, spec, shape, is_signed=seed % STYLES == 0)
+            values = _values(random, profiles, spec, shape, seed % STYLES)
             arrays.append(np.asarray(values).astype(spec.dtype))
     return arrays
 
@@ -44,7 +44,7 @@ def _values(
     profiles: Profiles,
     spec: InputSpec,
     shape: Shape,
-    is_signed: bool,
+    style: int,
 ) -> Array:
     if bounds := [bound for bound in profiles.findings.bounds if bound.input == spec.name]:
         low, high = max(b.low for b in bounds), min(b.high for b in bounds)
@@ -56,10 +56,10 @@ def _values(
     if "mask" in spec.name.lower() or not (
         is_float(spec.dtype) or spec.dtype.name.endswith("int8")
     ):
-        return _mask(shape, is_signed or spec.dtype.kind != "b")
+        return _mask(shape, style != 1 or spec.dtype.kind != "b")
     picture = _picture(random, shape)
     if is_float(spec.dtype):
-        return np.asarray(picture * 4 - 2 if is_signed else picture)
+        return np.asarray(picture if style == 1 else (picture * 4 - 2) * (1 + style))
     low, high = integer_limits(spec.dtype)
     return np.asarray(low + picture * (high - low))
 

@@ -96,11 +96,12 @@ class Widener:
         self.plan, self._runners = plan, runners
         self.last = LastRange(plan.source, plan.options)
         self._builds = 0
+        self._is_rigid = False  # Each new size would take a build, so ONNX Runtime is better.
         self._too_large: list[tuple[Sizes, str]] = []
 
     @property
     def is_spent(self) -> bool:
-        return self._builds >= POLICY.most_builds
+        return self._builds >= POLICY.most_builds or self._is_rigid
 
     def check_size(self, sizes: Sizes) -> None:
         for other, reason in self._too_large:
@@ -129,6 +130,7 @@ class Widener:
         )
         ranges = search.ranges(before, is_split=is_split)
         failure: AsyncTRTError = RefusedError("there is no range that the model takes")
+        was_refused = False
         while asked := await in_a_thread(next, ranges, None):
             if self.is_spent:
                 raise RefusedError(f"{self._builds} engines have been built; pass axes= or shapes=")
@@ -138,11 +140,14 @@ class Widener:
             except (ModelError, InputError, OutOfMemory) as error:
                 logger.info("the range %s was refused: %s", asked, str(error))
                 clear_frames(failure := error)
+                was_refused |= isinstance(error, RefusedError)
                 is_named = isinstance(error, RefusedError) and error.names
                 if is_named or isinstance(error, WrongAnswerError):
                     raise
                 continue
             if found.takes(feed, sizes):
+                is_a_point = asked.low == asked.high and not asked.valued
+                self._is_rigid = is_a_point and was_refused and self.plan.options.fallback
                 return found
             await self._runners.retire(found.runner)  # Only now does it show that it cuts no rows.
             if is_split:

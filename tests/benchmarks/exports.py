@@ -128,6 +128,16 @@ def share_of_boxes_missed(pairs):
     return float(np.concatenate(missed).mean())
 
 
+def with_tf32_weights(path):
+    onnx = require("onnx", "comparing")
+    for tensor in (model := onnx.load(path)).graph.initializer:
+        if tensor.data_type == tensor.FLOAT and len(tensor.dims) > 1:
+            tensor.raw_data = (
+                np.frombuffer(tensor.raw_data, "u4") + (1 << 12) >> 13 << 13
+            ).tobytes()
+    return model.SerializeToString()
+
+
 async def check(path, device, **more):
     """Prints what the pool decided, and returns the largest error."""
     options, make = next(found for name, found in MODELS.items() if path.name.startswith(name))
@@ -146,6 +156,13 @@ async def check(path, device, **more):
             (answer["output"], alone(session, feed)["output"])
             for feed, answer in zip(feeds, answers, strict=True)
         ]
+        # Random weights leave near ties, so boxes are lost to TF32's rounding in any runtime.
+        rounded = runtime.InferenceSession(with_tf32_weights(path))
+        control = share_of_boxes_missed(
+            (alone(rounded, feed)["output"], pair[1])
+            for feed, pair in zip(feeds, pairs, strict=True)
+        )
+        print(f"Rounding the weights alone moves {control:.0%} of the boxes")
         worst = share_of_boxes_missed(pairs)
     else:
         worst = max(

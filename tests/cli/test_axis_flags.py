@@ -19,7 +19,7 @@ def more_files(files):
 
 
 def test_inspect_says_what_the_pool_will_do():
-    found = run_json("inspect", "masked.onnx", "--axes", "t:1:256")
+    found = run_json("inspect", "masked.onnx", "--axes", "length:1:256")
     assert found["buckets"]["enabled"]
     assert "[16, 32, 48, 64, 96, 128, 192, 256]; the graph shows" in found["buckets"]["reason"]
     text = run("inspect", "mean.onnx", "--axes", "t:1:4:8").stdout

@@ -164,12 +164,14 @@ async def test_a_small_scatter_stays_on_the_gpu_and_a_large_one_falls_back(reduc
 
 
 @pytest.mark.parametrize("outputs", ["y", "y, keys, values"])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.anyio
+@ON_A_GPU
 async def test_the_standard_attention_is_spelled_out(open_pool, outputs):
     pytest.importorskip("onnxruntime", "1.23", "the graph has opset 23")
-    past = ', "", x, x' * ("keys" in outputs)
+    mask = np.triu(np.full((3, 3), np.finfo("f").min))  # Its first row is hidden wholly.
+    past = ', "", x, x' if "keys" in outputs else ", mask"
     signature = "(float[n, 2, 3, 4] x) => (float[n, 2, 3, 4] y)"
-    model = step(signature, f"{outputs} = Attention(x, x, x{past})", opset=23)
+    model = step(signature, f"{outputs} = Attention(x, x, x{past})", opset=23, mask=mask)
     given = [{"x": floats(rows, 2, 3, 4)} for rows in (1, 2)]
     async with open_pool(model, fallback=False, streams=1) as pool:
         await assert_as_alone(model, given, await answers(pool, given))

@@ -9,6 +9,7 @@ import pytest
 from asynctrt import InputError, PoolClosedError, vision
 from asynctrt.errors import ModelTooLargeError, RefusedError
 from asynctrt.model.loader import Loader
+from asynctrt.pool import runners
 from tests import models
 from tests.models import rows
 from tests.pool.checks import answers, assert_all_doubled, assert_as_alone, assert_doubled, until
@@ -160,3 +161,20 @@ async def test_a_projector_needs_a_size_and_takes_any(open_pool):
             )
             found = await pool.infer(projector.project(frame, np.eye(3)))
             assert (found["y"].shape, found["y"][0, 0, 0, 0]) == ((1, 3, 4, side), 5)
+
+
+@SIMULATED
+async def test_a_model_that_builds_for_one_size_at_a_time_is_built_once(open_pool, monkeypatch):
+    async def only_points(source, options, shared):
+        ranges = (options.shapes or {}).values()
+        if any(own.min != own.max for own in ranges):
+            raise RefusedError("it has free sizes")
+        built.extend(ranges)
+        return await real(source, options, shared)
+
+    built, real = [], runners.open_runner
+    monkeypatch.setattr(runners, "open_runner", only_points)
+    async with open_pool(WIDE) as pool:
+        for width in (5, 9, 300):
+            assert_doubled(await pool.infer(rows(0, 1, width)), rows(0, 1, width))
+        assert (len(built), [stage.device for stage in pool.stages]) == (1, ["cuda:0", "cpu"])

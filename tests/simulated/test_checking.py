@@ -64,6 +64,14 @@ async def test_a_wrong_engine_is_refused(simulated, when):
         pass
 
 
+async def test_louder_samples_follow_those_that_give_a_constant(simulated):
+    model = models.rowwise("y = Max(x, floor)", floor=np.float32(2))
+    spoil(lambda context, captured, y: y.max() > 2)
+    with pytest.raises(ModelError, match="wrong for inputs"):
+        async with open_pool(model, fallback=False):
+            pass
+
+
 async def test_the_first_wrong_tensor_is_named(simulated):
     spoil()
     with pytest.raises(ModelError, match="first tensor that goes wrong, 'twice', from the Mul"):

@@ -28,7 +28,16 @@ def test_the_public_names():
     assert public(asynctrt.Request) == {"result", "consumed", "cancel"}
     assert public(asynctrt.Pool) == {
         *("infer", "submit", "map", "statistics", "inputs", "outputs"),
-        *("device", "device_name", "streams", "max_batch", "batching", "graphs", "memory"),
+        *(
+            "device",
+            "device_name",
+            "streams",
+            "max_batch",
+            "batching",
+            "graphs",
+            "stages",
+            "memory",
+        ),
         *("profiles", "metadata", "refit", "swap", "health", "devices", "buckets", "sequence"),
     }
     assert public(asynctrt.Sequence) == {"infer", "state"}

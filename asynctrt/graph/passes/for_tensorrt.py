@@ -69,6 +69,8 @@ def spell_out_attention(model: ir.Model) -> None:
             if not value.name:
                 proto.node.append(onnx.helper.make_node("Identity", ["Q"], [f"unused{place}"]))
                 proto.output[place] = f"unused{place}"
+        if any(own.op_type == "ReduceMax" for own in proto.node):  # It looks for hidden rows.
+            _hide_wholly(node)
         function = ir.serde.deserialize_function(proto)
         function.opset_imports.update(model.opset_imports)
         function.name = node.op_type = f"Attention{IN_PLACE_OF}{number}"
@@ -76,6 +78,17 @@ def spell_out_attention(model: ir.Model) -> None:
     if model.functions:
         common.InlinePass()(model)
         common.RemoveUnusedNodesPass()(model)
+
+
+def _hide_wholly(node: ir.Node) -> None:
+    """ONNX Runtime takes a mask's least number for an infinity, so a row of them gives zeros."""
+    mask, added = node.inputs[3] if node.inputs[3:] else None, Nodes()
+    if mask is not None and mask.dtype is not None and mask.dtype.is_floating_point():
+        least, hidden = (added.constant(n, mask.dtype.numpy()) for n in (mask.dtype.min, -np.inf))
+        node.replace_input_with(
+            3, added.add("Where", added.add("Equal", mask, least), hidden, mask)
+        )
+        node.prepend(added)
 
 
 def _replace(node: ir.Node, added: Nodes, result: ir.Value | None) -> None:
