@@ -15,8 +15,8 @@ from asynctrt.errors import (
 from asynctrt.memory.pinned_arrays import pinned, pinned_empty
 from asynctrt.memory.streams import Stream, synchronize
 from asynctrt.memory.tensor import Tensor
+from asynctrt.opener import open_pool
 from asynctrt.pool.health import Health
-from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import Pool
 from asynctrt.pool.request import Request
 from asynctrt.pool.sequence import Sequence

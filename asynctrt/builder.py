@@ -20,7 +20,6 @@ from asynctrt.model.devices import ordinal_of
 from asynctrt.options import DECLARATIONS, Options, checks
 from asynctrt.planning.candidates import first_that_works, plans
 from asynctrt.planning.plan import Plan
-from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
 from asynctrt.spec import State
 
 _MOST_SKETCHES = 12
@@ -93,8 +92,7 @@ def _build(source: Source, options: Options) -> bytes:
 
     with device or nullcontext(), disturbing():
         library.plugins.load(options.plugins)
-        # Whoever opens the engine may send that many rows with batching off.
-        return first_that_works(plans(source, options, DEFAULT_MAX_BATCH), attempt)
+        return first_that_works(plans(source, options), attempt)
 
 
 def _with_sketches(plan: Plan) -> Plan:

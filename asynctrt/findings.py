@@ -183,6 +183,8 @@ class Tuning(NamedTuple):
     """The most in a batch."""
     one_row_profile: bool = False
     """Whether the engine has a second profile, for exactly one row."""
+    full_profile: bool = False
+    """Whether it has a third, for exactly a full batch."""
 
 
 @dataclass(frozen=True)

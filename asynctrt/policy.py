@@ -22,8 +22,11 @@ class Policy:
     heavy_row: int = 2 << 20
     """A model that computes this many values for a row gets a profile for exactly one. Shapes that
     may vary cost TensorRT-RTX 330 us in each run of ResNet-50. [one-row profile]"""
+    full_rows: int = 64
+    """Such a model has batches of this many, and a profile for exactly that. [full profile]"""
+    fewest_fixed_rows: int = 8
     most_weights: int = 256 << 20
-    """That profile may hold a copy of the weights, so a larger model gets none."""
+    """Those profiles may hold a copy of the weights, so a larger model gets none."""
 
     # Transfers
 
@@ -61,6 +64,13 @@ class Policy:
     """For one stage's ranges. Doubling needs far fewer, so past this a client is to blame."""
     fallback_streams: int = 8
     """What falls back seldom batches, so several requests run at once, on up to half the cores."""
+
+    # Texts and photos
+
+    batch_tokens: int = 16384
+    """In a full batch of texts. That is 128 short ones, or 32 of BERT's longest."""
+    collated_ahead: int = 768
+    """Items beyond those that fill the model's streams, so that collating overlaps the runs."""
 
     # Fairness
 

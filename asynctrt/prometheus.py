@@ -32,6 +32,7 @@ _COUNTERS = (
     ("inference_exec_count", "batches", "Batches launched."),
     ("inference_graph_exec_count", "graph_batches", "Batches whose shapes have a CUDA graph."),
     ("inference_padding_count", "padding_rows", "Rows of padding launched."),
+    ("truncated_texts", "truncated", "Texts that were cut to the model's limit."),
     ("model_swaps", "swaps", "Times that the model was swapped."),
 )
 _GAUGES = (

@@ -11,7 +11,7 @@ from asynctrt.admission.selection import Names
 from asynctrt.blocking.client import open_blocking, pool_of
 from asynctrt.errors import AsyncTRTError, InputError, pip_install
 from asynctrt.graph.models import Model
-from asynctrt.pool.open import open_pool
+from asynctrt.opener import open_pool
 from asynctrt.pool.pool import Outputs, signature_of
 from asynctrt.pool.statistics import Statistics
 from asynctrt.spec import Array

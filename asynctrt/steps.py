@@ -14,9 +14,10 @@ import numpy as np
 
 from asynctrt.errors import InputError
 
-__all__ = ["detections", "mean_pool", "pixels", "top_k"]
+__all__ = ["detections", "mean_pool", "photo", "pixels", "top_k"]
 
 _MOST_KEPT = 3840  # TensorRT's limit for TopK.
+_FITS = ("stretch", "crop", "letterbox")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -58,7 +59,46 @@ class Detections:
         return f"detections(score={self.score}, iou={self.iou}, most={self.most})"
 
 
-BuiltIn: TypeAlias = Pixels | TopK | MeanPool | Detections
+@dataclass(frozen=True, repr=False)
+class Photo:
+    mean: tuple[float, ...]
+    scale: tuple[float, ...]
+    fit: str
+    share: float
+    size: tuple[int, int] | None
+    channels: str
+
+    def __repr__(self) -> str:
+        return f"photo(fit={self.fit!r})"
+
+
+BuiltIn: TypeAlias = Pixels | TopK | MeanPool | Detections | Photo
+
+
+def photo(
+    mean: float | Sequence[float] = 0,
+    scale: float | Sequence[float] = 1,
+    fit: str = "stretch",
+    share: float = 1,
+    size: Sequence[int] | None = None,
+    channels: str = "rgb",
+) -> Photo:
+    """Before a model's one input: take pictures' files, as paths or bytes.
+
+    Each is stretched over the input, cropped to it, or set in a "letterbox". The first two keep
+    the middle `share` of each side. `size` is (width, height), for an input that leaves it free.
+    The model gets `(pixel - mean) * scale`.
+    """
+    if fit not in _FITS:
+        raise InputError(f"photo's fit must be one of {_FITS}, not {fit!r}")
+    if isinstance(share, bool) or not (isinstance(share, Real) and 0 < float(share) <= 1):
+        raise InputError(f"photo's share must be above 0, and at most 1; not {share!r}")
+    if size is not None and np.shape(size) != (2,):
+        raise InputError(f"photo's size must be (width, height), not {size!r}")
+    sides = None if size is None else (_integer("a width", size[0]), _integer("a height", size[1]))
+    return Photo(
+        _numbers("mean", mean), _numbers("scale", scale), fit, float(share), sides, channels
+    )
 
 
 def pixels(mean: float | Sequence[float] = 0, scale: float | Sequence[float] = 1) -> Pixels:
@@ -122,7 +162,9 @@ def _numbers(name: str, given: Any) -> tuple[float, ...]:
         numbers = tuple(map(float, array.flat))
         if all(math.isfinite(n) and abs(n) <= _LARGEST for n in numbers):
             return numbers
-    raise InputError(f"pixels' {name} must be a finite number, or one for each channel: {given!r}")
+    raise InputError(
+        f"the pixels' {name} must be a finite number, or one for each channel: {given!r}"
+    )
 
 
 def _integer(name: str, given: Any) -> int:

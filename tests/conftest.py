@@ -94,6 +94,7 @@ def alone_with_cuda(monkeypatch):
     """Other tests may have imported torch and its like, which are idle during this one."""
     for name in captures._CUDA_LIBRARIES:
         monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr(captures, "_is_shared", False)
 
 
 @pytest.fixture

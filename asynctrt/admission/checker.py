@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Container, Mapping, Sequence
 from numbers import Real
 from typing import Any, Protocol, TypeAlias
@@ -41,7 +42,14 @@ class _HasCudaInterface(Protocol):
     def __cuda_array_interface__(self) -> Any: ...
 
 
-Input: TypeAlias = ArrayLike | Produced | _HasDLPack | _HasCudaInterface
+Input: TypeAlias = (
+    ArrayLike
+    | os.PathLike[str]
+    | Sequence[os.PathLike[str]]
+    | Produced
+    | _HasDLPack
+    | _HasCudaInterface
+)
 Inputs: TypeAlias = Mapping[str, Input] | Input
 
 DEFAULT_PRIORITY = 0  # Any other object is checked, even an equal one.

@@ -35,8 +35,10 @@ class Selection:
 
 
 class Selector:
-    def __init__(self, names: Sequence[str], *, on_gpu: bool) -> None:
-        self._names = self._by_default = tuple(names)
+    def __init__(
+        self, names: Sequence[str], *, on_gpu: bool, on_request: Sequence[str] = ()
+    ) -> None:
+        self._names, self._by_default = (*names, *on_request), tuple(names)
         self._on_gpu = on_gpu
         self._select = functools.lru_cache(_CACHED)(self._check)
 

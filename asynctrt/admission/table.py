@@ -28,7 +28,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.requests = self.answered = self.failed = self.cancelled = self.timed_out = 0
-        self.overloaded = self.invalid = self.swaps = 0
+        self.overloaded = self.invalid = self.swaps = self.truncated = 0
 
     def count_failure(self, error: BaseException) -> None:
         if isinstance(error, RequestCancelledError):
@@ -40,7 +40,8 @@ class Tally:
 
     def counts(self) -> dict[str, int]:
         ends = ("answered", "failed", "cancelled", "timed_out")
-        return {n: getattr(self, n) for n in (*ends, "requests", "overloaded", "invalid", "swaps")}
+        others = ("requests", "overloaded", "invalid", "swaps", "truncated")
+        return {name: getattr(self, name) for name in (*ends, *others)}
 
 
 class RequestTable:

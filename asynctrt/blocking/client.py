@@ -19,9 +19,9 @@ from asynctrt.errors import InputError
 from asynctrt.graph.models import Model
 from asynctrt.memory.tensor import Tensor
 from asynctrt.model.weights import Weights, borrowed_weights
+from asynctrt.opener import open_pool
 from asynctrt.options import checks
 from asynctrt.pool.health import Health
-from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import Outputs, Pool
 from asynctrt.pool.preparers import Prepare
 from asynctrt.pool.statistics import Statistics

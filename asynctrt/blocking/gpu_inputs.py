@@ -19,7 +19,7 @@ def borrowed(pool: Pool, inputs: Inputs, bare: str | None = None) -> Any:
 
     A bare array is the input named `bare`, or else the first.
     """
-    if type(inputs) is np.ndarray:
+    if type(inputs) in (np.ndarray, str):
         return inputs
     specs = pool.inputs
     if isinstance(inputs, Mapping):

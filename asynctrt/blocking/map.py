@@ -8,6 +8,7 @@ import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
+from pathlib import PurePath
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -151,4 +152,6 @@ def _copied(item: Any) -> Any:
 
 
 def _copied_array(value: Any) -> Any:
+    if isinstance(value, str | bytes | PurePath):
+        return value
     return value.copy() if type(value) is np.ndarray and value.nbytes <= _LARGEST_COPY else None

@@ -29,7 +29,7 @@ _MOST_ARRIVALS = 10**7
 _MOST_COUNT = 100_000
 
 
-@flags.with_pool_flags(without=["streams", "max_queue", "state", "max_sequences"])
+@flags.with_pool_flags(without=["streams", "max_queue", "state", "max_sequences", "pooling"])
 def command(
     model: flags.Model,
     pool: flags.PoolFlags,

@@ -12,12 +12,12 @@ from asynctrt.errors import DeviceError, ModelError
 from asynctrt.graph.models import Model, read
 from asynctrt.graph.source import Source
 from asynctrt.graph.steps import with_steps
+from asynctrt.opener import open_pool
 from asynctrt.options import Options
 from asynctrt.planning import tables
 from asynctrt.planning.candidates import plans
 from asynctrt.planning.choices import Choice, choices
 from asynctrt.planning.ranges import MissingRange
-from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import router_of, signature_of
 from asynctrt.signature import Signature
 from asynctrt.spec import InputSpec, TensorSpec
@@ -31,7 +31,7 @@ _FIELDS = (
 Report = tuple[dict[str, Any], str]
 
 
-@flags.with_pool_flags(without=["max_queue"])
+@flags.with_pool_flags(without=["max_queue", "pooling"])
 def command(model: flags.Model, pool: flags.PoolFlags, as_json: flags.AsJson = False) -> None:
     """Show a model's tensors, its plan with the reason for each choice, and how it is served.
 

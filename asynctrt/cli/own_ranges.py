@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asynctrt.graph.hub import as_folder
 from asynctrt.graph.models import read
 from asynctrt.planning.stages import among, axis_names
 
@@ -16,6 +17,9 @@ def with_own_ranges(flags: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
     Any other flag that names a tensor changes answers, so a model that lacks it is refused.
     """
     others = {name: value for name, value in flags.items() if name not in _FOR_BUILDING}
+    if as_folder(path):
+        return {name: value for name, value in flags.items() if name not in ("axes", "profiles")}
+    flags, others = ({n: v for n, v in own.items() if n != "pooling"} for own in (flags, others))
     if not (source := read(path)).is_onnx:
         return others
     if "axes" not in flags and "profiles" not in flags:

@@ -28,7 +28,8 @@ def command(
     models: Annotated[
         list[Path] | None,
         typer.Argument(
-            help="ONNX models or engines, each named after its stem.", show_default=False
+            help="ONNX files, engines or text models, each named after its stem.",
+            show_default=False,
         ),
     ] = None,
     model_repository: Annotated[

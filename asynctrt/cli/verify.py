@@ -27,7 +27,9 @@ from asynctrt.planning.plan import Plan
 from asynctrt.spec import Decision, ShapeRange
 
 
-@flags.with_pool_flags(without=["streams", "max_queue", "state", "max_sequences", "fallback"])
+@flags.with_pool_flags(
+    without=["streams", "max_queue", "state", "max_sequences", "fallback", "pooling"]
+)
 def command(
     model: flags.Model,
     pool: flags.PoolFlags,

@@ -35,7 +35,7 @@ _capturing = threading.RLock()
 _disturbances: set[object] = set()
 _guards: set[object] = set()
 _unguarded: dict[str, Callable[..., Any]] = {}
-_has_waited_in_vain = False
+_has_waited_in_vain = _is_shared = False
 
 
 def _after_fork() -> None:
@@ -49,7 +49,13 @@ if hasattr(os, "register_at_fork"):
 
 def is_alone_with_cuda() -> bool:
     """Whether no library that is known to use CUDA has been imported."""
-    return not any(name in sys.modules for name in _CUDA_LIBRARIES)
+    return not (_is_shared or any(name in sys.modules for name in _CUDA_LIBRARIES))
+
+
+def share_cuda() -> None:
+    """For a library that uses CUDA only when we ask it to."""
+    global _is_shared
+    _is_shared = True
 
 
 # Our captures

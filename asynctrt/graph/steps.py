@@ -14,7 +14,7 @@ from asynctrt.errors import ModelError
 from asynctrt.graph import onnx_file
 from asynctrt.graph.source import Source
 from asynctrt.spec import matched
-from asynctrt.steps import BuiltIn
+from asynctrt.steps import BuiltIn, Photo
 
 _PURPOSE = "adding steps to a model"
 
@@ -55,6 +55,8 @@ def outline_with_steps(source: Source, before: Chains, after: Chains) -> bytes:
     """For `Source.with_outline`. With no steps, it is empty."""
     if not any([*before.values(), *after.values()]):
         return b""
+    if any(isinstance(step, Photo) for chain in before.values() for step in chain):
+        raise ModelError("photo is no part of an engine; give it to open_pool or serve, and first")
     if not source.is_onnx:
         raise ModelError(
             f"{source} is an engine, which is built already; before= and after= apply to ONNX, "

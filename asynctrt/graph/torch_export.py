@@ -22,7 +22,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 def from_file(path: Path, cache: Cache | None) -> bytes:
     def export() -> bytes:
-        with _failing(f"cannot load {str(path)!r}"):
+        with failing(f"cannot load {str(path)!r}"):
             program = _torch().export.load(path)
         return from_program(program)
 
@@ -31,7 +31,7 @@ def from_file(path: Path, cache: Cache | None) -> bytes:
 
 def from_program(program: Any, *example: Any, **settings: Any) -> bytes:
     onnx_file.require("onnxscript", _PURPOSE, "torch")
-    with _failing("torch cannot export the model"):
+    with failing("torch cannot export the model"):
         exported = _torch().onnx.export(program, *example, dynamo=True, verbose=False, **settings)
     return onnx_file.serialize(exported.model_proto, "a model from torch")
 
@@ -46,7 +46,7 @@ def from_module(
     try:
         module.eval()
         called, inputs = _flattened(module, example)
-        with _failing("the module cannot be called on example="), _torch().no_grad():
+        with failing("the module cannot be called on example="), _torch().no_grad():
             outputs = called.named(*inputs.values())
         free = _free_axes(inputs, ranges)
         # Its answer is in the key too, since it may call code that nothing here can see.
@@ -62,7 +62,7 @@ def _torch() -> Any:
 
 
 @contextmanager
-def _failing(problem: str) -> Iterator[None]:
+def failing(problem: str) -> Iterator[None]:
     try:
         yield
     except AsyncTRTError:

@@ -43,6 +43,7 @@ class Options:
         "auto", checks.devices, help="auto, cpu, cuda or cuda:N. Repeat it for several GPUs."
     )
     example: object = _option(None, checks.example)
+    pooling: str | None = _option(None, checks.pooling, help="For text: mean, cls or last.")
     streams: int | None = _option(None, checks.count, help="Batches that run at once.")
     max_batch: int | None = _option(None, checks.count, "plan", "The most rows in one launch.")
     shapes: Mapping[str, ShapeRange] | None = _option(None, checks.shapes, "plan")

@@ -16,7 +16,7 @@ from asynctrt.graph.models import Stored
 from asynctrt.graph.steps import Chains, OnnxStep
 from asynctrt.runtime.progress import Progress
 from asynctrt.spec import AxisRange, Buckets, ShapeRange, State, as_float
-from asynctrt.steps import BuiltIn, Pixels
+from asynctrt.steps import BuiltIn, Photo, Pixels
 
 _Step: TypeAlias = BuiltIn | Stored
 StepsOption: TypeAlias = Mapping[str, _Step | Sequence[_Step]]
@@ -53,6 +53,12 @@ def precision(name: str, given: object) -> str | None:
     if given not in (None, "fp16"):
         raise InputError(f"{name} must be 'fp16', or None for the model's own: {given!r}")
     return None if given is None else "fp16"
+
+
+def pooling(name: str, given: Any) -> str | None:
+    if given not in (None, "mean", "cls", "last"):
+        raise InputError(f"{name} must be 'mean', 'cls' or 'last', not {given!r}")
+    return None if given is None else str(given)
 
 
 def progress(name: str, given: object) -> Progress:
@@ -153,7 +159,7 @@ def steps(option: str, given: object) -> Chains:
 
     def checked(name: str, step: Any) -> BuiltIn | OnnxStep:
         if isinstance(step, BuiltIn):
-            if (place := "before" if isinstance(step, Pixels) else "after") != option:
+            if (place := "before" if isinstance(step, Pixels | Photo) else "after") != option:
                 raise InputError(f"{option}= has {step} for {name!r}; pass that in {place}=")
             return step
         if isinstance(step, str | os.PathLike):

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RULES = 7  # Raise this when the same graph and options would lead to other steps or findings.
+_RULES = 8  # Raise this when the same graph and options would lead to other steps or findings.
 _FEWEST_NODES_CACHED = 64  # What follows from a smaller graph is as soon worked out again.
 
 

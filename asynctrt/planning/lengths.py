@@ -21,7 +21,7 @@ def with_lengths(plan: PaddingPlan, profiles: Sequence[Sequence[InputSpec]]) -> 
     for axis in plan.axes:
         if not axis.lengths:
             lows, opts, highs = zip(*(span(specs, axis.members) for specs in profiles), strict=True)
-            choose = _ladder if len(plan.axes) == 1 else _few
+            choose = ladder if len(plan.axes) == 1 else _few
             chosen = {*choose(max(min(lows), 1), max(highs)), *opts, *highs} - {0}
             axis = axis._replace(lengths=tuple(sorted(chosen)))
         axes.append(axis)
@@ -65,7 +65,7 @@ def span(specs: Sequence[InputSpec], members: Sequence[Member]) -> tuple[int, in
     return max(lows), min(opts), min(highs)
 
 
-def _ladder(low: int, high: int) -> list[int]:
+def ladder(low: int, high: int) -> list[int]:
     """Powers of two, and the lengths midway between them while there is room."""
     powers = [_SHORTEST << bit for bit in range(high.bit_length())]
     lengths = [length for length in powers if low <= length < high]

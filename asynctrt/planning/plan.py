@@ -15,7 +15,7 @@ from asynctrt.planning.engine_name import findings_of_engine
 from asynctrt.planning.profiles import Profiles
 from asynctrt.planning.ranges import resolve_profiles
 from asynctrt.planning.tables import table
-from asynctrt.planning.tuning import ONE_ROW_PROFILE, with_rows
+from asynctrt.planning.tuning import FULL_PROFILE, ONE_ROW_PROFILE, with_rows
 from asynctrt.spec import DeclaredTensor, InputSpec, Shapes, TensorSpec
 
 _RECIPE = 5  # Raise this when the same plan would be built into another engine.
@@ -45,9 +45,13 @@ class Plan:
     def profiles(self) -> Profiles:
         """Those that any launch may use."""
         resolved = self._resolved
-        if self.source.is_onnx or self.one_row is None:
+        if self.one_row is None:
             return resolved
-        return Profiles({0: resolved.numbered[0].inputs}, self.findings)
+        numbered = {n: own.inputs for n, own in resolved.numbered.items() if n != ONE_ROW_PROFILE}
+        if self.source.is_onnx and self.findings.tuning.full_profile:
+            rows = resolved.max_rows
+            numbered[FULL_PROFILE] = with_rows(numbered[0], resolved.signature, rows, rows)
+        return Profiles(numbered, self.findings)
 
     @property
     def one_row(self) -> Shapes | None:
@@ -63,7 +67,9 @@ class Plan:
     def built_profiles(self) -> list[Sequence[InputSpec]]:
         """The first keeps the whole range, for any other program that runs the engine."""
         built: list[Sequence[InputSpec]] = [profile.inputs for profile in self.profiles]
-        return built + [with_rows(built[0], self.profiles.signature, 1)] * bool(self.one_row)
+        if self.one_row:
+            built.insert(ONE_ROW_PROFILE, with_rows(built[0], self.profiles.signature, 1))
+        return built
 
     @property
     def metadata(self) -> dict[str, Any]:

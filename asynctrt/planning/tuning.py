@@ -1,4 +1,4 @@
-"""Fitting an engine's ranges to its model: the default batch size, and a profile for one row.
+"""Fitting an engine's ranges to its model: the default batch size, and profiles of a fixed size.
 
 A smaller batch suits any model that turns out to batch. The rest needs a graph that is proved to
 keep its rows apart, since other kernels round otherwise, and samples could take that for mixing.
@@ -16,7 +16,7 @@ from asynctrt.signature import Signature
 from asynctrt.spec import InputSpec
 
 DEFAULT_MAX_BATCH = 32
-ONE_ROW_PROFILE = 1
+ONE_ROW_PROFILE, FULL_PROFILE = 1, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +37,18 @@ def choose(profiles: Profiles, cost: Cost, options: Options, fewest_rows: int) -
     is_fixed = signature.key(profile.low) == signature.key(profile.high) and not profiles.valued
     has_room = is_fixed and findings.rows.is_proven and options.memory_limit is None
     rows = high
+    wants_more = (
+        has_room
+        and options.profiles is None
+        and not options.refittable
+        and profile.opt == profile.high
+        and cost.values >= POLICY.heavy_row
+        and cost.weights <= POLICY.most_weights
+    )
     if _leaves_rows_open(profile, options):
         if has_room:
             light = power_below(POLICY.light_batch // max(cost.values, 1))
-            rows = max(high, min(light, POLICY.most_rows))
+            rows = max(high, min(light, POLICY.most_rows), POLICY.full_rows * wants_more)
         if rows > (fitting := rows_that_fit(cost.moved)):
             # A typical step is far shorter than the longest, by which the cost was counted.
             has_steps = options.state and options.state.mask
@@ -50,15 +58,8 @@ def choose(profiles: Profiles, cost: Cost, options: Options, fewest_rows: int) -
                 if _cuts_every_request(profiles, options)
                 else max(fitting, high)
             )
-    wants_more = (
-        has_room
-        and options.profiles is None
-        and not options.refittable
-        and profile.opt == profile.high
-        and cost.values >= POLICY.heavy_row
-        and cost.weights <= POLICY.most_weights
-    )
-    return Tuning(None if rows == high else rows, wants_more)
+    is_large = rows >= POLICY.fewest_fixed_rows
+    return Tuning(None if rows == high else rows, wants_more, wants_more and is_large)
 
 
 def rows_that_fit(moved: int) -> int:
@@ -67,13 +68,13 @@ def rows_that_fit(moved: int) -> int:
 
 
 def with_rows(
-    specs: Sequence[InputSpec], signature: Signature, most: int | None
+    specs: Sequence[InputSpec], signature: Signature, most: int | None, least: int = 1
 ) -> list[InputSpec]:
-    """From one row to `most`, wherever rows may vary. With None, the ranges stay."""
+    """From `least` rows to `most`, wherever rows may vary. With None, the ranges stay."""
     return [
         dataclasses.replace(
             spec,
-            min_shape=axes.with_rows(spec.min_shape, 1),
+            min_shape=axes.with_rows(spec.min_shape, least),
             opt_shape=axes.with_rows(spec.opt_shape, most),
             max_shape=axes.with_rows(spec.max_shape, most),
         )

@@ -323,7 +323,7 @@ class Pool:
         router, only = self._router, self._router.summary.only
         counts = router.metrics.counts()
         counts["queued"] = router.queued()
-        counts["in_flight"] = sum(runner.dispatcher.in_flight for runner in router.runners.all)
+        counts["in_flight"] = router.in_flight()
         counts |= {name: Timing(**timing) for name, timing in router.metrics.timings().items()}
         if sequences := only and only.sequences:
             counts["open_sequences"] = len(sequences.open)

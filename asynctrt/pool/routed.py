@@ -45,9 +45,12 @@ class Routed:
         root: OpenStage,
         runners: Runners,
         ended: Callable[["Routed", BaseException | None], None],
+        stages: list[OpenStage] | None = None,
     ) -> None:
+        """With no `stages` left, the feed has the outputs."""
         self.request, self.root, self._runners, self._ended = request, root, runners, ended
-        self._values, self._selection, self._stages = feed, selection, [root]
+        self._values, self._selection = feed, selection
+        self._stages = [root] if stages is None else stages
         self._given = set(feed)
         self._part: tuple[Runner, RequestState] | None = None
         self._scope: anyio.CancelScope | None = None

@@ -7,7 +7,8 @@ import contextlib
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import anyio
 import numpy as np
@@ -25,6 +26,8 @@ from asynctrt.memory.region import Region
 from asynctrt.memory.tensor import Tensor, wrap
 from asynctrt.planning.stages import StagePlan
 from asynctrt.policy import POLICY
+from asynctrt.pool.collation import Collator
+from asynctrt.pool.raw_stage import RawStage
 from asynctrt.pool.routed import Routed
 from asynctrt.pool.runner import Shared
 from asynctrt.pool.runners import Runners
@@ -38,14 +41,28 @@ from asynctrt.runtime.loop import Callback, Condition
 _BYTES_IN_A_ROW = 2 << 20  # For a map's window, before any engine has said what a row is.
 
 
+class Opening(NamedTuple):
+    plan: StagePlan
+    max_queue: int | None
+    collate: Callable[[Summary], Collator] | None
+    """For texts or photos. It is given the model once that has opened, and may block."""
+    reopen: Callable[[Any], "Opening"]
+    """The same for another model, with the options that the user gave. It blocks."""
+
+
 class Router:
     """This is a `Way`."""
 
-    def __init__(self, plan: StagePlan, shared: Shared, gpus: list[Device]) -> None:
+    def __init__(self, opening: Opening, shared: Shared, gpus: list[Device]) -> None:
         self.loop, self.metrics, self.tally = shared.loop, shared.metrics, shared.metrics.tally
-        self.options = plan.options
+        self.options, self.reopen = (
+            replace(opening.plan.options, max_queue=opening.max_queue),
+            opening.reopen,
+        )
         self.runners = Runners(shared, gpus, self.refresh, self.stop)
-        self.root = OpenStage(plan, self.runners)
+        self.root = OpenStage(opening.plan, self.runners)
+        self.raw: RawStage | None = None
+        self.raws: list[RawStage] = []  # With those that have been swapped out, and are finishing.
         self.refusal: AsyncTRTError | None = None  # Why new requests are not taken.
         self.is_stopped = self.is_disowned = False
         self.routed: dict[RequestState, Routed] = {}
@@ -55,11 +72,34 @@ class Router:
         self.refresh()
 
     def refresh(self) -> None:
-        root = self.root
-        is_direct = root.engines and self.refusal is None
-        self.direct: Way = root.engines[0].runner if is_direct else self
-        self.summary = Summary(root, self.runners.gpus)
-        self.selector = Selector(list(self.summary.outputs), on_gpu=bool(self.runners.gpus))
+        root, raw, gpus = self.root, self.raw, self.runners.gpus
+        direct = raw or (root.engines[0].runner if root.engines else self)
+        self.direct: Way = direct if self.refusal is None else self
+        self.summary = Summary(root, gpus, raw.collator if raw else None)
+        self.selector = (
+            raw.selector if raw else Selector(list(self.summary.outputs), on_gpu=bool(gpus))
+        )
+        for own in self.raws:
+            own.groups.refresh()
+
+    def serve(self, root: OpenStage, collator: Collator | None) -> None:
+        self.root = root
+        if collator is not None:
+            self.raw = RawStage(
+                collator,
+                root,
+                self.runners,
+                self.options.max_queue,
+                self.check_open,
+                self.moved.notify,
+            )
+            self.raws.append(self.raw)
+        self.refresh()
+
+    @property
+    def unfinished(self) -> int:
+        """The requests that no runner's table has."""
+        return len(self.routed) + sum(len(raw.open) for raw in self.raws)
 
     # Admission
 
@@ -92,7 +132,7 @@ class Router:
 
     def reconsider(self, inputs: Any, refusal: InputError) -> RequestState:
         """For inputs that the direct way has refused. Raises that, unless another may take them."""
-        if self.direct is not self and self.root.may_take_more:
+        if self.direct is not self and self.raw is None and self.root.may_take_more:
             with contextlib.suppress(InputError):
                 if not self.root.refuses(_feed(request := self.admit(inputs))):
                     return request
@@ -182,7 +222,14 @@ class Router:
             raise overloaded(self.tally, queued, max_queue)
 
     def queued(self) -> int:
+        if self.raws:
+            return sum(raw.queued for raw in self.raws)
         return self.runners.waiting + sum(runner.dispatcher.queued for runner in self.runners.all)
+
+    def in_flight(self) -> int:
+        if self.raws:
+            return sum(len(raw.open) - raw.queued for raw in self.raws)
+        return sum(runner.dispatcher.in_flight for runner in self.runners.all)
 
     def _ended(self, routed: Routed, error: BaseException | None) -> None:
         request = routed.request
@@ -211,14 +258,20 @@ class Router:
     async def finish(self) -> None:
         """Refuse new requests, and wait until the accepted ones have ended or never will."""
         self._refuse(self.refusal or PoolClosedError("the pool is closed"))
+        while any(raw.open for raw in self.raws) and not self._is_stuck():
+            with anyio.move_on_after(POLICY.second_look):
+                await self.moved.wait_until(self.loop, lambda: not self.unfinished)
         while True:
-            for dispatcher in (dispatchers := [runner.dispatcher for runner in self.runners.all]):
+            for dispatcher in [runner.dispatcher for runner in self.runners.all]:
                 await dispatcher.finish()
-            if not self.routed or any(dispatcher.scheduler.stuck for dispatcher in dispatchers):
+            if not self.routed or self._is_stuck():
                 return
             count = len(self.routed)
             with anyio.move_on_after(POLICY.second_look):  # One may have moved on to a stuck stage.
                 await self.moved.wait_until(self.loop, lambda: len(self.routed) < count)  # noqa: B023
+
+    def _is_stuck(self) -> bool:
+        return any(runner.dispatcher.scheduler.stuck for runner in self.runners.all)
 
     def stop(self, reason: AsyncTRTError) -> None:
         """Fail every request, and start nothing more."""
@@ -227,6 +280,8 @@ class Router:
         self.is_stopped = True
         self._refuse(reason)
         self.options.progress.stop.set()
+        for raw in self.raws:
+            raw.stop(reason)
         self.runners.stop(reason)
         for routed in list(self.routed.values()):
             routed.cancel(for_caller(reason))
@@ -238,6 +293,8 @@ class Router:
     def disown(self, reason: AsyncTRTError) -> None:
         """Stop without touching the loop, a thread or the GPU, none of which may be there."""
         self.is_disowned = self.is_stopped = True
+        for raw in self.raws:
+            raw.disown()
         self.options.progress.stop.set()
         self._refuse(reason)
 

@@ -54,6 +54,8 @@ class Statistics:
     batch_sizes: Mapping[int, int] = field(default_factory=dict, hash=False)
     """For each number of rows, how many batches had it."""
     swaps: int = 0
+    truncated: int = 0
+    """Texts that were cut to the model's limit."""
     open_sequences: int = 0
     waiting_sequences: int = 0
     """Those that wait for a place, because `max_sequences` are open."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from asynctrt.cuda.device import Device
 from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
+from asynctrt.policy import POLICY
+from asynctrt.pool.collation import Collator
 from asynctrt.pool.runner import Runner
 from asynctrt.pool.stage import OpenStage
 from asynctrt.spec import Decision, InputSpec, MemoryPlan, Stage, TensorSpec
@@ -20,15 +22,19 @@ _WINDOW = 12 * DEFAULT_MAX_BATCH  # As for four streams, each with two slots.
 
 
 class Summary:
-    def __init__(self, root: OpenStage, gpus: Sequence[Device]) -> None:
+    def __init__(
+        self, root: OpenStage, gpus: Sequence[Device], collator: Collator | None = None
+    ) -> None:
+        self._collator = collator
         self._root, self._stages, self._gpus = root, list(root.all()), gpus
         self._runners = root.runners()
-        self.only = root.engines[0].runner if root.engines else None
+        self._whole = root.engines[0].runner if root.engines else None
+        self.only = None if collator else self._whole
         """The runner that has the whole model, if one does."""
         on_gpu = [runner for runner in self._runners if runner.checker.gpus]
         has_gpu_stages = any(stage.on_gpu for stage in self._stages)
         heaviest = max(on_gpu if has_gpu_stages else self._runners, key=_weights, default=None)
-        self.main = self.only or heaviest
+        self.main = self._whole or heaviest
         """The one that speaks for the pool."""
         known = {n: spec for runner in self._runners[::-1] for n, spec in runner.inputs.items()}
         self._inputs = MappingProxyType(
@@ -44,24 +50,35 @@ class Summary:
 
     @property
     def inputs(self) -> Mapping[str, InputSpec]:
-        return self.only.inputs if self.only else self._inputs
+        own = self._collator or self._whole
+        return own.inputs if own else self._inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
-        return self.only.outputs if self.only else self._outputs
+        outputs = self._whole.outputs if self._whole else self._outputs
+        if self._collator is None:
+            return outputs
+        return MappingProxyType({n: s for n, s in outputs.items() if n not in self._collator.notes})
 
     @property
     def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
         if (only := self.only) is None:
-            return (self._inputs,)
+            return (self.inputs,)
         return tuple(only.as_declared(profile.inputs) for profile in only.profiles)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        return (
-            self.only.dispatcher.model.backend.metadata
-            if self.only
-            else self._root.contents.metadata
+        own = self._whole.dispatcher.model.backend if self._whole else self._root.contents
+        return {**own.metadata, **(self._collator.metadata if self._collator else {})}
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether any number of items may be the rows of one request, first in each tensor."""
+        return all(stage.engines for stage in self._stages) and all(
+            runner.checker.batching
+            and runner.profiles.findings.splitting.allows
+            and not any(runner.profiles.findings.batch_axes.values())
+            for runner in self._runners
         )
 
     @property
@@ -83,12 +100,13 @@ class Summary:
     @property
     def window(self) -> int:
         """A map's, in rows: a batch for each slot, and one waiting for each stream."""
+        ahead = 2 * POLICY.collated_ahead if self._collator else 0
         each = (
             sum(len(slots) + 1 for _, slots in runner.dispatcher.model.streams)
             * runner.profiles.max_rows
-            for runner in ([self.only] if self.only else self._runners)
+            for runner in ([self._whole] if self._whole else self._runners)
         )
-        return sum(each) + _WINDOW * (self.main is None)
+        return sum(each) + _WINDOW * (self.main is None) + ahead
 
     @property
     def memory(self) -> MemoryPlan:
@@ -99,14 +117,15 @@ class Summary:
         others = [
             runner for runner in self._runners if runner is not self.main and runner.checker.gpus
         ]
-        if self.only and not others:
+        if self._whole and not others:
             return plan
         reserve = plan.reserve + sum(own.dispatcher.model.backend.memory.total for own in others)
         return replace(plan, reserve=reserve, limit=self._root.options.memory_limit)
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        return tuple(map(self._described, self._stages))
+        first = (self._collator.stage,) if self._collator else ()
+        return (*first, *map(self._described, self._stages))
 
     def _described(self, stage: OpenStage) -> Stage:
         runner = next((engine.runner for engine in stage.engines), None)

@@ -3,11 +3,12 @@
 import logging
 from dataclasses import replace
 
-from asynctrt.errors import ModelError, RefusedError
-from asynctrt.graph.models import Model, read
+from asynctrt.errors import ModelError, PoolClosedError, RefusedError
+from asynctrt.graph.models import Model
 from asynctrt.graph.source import Source
-from asynctrt.planning.stages import StagePlan
-from asynctrt.pool.router import Router
+from asynctrt.pool.collation import Collator
+from asynctrt.pool.raw_stage import RawStage
+from asynctrt.pool.router import Opening, Router
 from asynctrt.pool.stage import OpenStage
 from asynctrt.pool.summary import Summary
 from asynctrt.runtime.failures import clear_frames
@@ -22,18 +23,16 @@ async def swap(router: Router, model: Model | Source) -> None:
     async with router.runners.turn:
         router.check_open()
         old, options = router.root, router.options
-        if old.engines:
+        if old.engines and router.raw is None:
             try:
                 return await old.swap(model)
             except RefusedError as refusal:
                 if not options.fallback or options.state or options.refittable:
                     raise
                 clear_frames(refusal)
-        router.root = await _opened_beside(
-            router, await in_a_thread(read, model, options.exporting)
-        )
+        raw = router.raw
+        router.serve(*await _opened_beside(router, await in_a_thread(router.reopen, model)))
         router.tally.swaps += 1
-        router.refresh()
     logger.info("the new model is serving")
     freed, ends = Condition(), list[object]()
 
@@ -41,32 +40,43 @@ async def swap(router: Router, model: Model | Source) -> None:
         ends.append(error)
         freed.notify()
 
-    router.runners.spawn(lambda: _free(router, old), ended)
+    router.runners.spawn(lambda: _free(router, old, raw), ended)
     return await freed.wait_until(router.loop, lambda: bool(ends))
 
 
-async def _opened_beside(router: Router, source: Source) -> OpenStage:
+async def _opened_beside(router: Router, opening: Opening) -> tuple[OpenStage, Collator | None]:
     """Its stages begin with the ranges that the old ones have reached."""
-    options = replace(router.options, progress=(progress := Progress()))
-    new = OpenStage(StagePlan(source, options, router.root.reason), router.runners)
+    options, source = (
+        replace(opening.plan.options, progress=(progress := Progress())),
+        opening.plan.source,
+    )
+    new = OpenStage(replace(opening.plan, options=options), router.runners)
     ranges = [e.asked for stage in router.root.all() for e in stage.engines[:1] if e.asked]
     router.on_stop(lambda _: progress.stop.set())
     try:
         await new.open(source, ranges)
-        _check_interface(router.summary, Summary(new, router.runners.gpus), source)
+        gpus = router.runners.gpus
+        collator = (
+            await in_a_thread(opening.collate, Summary(new, gpus)) if opening.collate else None
+        )
+        _check_interface(router.summary, Summary(new, gpus, collator), source)
+        router.check_open()
     except BaseException:
         progress.stop.set()
         for runner in new.runners():
             router.runners.retire_soon(runner)
         raise
-    return new
+    return new, collator
 
 
-async def _free(router: Router, old: OpenStage) -> None:
+async def _free(router: Router, old: OpenStage, raw: RawStage | None) -> None:
     def is_unused() -> bool:
-        return not any(routed.root is old for routed in router.routed.values())
+        return not ((raw and raw.open) or any(own.root is old for own in router.routed.values()))
 
     await router.moved.wait_until(router.loop, is_unused)
+    if raw is not None and not router.is_stopped:
+        router.raws.remove(raw)
+        raw.stop(PoolClosedError("the model has been swapped out"))
     await old.stop_changing()
     for runner in old.runners():
         await router.runners.retire(runner)

@@ -1,12 +1,16 @@
 """What passes between the wire and the models, in one process or across two."""
 
+import math
 import time
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
+
+from asynctrt.server.refusals import Refusal
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
@@ -17,10 +21,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
     },
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": np.dtype(object),
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 TEXT = "BYTES"
-"""The datatype of classes. Each element is its length in four bytes, and then its bytes."""
+"""Each element is its length in four bytes, and then its bytes."""
 RAW = ""
 """The datatype of a body with no JSON, which is the bytes of the model's one input."""
 _QUICKER_TO_COPY = 16 << 10
@@ -34,7 +39,24 @@ class Tensor(Struct, array_like=True, gc=False):
     """Bytes or a flat view of bytes. On a link, large ones are an offset and a size instead."""
 
     def array(self) -> NDArray[Any]:
+        """Text is always `bytes`, since a model may take a `str` for a path."""
+        if self.datatype == TEXT:
+            return np.array(self.elements(), object).reshape(self.shape)
         return np.ndarray(self.shape, DTYPES[self.datatype], self.data)
+
+    def elements(self) -> list[bytes]:
+        data, found, end = bytes(self.data), [], 0
+        for _ in range(math.prod(self.shape)):
+            start = end + 4
+            end = start + int.from_bytes(data[end:start], "little")
+            found.append(data[start:end])
+        if end != len(data):
+            raise Refusal(
+                400,
+                f"input {self.name!r}: its {len(data)} bytes are not the {len(found)} elements of "
+                f"shape {list(self.shape)}, each after its length",
+            )
+        return found
 
 
 class Step(Struct, array_like=True, gc=False):
@@ -82,6 +104,12 @@ class Operations:
 
 
 def bytes_of(array: NDArray[Any]) -> bytes | memoryview:
+    if array.dtype.hasobject:
+        return framed(own if isinstance(own, bytes) else str(own).encode() for own in array.flat)
     if array.nbytes <= _QUICKER_TO_COPY:
         return array.tobytes()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def framed(elements: Iterable[bytes]) -> bytes:
+    return b"".join([piece for own in elements for piece in (len(own).to_bytes(4, "little"), own)])

@@ -6,6 +6,7 @@ from asynctrt.server.refusals import Refusal
 
 MOST_AXES = 16
 DEEPEST_JSON = 32
+MOST_TEXTS = 1 << 17
 MOST_TENSORS = 4096
 MOST_KEYS = 32 * MOST_TENSORS
 LONGEST_HEAD = 64 << 10

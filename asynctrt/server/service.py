@@ -82,6 +82,15 @@ class LocalService(Operations):
         with await self._catalog.find(name, version) as model:
             return reports.config(model)
 
+    async def _text_model(self, inputs: list[str]) -> str:
+        """The one that takes these, for a request that names none."""
+        wanted, loaded = set(inputs) - {"prompt"}, self._catalog.loaded()
+        names = {own.name for own in loaded if set(own.interface.inputs) == wanted}
+        if len(names) != 1:
+            problem = f"{len(names)} loaded models take {sorted(wanted)}"
+            raise Refusal(400 if names else 404, f"{problem}, so name one in 'model'")
+        return names.pop()
+
     async def _statistics(self, name: str, version: str) -> dict[str, Any]:
         if name:
             await self._catalog.find(name, version)

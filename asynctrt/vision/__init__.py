@@ -12,6 +12,7 @@ from asynctrt.vision.matrices import (
 )
 from asynctrt.vision.projection import Projection
 from asynctrt.vision.projector import Projector
+from asynctrt.vision.video import Video, open_video
 
 __all__ = [
     "DeviceMemory",
@@ -19,9 +20,11 @@ __all__ = [
     "LiveSource",
     "Projection",
     "Projector",
+    "Video",
     "boxes_to_frame",
     "crop_matrix",
     "letterbox_matrix",
+    "open_video",
     "points_to_frame",
     "resize_matrix",
 ]

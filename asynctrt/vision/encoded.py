@@ -77,6 +77,10 @@ class Encoded:
         """As far as its header tells. It must also be flawless."""
         return self._jpeg is not None and self._jpeg.is_plain and not self.is_large
 
+    @property
+    def is_checked(self) -> bool:
+        return self._is_flawless is not None
+
     def is_flawless(self) -> bool:
         """Whether it is a JPEG that all decoders read alike. Blocks, and raises for damage."""
         if self._is_flawless is None:

@@ -25,6 +25,7 @@ from asynctrt.vision.geometry import (
     describe_nv12,
     describe_packed,
     describe_upright,
+    stored_matrix,
 )
 
 Describe: TypeAlias = Callable[..., Described]
@@ -45,6 +46,8 @@ class Frame:
     _first: int  # Where in it the top left pixel's luma or red lies.
     _format: str
     _geometry: Geometry
+    time: float | None = None
+    """In seconds, for a video's frame."""
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError(f"make a Frame with {MAKERS}")
@@ -171,6 +174,21 @@ class Frame:
     def __repr__(self) -> str:
         width, height = self.size
         return f"<Frame {self._format} {width}x{height} on {self.device}>"
+
+
+class VideoFrame(Frame):
+    """YUV is read only as it is stored, so a projector turns it by its matrix."""
+
+    __slots__ = ("_size", "_stored", "_turn", "time")
+
+    def __init__(self, stored: Frame, time: float | None, orientation: int) -> None:
+        self._stored, self._format, self._buffer = stored, stored._format, stored._buffer
+        self._size, self.time = stored.size[::-1] if orientation > 4 else stored.size, time
+        self._turn = stored_matrix(stored.size, orientation) if orientation > 1 else None
+
+    @property
+    def size(self) -> Size:
+        return self._size
 
 
 def _make(format: str, data: Any, describe: Describe, *arguments: object) -> Frame:

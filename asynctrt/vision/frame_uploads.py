@@ -69,7 +69,8 @@ def _by_the_gpu(device: Device, files: Sequence[Encoded]) -> dict[Encoded, Buffe
     """The GPU's decoder notices no damage, so the host has the say on any file with a flaw."""
     if not files or not (decoder := jpeg.decoder_for(device)):
         return {}
-    threads = sum([file.size[0] * file.size[1] for file in files]) // _PIXELS_CHECKED_BY_A_THREAD
+    pixels = sum([file.size[0] * file.size[1] for file in files if not file.is_checked])
+    threads = pixels // _PIXELS_CHECKED_BY_A_THREAD
     verdicts = _side_by_side(Encoded.is_flawless, files, threads)
     files = [file for file, verdict in zip(files, verdicts, strict=True) if verdict is True]
     found = zip(files, decoder.decode(files) if files else [], strict=True)

@@ -43,6 +43,19 @@ def is_quick(device: Device, warps: Sequence[Warp]) -> bool:
     return not uploads or scratch.is_quick(device, list(uploads.values()))
 
 
+def make_rows(
+    work: LockingStream, sources: Sequence[Sequence[Warp]], targets: Sequence[Buffer]
+) -> dict[int, InputError]:
+    """Each target has a row for each of its source's warps. The errors are by source."""
+    warps, each, owners = list[Warp](), list[Buffer](), list[int]()
+    for number, (own, target) in enumerate(zip(sources, targets, strict=True)):
+        size = target.size // len(own)
+        warps += own
+        each += [target.view(n * size, size) for n in range(len(own))] if own[1:] else [target]
+        owners += [number] * len(own)
+    return {owners[row]: error for row, error in make(work, warps, each).items()}
+
+
 def make(
     work: LockingStream, warps: Sequence[Warp], targets: Sequence[Buffer]
 ) -> dict[int, InputError]:

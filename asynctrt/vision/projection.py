@@ -105,18 +105,7 @@ class Projection(Produced):
     def make(
         cls, work: LockingStream, rows: Sequence[Self], targets: Sequence[Buffer]
     ) -> Mapping[int, InputError]:
-        warps, each, owners = [], [], []
-        for number, (source, target) in enumerate(zip(rows, targets, strict=True)):
-            own = source._warps()
-            size = target.size // len(own)
-            warps += own
-            each += (
-                [target]
-                if len(own) == 1
-                else [target.view(n * size, size) for n in range(len(own))]
-            )
-            owners += [number] * len(own)
-        return {owners[row]: error for row, error in on_gpu.make(work, warps, each).items()}
+        return on_gpu.make_rows(work, [source._warps() for source in rows], targets)
 
     def fill(self, target: Array) -> None:
         on_host.fill(self._warps(), target)

@@ -16,7 +16,7 @@ from asynctrt.pool.pool import Pool, router_of, signature_of
 from asynctrt.spec import FREE, InputSpec
 from asynctrt.vision import matrices
 from asynctrt.vision.arguments import Size, whole
-from asynctrt.vision.frame import MAKERS, Frame
+from asynctrt.vision.frame import MAKERS, Frame, VideoFrame
 from asynctrt.vision.geometry import PACKED
 from asynctrt.vision.history import History
 from asynctrt.vision.projection import Projection
@@ -56,7 +56,7 @@ class Projector:
             raise InputError(f"Projector takes an open pool, not a {type(pool).__name__}")
         spec = _choose_input(pool, input)
         if FREE in spec.max_shape or router_of(pool).root.has_open_lengths:
-            spec = _of_any_size(spec, size)
+            spec = of_any_size(spec, size)
         frames = whole("history", history, 1, _LONGEST_PAST)
         self._step = whole("step", step, 1, _LONGEST_PAST // max(frames - 1, 1))
         is_padded = bool(pool.buckets and signature_of(pool)[spec.name].padded)
@@ -106,6 +106,10 @@ class Projector:
             )
         style, widths = (self._style, None) if width is None else self._narrowed(width)
         rows = matrices.pack_rows(matrix, widths)
+        if type(frame) is VideoFrame:
+            if frame._turn is not None:
+                rows = matrices.pack_rows(frame._turn @ np.asarray(matrix, float), widths)
+            frame = frame._stored
         packed = rows[0] if rows else b""
         if style.frames > 1 and (len(rows) != 1 or style is not self._style):
             raise InputError("with history=, a call has one matrix, and its width cannot vary")
@@ -194,7 +198,7 @@ def _choose_device(gpus: list[Device], name: str | None) -> Device | None:
     )
 
 
-def _of_any_size(spec: InputSpec, size: Size | None) -> InputSpec:
+def of_any_size(spec: InputSpec, size: Size | None) -> InputSpec:
     """For a pool whose ranges follow its requests."""
     if FREE in spec.shape[1:] and size is None:
         raise InputError(f"input {spec.name!r} takes pictures of any size, so pass size=")

@@ -43,7 +43,9 @@ def test_the_public_names():
     assert public(asynctrt.Sequence) == {"infer", "state"}
     assert public(asynctrt.InferenceSession) == {
         *("run", "get_inputs", "get_outputs", "get_modelmeta", "get_providers"),
-        *("get_provider_options", "pool", "close"),
+        *("get_provider_options", "pool", "close", "io_binding", "run_with_iobinding"),
+        *("run_with_ort_values", "get_overridable_initializers", "get_session_options"),
+        *("set_providers", "enable_fallback", "disable_fallback"),
     }
     assert public(asynctrt.Stream) == {"device", "handle", "synchronize"}
     assert public(asynctrt.Tensor) == {

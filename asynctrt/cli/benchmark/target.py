@@ -10,8 +10,8 @@ from typing import Any, cast
 from asynctrt.errors import OutOfMemory
 from asynctrt.graph.models import Model, read
 from asynctrt.graph.source import Source
+from asynctrt.opener import open_pool
 from asynctrt.options import Options
-from asynctrt.pool.open import open_pool
 from asynctrt.pool.pool import Pool
 
 NO_MEMORY = (OutOfMemory, MemoryError)

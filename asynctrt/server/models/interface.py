@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from asynctrt import ModelError, State, TensorSpec
-from asynctrt.server.calls import DATATYPES, DTYPES, RAW, Tensor
+from asynctrt.server.calls import DATATYPES, DTYPES, RAW, TEXT, Tensor, framed
 from asynctrt.server.models.config import FILE_NAME
 from asynctrt.server.refusals import Refusal
 from asynctrt.server.schema import DATA_TYPES
@@ -55,6 +55,8 @@ class Interface:
         self.outputs = self.outputs or {n: self._unlisted(s) for n, s in outputs.items()}
         self._configured = set(self.inputs if self._is_strict else listed)
         self._configured |= {name for name, port in self.inputs.items() if port.inner is not None}
+        takes_text = any(spec.dtype.hasobject for spec in inputs.values())
+        self._has_more_outputs = takes_text and not config.output
         self.usual_outputs = None if list(self.outputs) == list(outputs) else list(self.outputs)
 
     def arrays(self, tensors: Sequence[Tensor]) -> dict[str, NDArray[Any]]:
@@ -81,7 +83,8 @@ class Interface:
         return arrays
 
     def check_outputs(self, names: Mapping[str, int]) -> None:
-        for name in names:
+        """A pool that takes texts or photos has some that it does not list, and checks those."""
+        for name in () if self._has_more_outputs else names:
             if name not in self.outputs:
                 raise Refusal(
                     400,
@@ -89,8 +92,9 @@ class Interface:
                 )
 
     def as_configured(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        port = self.outputs[name]
-        return array if port.inner is None else _reshaped(array, port.inner, port.shape)
+        if (port := self.outputs.get(name)) is None or port.inner is None:
+            return array
+        return _reshaped(array, port.inner, port.shape)
 
     def _check(self, name: str, shape: Shape, port: Port) -> None:
         if not _agree(shape, port.shape):
@@ -106,8 +110,10 @@ class Interface:
     def _sole_input(self, data: Any) -> Tensor:
         name, port = next(iter(self.inputs.items()))
         shape = (1, *port.shape[1:]) if self.max_rows else port.shape
+        if port.datatype == TEXT and len(self.inputs) == 1 and set(shape) <= {1, -1}:
+            return Tensor(name, TEXT, (1,) * len(shape), framed([bytes(data)]))
         unit = math.prod(n for n in shape if n >= 0) * DTYPES[port.datatype].itemsize
-        if len(self.inputs) > 1 or shape.count(-1) > 1 or port.datatype == "BOOL":
+        if len(self.inputs) > 1 or shape.count(-1) > 1 or port.datatype in ("BOOL", TEXT):
             raise Refusal(
                 400, "a body with no JSON needs one input of numbers, with one free axis at most"
             )
@@ -156,11 +162,11 @@ class Interface:
 
 
 def datatype_of(code: int) -> str:
-    return str(DATA_TYPES.values_by_number[code].name).removeprefix("TYPE_")
+    return str(DATA_TYPES.values_by_number[code].name).removeprefix("TYPE_").replace("STRING", TEXT)
 
 
 def _declared(spec: TensorSpec) -> Port:
-    if spec.dtype not in DATATYPES:
+    if spec.dtype not in DATATYPES or spec.dtype.metadata:
         raise ModelError(f"{spec.name!r} is {spec.dtype}, which the protocol has no name for")
     return Port(DATATYPES[spec.dtype], spec.shape)
 

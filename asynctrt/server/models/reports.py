@@ -3,6 +3,7 @@
 from typing import Any
 
 from asynctrt import Timing
+from asynctrt.server.calls import TEXT
 from asynctrt.server.models.config import BACKENDS, ONNX, PLAN
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.schema import DATA_TYPES, InstanceGroup, ModelConfig
@@ -36,7 +37,9 @@ def config(model: ServedModel) -> dict[str, Any]:
             )
             if name not in known and port.inner is not None:
                 own.reshape.SetInParent()
-            own.data_type = DATA_TYPES.values_by_name[f"TYPE_{port.datatype}"].number
+            own.data_type = DATA_TYPES.values_by_name[
+                f"TYPE_{port.datatype.replace(TEXT, 'STRING')}"
+            ].number
     if not message.HasField("version_policy"):
         message.version_policy.latest.num_versions = 1
     if interface.needs_a_sequence:

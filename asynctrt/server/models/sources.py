@@ -28,15 +28,16 @@ class Version:
 class Sources:
     def __init__(self, files: Sequence[Path], folder: Path | None) -> None:
         self.folder = folder
-        self._files = {_name(path.stem): path for path in files}
+        self._files = {_named_after(path): path for path in files}
         if len(self._files) < len(files):
-            twice = next(path for path in files if self._files[_name(path.stem)] is not path)
-            raise InputError(f"two models would be named {twice.stem!r}; rename one file")
+            twice = next(path for path in files if self._files[_named_after(path)] is not path)
+            raise InputError(f"two models would be named {_named_after(twice)!r}; rename one file")
         if folder is not None and not folder.is_dir():
             raise InputError(f"the model repository {str(folder)!r} is not a folder")
-        if (inner := next(filter(Path.is_dir, files), None)) is not None:
+        others = (own for own in files if own.is_dir() and not any(own.glob("*config*.json")))
+        if (inner := next(others, None)) is not None:
             raise InputError(
-                f"{str(inner)!r} is a folder; name a repository with --model-repository"
+                f"{str(inner)!r} is no model; name a repository with --model-repository"
             )
 
     def paths(self) -> dict[str, Path]:
@@ -48,12 +49,28 @@ class Sources:
         """Those that the version policy chooses, in rising order."""
         try:
             if path in self._files.values():
-                platform = ONNX if path.suffix.lower() == ".onnx" else PLAN
-                return [_version("1", path, platform, Config(), [path])]
+                is_whole = _is_a_text_model(path)
+                platform = ONNX if is_whole or path.suffix.lower() == ".onnx" else PLAN
+                files = [] if _is_on_the_hub(path) else sorted(path.rglob("*")) or [path]
+                return [_version("1", path, platform, Config(), files)]
             config = read_config(path)
             return [_in_folder(path / str(n), config) for n in _chosen(path, config)]
         except OSError as error:
             raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from None
+
+
+def _is_on_the_hub(path: Path) -> bool:
+    return path.parts[:1] == ("hf:",)
+
+
+def _is_a_text_model(path: Path) -> bool:
+    return len(path.parts) == 3 if _is_on_the_hub(path) else path.is_dir()
+
+
+def _named_after(path: Path) -> str:
+    if not _is_a_text_model(path):
+        return _name(path.stem)
+    return _name(path.name.partition("@")[0] if _is_on_the_hub(path) else path.resolve().name)
 
 
 def _name(text: str) -> str:

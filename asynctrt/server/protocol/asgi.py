@@ -8,7 +8,7 @@ import anyio
 
 from asynctrt.server.calls import Service
 from asynctrt.server.limits import LONGEST_HEAD, Allowance, Claim, Limits
-from asynctrt.server.protocol import http_bodies, http_routes
+from asynctrt.server.protocol import http_bodies, http_routes, text_routes
 from asynctrt.server.protocol.http_routes import Reply
 from asynctrt.server.protocol.sites import Sites
 from asynctrt.server.refusals import Refusal, refusal_for
@@ -19,6 +19,7 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 
 _JSON_LENGTH = b"inference-header-content-length"
+_FOR_TEXT = {"embeddings": text_routes.embeddings, "rerank": text_routes.rerank}
 LONG_HEAD = f"the request's headers are over the limit of {LONGEST_HEAD:,} bytes"
 
 
@@ -49,7 +50,9 @@ class App:
             except _Gone:
                 return
             except Exception as error:
-                reply = http_routes.refuse(refusal_for(error))
+                is_openais = scope["path"].rstrip("/").endswith("/v1/embeddings")
+                refuse = text_routes.refuse_as_openai if is_openais else http_routes.refuse
+                reply = refuse(refusal_for(error))
             await _send(reply, send)
 
     async def _handle(self, scope: Message, receive: Receive) -> Reply:
@@ -76,10 +79,12 @@ class App:
                     body = await self._read(headers, receive, claim)
                 finally:
                     timer.cancel()
-                if operation != "infer":
+                if operation != "infer" and operation not in _FOR_TEXT:
                     return await http_routes.answer(self._service, operation, names, body)
                 watcher = asyncio.ensure_future(_cancel_on_leaving(receive, waiting))
                 try:
+                    if operation != "infer":
+                        return await _FOR_TEXT[operation](self._service, body)
                     return await self._infer(names, headers, body, claim)
                 finally:
                     watcher.cancel()

@@ -6,7 +6,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from asynctrt.server import schema
-from asynctrt.server.calls import Answer
+from asynctrt.server.calls import TEXT, Answer, framed
 from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, Claim, Limits
 from asynctrt.server.protocol import values
 from asynctrt.server.protocol.requests import (
@@ -29,6 +29,7 @@ _MOST_FIELDS = 4 * MOST_TENSORS
 _VARINT, _WITH_A_LENGTH, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _FIELDS = {
     "BOOL": "bool_contents",
+    TEXT: "bytes_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
     **{name: f"{name.lower()}_contents" for name in ("INT64", "UINT64", "FP32", "FP64")},
@@ -66,7 +67,7 @@ def decode(message: Any, regions: Regions, limits: Limits, claim: Claim) -> Exch
         if (field := _FIELDS.get(given.datatype)) is None:
             raise Refusal(400, f"input {given.name!r}: {given.datatype} needs raw_input_contents")
         check_count(given, len(numbers := getattr(sent[place].contents, field)))
-        return values.from_numbers(given, numbers)
+        return framed(numbers) if given.datatype == TEXT else values.from_numbers(given, numbers)
 
     outputs = [Output(own.name, _parameters(own, TensorParameters)) for own in message.outputs]
     request = Request(inputs, outputs, message.id, _parameters(message, Parameters))

@@ -36,6 +36,8 @@ _ROUTES = [
         ("GET", f"{_CUDA_REGIONS}/status", "cuda_regions"),
         ("POST", f"{_CUDA_REGIONS}/unregister", "unregister_cuda"),
         ("POST", f"{_CUDA_REGIONS}/register", "register_cuda"),
+        ("POST", "(?:/v1)?/embeddings", "embeddings"),
+        ("POST", "(?:/v1)?/rerank", "rerank"),
         ("GET", "/metrics", "metrics"),
     )
 ]

@@ -7,8 +7,8 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Raw, Struct
 
-from asynctrt.server.calls import DTYPES, Answer, Call, Service, Step, Tensor
-from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, Claim, Limits
+from asynctrt.server.calls import DTYPES, TEXT, Answer, Call, Service, Step, Tensor
+from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, MOST_TEXTS, Claim, Limits
 from asynctrt.server.refusals import LostAnswer, Refusal
 from asynctrt.server.regions import Region, Regions
 
@@ -165,11 +165,16 @@ def _size_of(given: Input) -> int:
     # An empty tensor's other lengths cost no bytes, but must still fit an array.
     if shape and (min(shape) < 0 or math.prod(filter(None, shape)) >> 56):
         raise Refusal(400, f"input {name!r}: shape {list(shape)} has a negative or huge length")
-    return math.prod(shape) * dtype.itemsize
+    if given.datatype != TEXT:
+        return math.prod(shape) * dtype.itemsize
+    if math.prod(shape) > MOST_TEXTS:
+        raise Refusal(400, f"input {name!r}: {TEXT} may have at most {MOST_TEXTS:,} elements")
+    own = given.parameters or NO_TENSOR_PARAMETERS
+    return own.shared_memory_byte_size or 0  # Any other is a part of the body, which was counted.
 
 
 def _check_size(given: Input, found: int, size: int) -> None:
-    if found != size:
+    if found != size and given.datatype != TEXT:
         raise Refusal(
             400,
             f"input {given.name!r}: shape {list(given.shape)} of {given.datatype} needs "

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from asynctrt.server.calls import DTYPES, TEXT, Tensor, bytes_of
+from asynctrt.server.calls import DTYPES, TEXT, Tensor, bytes_of, framed
 from asynctrt.server.protocol.json_text import NOT_FINITE, PIECE, pieces
 from asynctrt.server.protocol.requests import Input, check_count
 from asynctrt.server.refusals import Refusal
@@ -29,6 +29,8 @@ _DECODERS: dict[str, Callable[[bytes], list[Any]]] = {
 
 async def from_json(given: Input) -> bytes | memoryview:
     """The data is flat, or nested as its shape is."""
+    if given.datatype == TEXT:
+        return _from_strings(given)
     size, found, structure, done = math.prod(given.shape), bytearray(), bytearray(), 0
     for piece in pieces(given.data):
         if structure:
@@ -46,6 +48,20 @@ async def from_json(given: Input) -> bytes | memoryview:
             f"input {given.name!r}: its data must be one list, or nested as {list(given.shape)}",
         )
     return memoryview(found)
+
+
+def _from_strings(given: Input) -> bytes:
+    nested: Any = str
+    for _ in given.shape or (1,):
+        nested = list[nested]
+    for kind in (list[str], nested):
+        try:
+            texts = np.array(msgspec.json.decode(given.data, type=kind), object).ravel()
+            check_count(given, len(texts))
+            return framed(map(str.encode, texts))
+        except (msgspec.DecodeError, TypeError, ValueError):
+            continue
+    raise Refusal(400, f"input {given.name!r} is {TEXT}, so its data must be strings, in UTF-8")
 
 
 def _numbers(given: Input, text: bytes) -> list[Any]:
@@ -92,7 +108,11 @@ def from_numbers(given: Input, values: Sequence[Any]) -> bytes | memoryview:
 async def to_json(tensor: Tensor) -> list[bytes]:
     """The text of a flat list, in pieces."""
     if tensor.datatype == TEXT:
-        return [msgspec.json.encode(_texts(bytes(tensor.data)))]
+        try:
+            return [msgspec.json.encode([own.decode() for own in tensor.elements()])]
+        except UnicodeDecodeError:
+            problem = f"output {tensor.name!r} is not UTF-8, so JSON cannot hold it"
+            raise Refusal(400, f"{problem}; ask for it with binary_data") from None
     flat, texts = tensor.array().reshape(-1), [b"["]
     for start in range(0, flat.size, _AT_ONCE):
         if start:
@@ -104,12 +124,3 @@ async def to_json(tensor: Tensor) -> list[bytes]:
             )
         texts.append(b"," * bool(start) + text[1:-1])
     return [*texts, b"]"]
-
-
-def _texts(data: bytes) -> list[str]:
-    texts, end = [], 0
-    while end < len(data):
-        start = end + 4
-        end = start + int.from_bytes(data[end:start], "little")
-        texts.append(data[start:end].decode())
-    return texts

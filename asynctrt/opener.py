@@ -11,14 +11,15 @@ from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, PoolClosedError
 from asynctrt.execution.metrics import Metrics
 from asynctrt.execution.tracer import Tracer
-from asynctrt.graph.models import Model, read
+from asynctrt.graph.models import Model
 from asynctrt.model.devices import gpus_for
 from asynctrt.options import DECLARATIONS, Options, checks
 from asynctrt.planning.stages import StagePlan
 from asynctrt.pool import process
 from asynctrt.pool.pool import Pool
-from asynctrt.pool.router import Router
+from asynctrt.pool.router import Opening, Router
 from asynctrt.pool.runner import Shared
+from asynctrt.raw_inputs import read_with_collator
 from asynctrt.runtime.async_with import async_with_only
 from asynctrt.runtime.failures import add_note
 from asynctrt.runtime.loop import current_loop, in_a_thread
@@ -33,6 +34,7 @@ async def open_pool(
     *,
     device: str | Sequence[str] = "auto",
     example: object = None,
+    pooling: Literal["mean", "cls", "last"] | None = None,
     streams: int | None = None,
     max_batch: int | None = None,
     shapes: checks.ShapesOption | None = None,
@@ -69,10 +71,12 @@ async def open_pool(
 
     Args:
         model: An ONNX model or a TensorRT engine, as a path or bytes; a `ModelProto`; a file on
-            the hub, as "hf://org/name/file.onnx"; or a torch module, export or .pt2 file.
+            the hub, as "hf://org/name/file.onnx"; or a torch module, export or .pt2 file. A
+            folder, or "hf://org/name", is a text model with its tokenizer.
         device: "cuda", "cuda:1", "cpu", or "auto": the GPU, or the CPU where there is none.
             A list of GPUs loads the model on each, and one queue feeds them all.
         example: For a torch module, inputs to call it on: a tensor, a tuple or a dict.
+        pooling: For a text model, how its tokens make an embedding. The default is its own.
         streams: How many batches run at once on each device: by default 4, or 2 on the CPU.
         max_batch: The most rows in one launch. The default is the model's limit, or else from 4
             to 128, by what a row costs.
@@ -129,26 +133,33 @@ async def open_pool(
 
 
 async def _opened(model: Model, options: Options) -> Router:
-    def prepare() -> tuple[StagePlan, list[Device], Tracer | None]:
-        tracer, source = Tracer() if options.nvtx else None, read(model, options.exporting)
-        gpus = gpus_for(source, options.device)
-        own = replace(options, device=tuple(map(str, gpus)) or ("cpu",))
-        own = replace(own, takes_any_size=not (gpus or options.state))
-        reason = "TensorRT takes it" if gpus else "the pool runs on the CPU"
-        return StagePlan(source, own, reason), gpus, tracer
-
     router = None
     try:
-        plan, gpus, tracer = await in_a_thread(prepare)
-        router = Router(plan, Shared(current_loop(), Metrics(), tracer), gpus)
+        tracer = await in_a_thread(Tracer) if options.nvtx else None
+        opening, gpus = await in_a_thread(_planned, model, options)
+        router = Router(opening, Shared(current_loop(), Metrics(), tracer), gpus)
         process.open_pools.add(router)
-        await router.root.open(plan.source)
+        await router.root.open(opening.plan.source)
+        if opening.collate is not None:
+            router.serve(router.root, await in_a_thread(opening.collate, router.summary))
     except BaseException:
         options.progress.stop.set()
         if router is not None:
             await _close(router)
         raise
     return router
+
+
+def _planned(model: Model, given: Options) -> tuple[Opening, list[Device]]:
+    source, options, collate = read_with_collator(model, given)
+    gpus = gpus_for(source, options.device)
+    devices = tuple(map(str, gpus)) or ("cpu",)
+    options = replace(options, device=devices, takes_any_size=not (gpus or options.state))
+    if collate is not None:  # Requests wait before the model's own queue.
+        options = replace(options, max_queue=None)
+    plan = StagePlan(source, options, "TensorRT takes it" if gpus else "the pool runs on the CPU")
+    later = replace(given, device=devices)
+    return Opening(plan, given.max_queue, collate, lambda other: _planned(other, later)[0]), gpus
 
 
 async def _close(router: Router) -> DeviceError | None:
