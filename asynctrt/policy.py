@@ -22,9 +22,8 @@ class Policy:
     heavy_row: int = 2 << 20
     """A model that computes this many values for a row gets a profile for exactly one. Shapes that
     may vary cost TensorRT-RTX 330 us in each run of ResNet-50. [one-row profile]"""
-    full_rows: int = 64
-    """Such a model has batches of this many, and a profile for exactly that. [full profile]"""
     fewest_fixed_rows: int = 8
+    """With batches of this many, it gets a profile for exactly a full one too. [full profile]"""
     most_weights: int = 256 << 20
     """Those profiles may hold a copy of the weights, so a larger model gets none."""
 
@@ -69,7 +68,10 @@ class Policy:
 
     batch_tokens: int = 16384
     """In a full batch of texts. That is 128 short ones, or 32 of BERT's longest."""
-    collated_ahead: int = 768
+    spare_work: int = 2048 * (90 << 20)
+    """In tokens times bytes of weights. Padding MiniLM's texts by this many costs a GPU less than
+    another batch costs the loop."""
+    collated_ahead: int = 1024
     """Items beyond those that fill the model's streams, so that collating overlaps the runs."""
 
     # Fairness

@@ -9,6 +9,7 @@ from asynctrt.graph.hub import Files, as_folder
 from asynctrt.graph.models import Model, read
 from asynctrt.graph.source import Source
 from asynctrt.options import Options
+from asynctrt.policy import POLICY
 from asynctrt.pool.collation import Collator
 from asynctrt.pool.summary import Summary
 from asynctrt.spec import matched
@@ -38,13 +39,14 @@ def _for_text(files: Files, options: Options) -> Read:
     from asynctrt.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(model := read_folder(files, options.pooling))
-    source = graph_of(model, options.cache)
+    size = (source := graph_of(model, options.cache)).size
     own, inputs = with_ranges(options, source, model.limit, tokenizer.pad), source.tensors()[0]
 
     def collate(opened: Summary) -> Collator:
         bucketer = opened.main and opened.main.checker.buckets.bucketer
         lengths = bucketer.plan.axes[0].lengths if bucketer else ()
-        return TextCollator(model, tokenizer, inputs, lengths)
+        spare = 0 if opened.devices == ("cpu",) else POLICY.spare_work // size
+        return TextCollator(model, tokenizer, inputs, lengths, spare)
 
     return source, own, collate
 

@@ -35,7 +35,7 @@ class RequestState:
     __slots__ = (
         *("key", "rows", "room", "priority", "place", "deadline", "in_bulk", "taken", "turn"),
         *("sources", "whole", "padding", "in_place", "produced", "converts", "pins", "selection"),
-        *("is_late", "is_plain", "spots", "defaulted", "is_part", "owns_inputs"),
+        *("is_late", "is_plain", "spots", "defaulted", "is_part", "owns_inputs", "row_errors"),
         *("sequence", "step_length", "to_undo", "is_over"),
         *("phase", "arrived", "started", "readers", "leases", "error"),
         *("outputs", "caller", "changed", "on_end"),
@@ -71,6 +71,9 @@ class RequestState:
         self.is_late = False
         self.error: BaseException | None = None
         self.outputs: dict[str, Any] = {}  # The request's batches fill this.
+
+        # If it is a chunk of a map's items, each of which counts as a request and fails alone.
+        self.row_errors: dict[int, BaseException] | None = None
 
         # If it is a step. Its SequenceRecord writes these.
         self.sequence: Any = None

@@ -13,7 +13,7 @@ cdef bint _are_alike(RequestState a, RequestState b) except -1
 @cython.final
 cdef class Tally:
     cdef public unsigned long long requests, answered, failed, cancelled, timed_out
-    cdef public unsigned long long overloaded, invalid, swaps
+    cdef public unsigned long long overloaded, invalid, swaps, truncated
 
     cpdef count_failure(self, error)
 

@@ -8,7 +8,6 @@ import itertools
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
-from pathlib import PurePath
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -18,7 +17,8 @@ import numpy as np
 from asynctrt.admission.checker import Inputs
 from asynctrt.blocking.gpu_inputs import borrowed
 from asynctrt.blocking.portal import Portal, TaskCall
-from asynctrt.pool.pool import Pool
+from asynctrt.pool.map_entry import RAW
+from asynctrt.pool.pool import Pool, router_of
 
 AsyncMap: TypeAlias = Callable[
     [AsyncIterator[Inputs]], AbstractAsyncContextManager[AsyncIterator[Any]]
@@ -64,7 +64,7 @@ class Results:
         self._portal = portal
         self._map = run
         self._source = source
-        self._chunk_size = pool.max_batch
+        self._chunk_size = raw.collator.lot if (raw := router_of(pool).raw) else pool.max_batch
         self._call = TaskCall(self._run)
         self._ready: deque[Any] = deque()
         self._wanted: anyio.Event | None = None  # While the loop waits for a chunk.
@@ -112,7 +112,7 @@ class Results:
                 if self._keys is not None:
                     self._keys.add(item)
                 more = len(chunk) + 1 < self._chunk_size and perf_counter() < ends
-                if self._are_inputs:
+                if self._are_inputs and not isinstance(item, RAW):
                     item = borrowed(self._pool, item)
                     copy = _copied(item) if more else None
                     item, more = (item, False) if copy is None else (copy, True)
@@ -152,6 +152,6 @@ def _copied(item: Any) -> Any:
 
 
 def _copied_array(value: Any) -> Any:
-    if isinstance(value, str | bytes | PurePath):
+    if isinstance(value, RAW):
         return value
     return value.copy() if type(value) is np.ndarray and value.nbytes <= _LARGEST_COPY else None

@@ -3,6 +3,7 @@
 cimport numpy as np
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_INCREF
+from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 cdef extern from * nogil:
@@ -273,3 +274,49 @@ cdef inline bint is_within(np.ndarray array, Py_ssize_t rows, long long low, lon
 
 cdef extern from "numpy/arrayobject.h":
     object _new_array "PyArray_Empty" (int, np.npy_intp*, np.dtype, int)
+
+
+cdef extern from * nogil:
+    """
+    #ifdef _WIN32
+    static char *read_file(const char *path, size_t most, size_t *size) { return NULL; }
+    #else
+    #include <fcntl.h>
+    #include <sys/stat.h>
+    #include <unistd.h>
+    static char *read_file(const char *path, size_t most, size_t *size) {
+        struct stat status;
+        char *data = NULL;
+        int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+        if (file < 0) return NULL;
+        if (!fstat(file, &status) && S_ISREG(status.st_mode) && (size_t)status.st_size <= most)
+            data = malloc(*size = status.st_size);
+        if (data && read(file, data, *size) != (ssize_t)*size) {
+            free(data);
+            data = NULL;
+        }
+        close(file);
+        return data;
+    }
+    #endif
+    """
+    char* read_file(char* path, size_t most, size_t* size)
+
+
+cdef inline list read_files(list paths, size_t most):
+    cdef Py_ssize_t index, count = len(paths)
+    cdef Copy* files = _copies(count)
+    for index in range(count):
+        files[index] = Copy(NULL, <char*><bytes>paths[index], 0)
+    with nogil:
+        for index in range(count):
+            files[index].target = read_file(files[index].source, most, &files[index].size)
+    found = []
+    try:
+        for index in range(count):
+            found.append(files[index].target[: files[index].size] if files[index].target else None)
+    finally:
+        for index in range(count):
+            free(files[index].target)
+        PyMem_Free(files)
+    return found

@@ -37,3 +37,6 @@ def copy_rows(
 
 def is_within(array: Array, rows: int, low: int, high: int) -> bool:
     """Whether the first rows of an int32 or int64 array have no value outside these bounds."""
+
+def read_files(paths: list[bytes], most: int) -> list[bytes | None]:
+    """With one release of the GIL. None is for any but a regular file of at most so many bytes."""

@@ -119,10 +119,7 @@ def _why_these_rows(profiles: Profiles, options: Options, is_onnx: bool) -> str:
     if not is_onnx:
         return "the engine was built for that"
     if (findings.tuning.rows or 0) > DEFAULT_MAX_BATCH:
-        is_heavy = findings.tuning.full_profile
-        return (
-            "that suits a fixed size" if is_heavy else "a row is light, so the default was raised"
-        )
+        return "a row is light, so the default was raised"
     if findings.tuning.rows or 1 < (findings.most_rows or 0) < DEFAULT_MAX_BATCH:
         return f"more rows would move over {format_size(POLICY.most_batch_bytes)} in a batch"
     if profiles.max_rows == DEFAULT_MAX_BATCH and profiles.widest.rows_vary:

@@ -48,7 +48,7 @@ def choose(profiles: Profiles, cost: Cost, options: Options, fewest_rows: int) -
     if _leaves_rows_open(profile, options):
         if has_room:
             light = power_below(POLICY.light_batch // max(cost.values, 1))
-            rows = max(high, min(light, POLICY.most_rows), POLICY.full_rows * wants_more)
+            rows = max(high, min(light, POLICY.most_rows))
         if rows > (fitting := rows_that_fit(cost.moved)):
             # A typical step is far shorter than the longest, by which the cost was counted.
             has_steps = options.state and options.state.mask

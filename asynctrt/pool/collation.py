@@ -12,7 +12,7 @@ from asynctrt.spec import FREE, Array, Decision, InputSpec, Stage, TensorSpec
 
 class Collated(NamedTuple):
     groups: list[tuple[Sequence[int], Feed]]
-    """The numbers of some items, and inputs with a row for each."""
+    """The numbers of some items, and inputs with a row for each. A group of all is in order."""
     notes: Mapping[str, Array]
     """With a row for every item."""
     errors: Mapping[int, InputError] = {}
@@ -28,6 +28,8 @@ class Collator(Protocol):
     metadata: Mapping[str, Any]
     stage: Stage
     threads: int
+    least: int
+    """Waiting items are divided among the threads, but into no smaller lots than this."""
     lot: int
     """The most items for one call of `collate`."""
 

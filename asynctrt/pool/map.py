@@ -5,6 +5,7 @@ another, as it is in an async generator.
 """
 
 import inspect
+import itertools
 from collections import deque
 from collections.abc import AsyncIterable, Iterable
 from functools import partial
@@ -21,9 +22,9 @@ from asynctrt.admission.selection import Selection
 from asynctrt.admission.state import RequestState
 from asynctrt.errors import AsyncTRTError, InputError, RequestCancelledError
 from asynctrt.policy import POLICY
+from asynctrt.pool.map_entry import RAW, Entry
 from asynctrt.pool.preparers import Outcome, Prepare, Preparers
 from asynctrt.pool.router import Router
-from asynctrt.pool.way import Way
 from asynctrt.runtime import clock
 from asynctrt.runtime.async_with import AsyncWithOnly
 from asynctrt.runtime.failures import add_note, for_caller
@@ -34,17 +35,6 @@ AnyItems: TypeAlias = Iterable[Any] | AsyncIterable[Any]
 
 # Taking an item from one of these runs no code that could overwrite the last.
 _HOLD_THEIR_ITEMS = (list, tuple, np.ndarray)
-
-
-class _Entry:
-    """An item, from when it is read until its result is yielded."""
-
-    __slots__ = ("index", "item", "outcome", "share", "way")
-    way: Way  # Once it has a request.
-
-    def __init__(self, index: int, item: object) -> None:
-        self.index, self.item, self.share = index, item, 1  # The item's share of the window.
-        self.outcome: RequestState | BaseException | None = None  # None while it is prepared.
 
 
 class Results(AsyncWithOnly):
@@ -70,11 +60,13 @@ class Results(AsyncWithOnly):
         self._ordered, self._return_exceptions = ordered, return_exceptions
         self._room = router.summary.window  # An item holds its share until it has been yielded.
         self._bytes_for_a_row = max(POLICY.map_bytes // self._room, 1)
-        self._queue: deque[_Entry] = deque()  # In the order in which they are to be yielded.
-        self._unqueued: set[_Entry] = set()  # With no order, an item joins the queue as it ends.
+        self._queue: deque[Entry] = deque()  # In the order in which they are to be yielded.
+        self._unqueued: set[Entry] = set()  # With no order, an item joins the queue as it ends.
         self._prepare, self._workers, self._with_items = prepare, workers, with_items
-        self._preparers: Preparers[_Entry] | None = None
+        self._preparers: Preparers[Entry] | None = None
         self._count = 0
+        self._chunk: Entry | None = None  # The one that is still being filled.
+        self._rows: deque[tuple[int, object, Any]] = deque()  # What is left of one that has ended.
         self._is_feeding = self._is_stopped = False
         self._error: BaseException | None = None  # This follows the results of the earlier items.
         self._pulling: anyio.CancelScope | None = None  # While the feeder awaits the source.
@@ -108,12 +100,23 @@ class Results(AsyncWithOnly):
     async def __anext__(self) -> Any:
         if self._items is not None:
             raise AsyncTRTError("use `async with pool.map(items) as results`, and iterate those")
-        if self._can_yield() and clock.now() < self._turn_ends:
-            await checkpoint_if_cancelled()
-        else:
+        if clock.now() >= self._turn_ends or not self._can_yield():
             await self._has_news.wait_until(self._router.loop, self._can_yield)
             self._turn_ends = clock.now() + POLICY.map_time_slice
+        elif not self._rows:
+            await checkpoint_if_cancelled()
 
+        index, item, result = self._rows.popleft() if self._rows else self._next()
+        if isinstance(result, BaseException):
+            add_note(result, f"in item {index} of map()")
+            if not (self._return_exceptions and isinstance(result, Exception)):
+                self._leave()
+                raise result
+        if self._with_items:
+            return item, result
+        return result if self._ordered else (index, result)
+
+    def _next(self) -> tuple[int, object, Any]:
         if not self._queue:
             error, self._error = self._error, None
             raise StopAsyncIteration if error is None else error
@@ -121,20 +124,17 @@ class Results(AsyncWithOnly):
         self._room += entry.share
         if self._room > 0 >= self._room - entry.share:
             self._has_room.notify()
-
+        if entry.chunk is not None:
+            self._rows += zip(itertools.count(entry.index), entry.chunk, entry.results())
+            return self._rows.popleft()
         result: Any = entry.outcome
         if isinstance(result, RequestState):
             result = result.outputs if result.error is None else result.error
-        if isinstance(result, BaseException):
-            add_note(result, f"in item {entry.index} of map()")
-            if not (self._return_exceptions and isinstance(result, Exception)):
-                self._leave()
-                raise result
-        if self._with_items:
-            return entry.item, result
-        return result if self._ordered else (entry.index, result)
+        return entry.index, entry.item, result
 
     def _can_yield(self) -> bool:
+        if self._rows:
+            return True
         if self._queue:  # A request loses its `on_end` as it ends.
             outcome = self._queue[0].outcome
             return (
@@ -152,6 +152,7 @@ class Results(AsyncWithOnly):
                 entry.way.cancel(request, "map() was left")
         self._unqueued.clear()
         self._queue.clear()
+        self._rows.clear()
 
     def _pool_stopped(self, reason: AsyncTRTError) -> None:
         if not self._is_stopped:
@@ -215,6 +216,7 @@ class Results(AsyncWithOnly):
         """Only an async source has a `scope`, and only the wait for it is ever cancelled."""
         turn_ends = clock.now() + POLICY.map_time_slice
         preparers, router = self._preparers, self._router
+        may_chunk = preparers is None and not (self._selection and self._selection.as_tensors)
         while True:
             is_full = self._room <= 0 or (preparers and preparers.unfinished >= preparers.ahead)
             if is_full or clock.now() > turn_ends:
@@ -233,7 +235,12 @@ class Results(AsyncWithOnly):
                 self._pulling = None
             if self._is_stopped:
                 return
-            entry = _Entry(self._count, inputs if self._with_items else None)
+            if may_chunk and router.raw and router.raw.lots.merge and isinstance(inputs, RAW):
+                self._add_to_chunk(inputs, router.raw.collator.lot)
+                continue
+            if self._chunk is not None:
+                self._submit_chunk(self._chunk)
+            entry = Entry(self._count, inputs if self._with_items else None)
             if preparers is not None:
                 if self._add(entry):
                     preparers.add(entry, inputs)
@@ -251,7 +258,32 @@ class Results(AsyncWithOnly):
             if self._add(entry):
                 self._settle(entry, outcome)
 
-    async def _copy_and_add(self, entry: _Entry, request: RequestState) -> None:
+    def _add_to_chunk(self, item: object, most: int) -> None:
+        """It is submitted when it is full, or when this task next gives way."""
+        if (entry := self._chunk) is None or entry.chunk is None:
+            self._add(entry := Entry(self._count, None, [item]))
+            self._chunk = entry
+            self._router.loop.call_soon(partial(self._submit_chunk, entry))
+            return
+        entry.chunk.append(item)
+        self._count, self._room, entry.share = self._count + 1, self._room - 1, entry.share + 1
+        if entry.share >= most:
+            self._submit_chunk(entry)
+
+    def _submit_chunk(self, entry: Entry) -> None:
+        if entry is not self._chunk:
+            return
+        self._chunk = None
+        if entry.outcome is None and not self._is_stopped:
+            try:
+                entry.way, request = self._router.choose(entry.chunk)
+            except AsyncTRTError as error:
+                self._settle(entry, error)
+            else:
+                request.row_errors = {}
+                self._settle(entry, request)
+
+    async def _copy_and_add(self, entry: Entry, request: RequestState) -> None:
         outcome: RequestState | InputError = request
         try:
             await entry.way.copy(request)
@@ -263,7 +295,7 @@ class Results(AsyncWithOnly):
         if self._add(entry):
             self._settle(entry, outcome)
 
-    def _prepared(self, outcomes: list[Outcome[_Entry]]) -> None:
+    def _prepared(self, outcomes: list[Outcome[Entry]]) -> None:
         """Nobody else has what `prepare` returned, so it is not copied."""
         for entry, inputs, error in outcomes:
             outcome: RequestState | BaseException | None = error
@@ -281,7 +313,7 @@ class Results(AsyncWithOnly):
         is_busy = preparers is not None and 2 * preparers.unfinished > preparers.ahead
         return (self._room > 0 and not is_busy) or self._is_stopped
 
-    def _add(self, entry: _Entry) -> bool:
+    def _add(self, entry: Entry) -> bool:
         if self._is_stopped:
             return False
         if self._ordered:
@@ -292,12 +324,12 @@ class Results(AsyncWithOnly):
         self._room -= 1
         return True
 
-    def _settle(self, entry: _Entry, outcome: RequestState | BaseException) -> None:
+    def _settle(self, entry: Entry, outcome: RequestState | BaseException) -> None:
         """Submit its request, or give it its error."""
         entry.outcome = outcome
         if not isinstance(outcome, RequestState):
             return self._has_news.notify() if self._ordered else self._ended(entry)
-        if outcome.rows > 1 or outcome.produced:
+        if (outcome.rows > 1 or outcome.produced) and entry.chunk is None:
             held = sum([source.held for source in outcome.sources if isinstance(source, Produced)])
             entry.share = max(min(outcome.rows, self._max_rows), held // self._bytes_for_a_row)
             self._room -= entry.share - 1
@@ -307,7 +339,7 @@ class Results(AsyncWithOnly):
         outcome.on_end = self._has_news.notify if self._ordered else partial(self._ended, entry)
         return entry.way.submit(outcome)
 
-    def _ended(self, entry: _Entry) -> None:
+    def _ended(self, entry: Entry) -> None:
         self._unqueued.remove(entry)
         self._queue.append(entry)
         self._has_news.notify()

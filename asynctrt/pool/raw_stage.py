@@ -7,7 +7,6 @@ each of which goes on as one request of many rows. So little Python runs for eac
 import contextlib
 import math
 from collections import deque
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeAlias
@@ -21,7 +20,7 @@ from asynctrt.errors import AsyncTRTError, InputError, RequestCancelledError
 from asynctrt.execution.dispatcher import overloaded
 from asynctrt.policy import POLICY
 from asynctrt.pool.collation import Collated, Collator
-from asynctrt.pool.groups import Groups, Owner
+from asynctrt.pool.lots import Lot, Lots
 from asynctrt.pool.runners import Runners
 from asynctrt.pool.stage import OpenStage
 from asynctrt.runtime import clock
@@ -54,10 +53,9 @@ class RawStage:
         self._loop, self._metrics = runners.loop, runners.shared.metrics
         self._tally, self._check_open, self._on_idle = self._metrics.tally, check_open, on_idle
         self._running, self._own = self._loop.running, self._loop.running()
-        self.groups = Groups(
-            root, runners, collator.notes, self._answer, self._fail, self._retry, self._wake
-        )
-        names = list(self.groups.outputs)
+        self._ticks = Wakeups(self._loop, self._tick)
+        self.lots = Lots(root, runners, collator.notes, self, self._ticks.soon)
+        names = list(self.lots.outputs)
         self.selector = Selector(names, on_gpu=bool(runners.gpus), on_request=list(collator.notes))
         self.open: set[RequestState] = set()
         self.queued = self._limited = self._waiting_items = 0
@@ -67,10 +65,9 @@ class RawStage:
             Threads(count, "asynctrt-collate", _PATIENCE_AT_EXIT) for count in (collator.threads, 1)
         ]
         self._free = [collator.threads, 1]
-        self._alone: deque[list[Owner]] = deque()  # Each was in a lot or a group that failed.
-        self._lots, self._is_fed = 0, False
+        self._alone: deque[Lot] = deque()  # Each was a part of a lot that failed.
+        self._begun, self._is_fed = 0, False
         self._deadlines: Deadlines[RequestState] = Deadlines(POLICY.deadline_grain)
-        self._ticks = Wakeups(self._loop, self._tick)
 
     # Admission
 
@@ -117,7 +114,7 @@ class RawStage:
                 self._make_room(limit)
             self._limited += 1
         self._is_fed = request.in_bulk
-        self._tally.requests += 1
+        self._tally.requests += 1 if request.row_errors is None else request.rows
         self.queued += 1
         self.open.add(request)
         request.phase, request.arrived, request.room = "queued", clock.now(), request.rows
@@ -137,118 +134,108 @@ class RawStage:
         return request.caller
 
     def cancel(self, request: RequestState, why: str = "") -> bool:
-        return self._fail(request, RequestCancelledError(why))
+        return self.fail(request, RequestCancelledError(why))
 
     def _make_room(self, limit: int) -> None:
         """A burst arrives before the next tick. It is no overload while a thread stands idle."""
         self._is_fed = False
         self._tick(0)
-        if self._limited >= limit and (self._limited or self.groups.rows):
+        if self._limited >= limit and (self._limited or self.lots.rows):
             raise overloaded(self._tally, self._limited, limit)
 
     # Lots
 
-    def _wake(self) -> None:
-        self._ticks.soon()
-
     def _tick(self, _: float) -> None:
         for request in self._deadlines.take_due(clock.now()):
-            self._fail(request, TimeoutError(TIMED_OUT))
+            self.fail(request, TimeoutError(TIMED_OUT))
         is_fed, self._is_fed = self._is_fed, False
         while self._alone and self._free[0]:
             self._begin(self._alone.popleft(), 0)
-        if is_fed and self.groups.rows and self._waiting_items < self.collator.lot:
+        if is_fed and self.lots.rows and self._waiting_items < self.collator.lot:
             self._ticks.soon()  # The job is bringing more.
             return
         for kind, lanes in enumerate(self._lanes):
-            while lanes and self._free[kind] and self.groups.has_room:
+            while lanes and self._free[kind] and self.lots.has_room:
                 share = math.ceil(self._waiting_items / self._free[kind])
-                most = min(max(share, self.collator.lot // 4), self.collator.lot)
-                self._begin(self._take(lanes, 1 if kind else most), kind)
+                most = min(max(share, self.collator.least), self.collator.lot)
+                self._begin(self._take(lanes, most if self.lots.merge and not kind else 1), kind)
         self._ticks.by(self._deadlines.next_time(), math.inf)
 
-    def _take(self, lanes: Lanes, most: int) -> list[Owner]:
-        """Of one priority. A request that does not fit goes to the back."""
-        self._lots += 1
-        if self._lots % POLICY.oldest_every:
+    def _take(self, lanes: Lanes, most: int) -> Lot:
+        """Of one priority. A request that does not fit goes to the back, unless it is a chunk."""
+        self._begun += 1
+        if self._begun % POLICY.oldest_every:
             priority = max(lanes)
         else:
             priority = min(lanes, key=lambda own: lanes[own][0].arrived)
-        lane, owners, now = lanes[priority], list[Owner](), clock.now()
-        while lane and len(owners) < most:
+        lane, parts, count, now = lanes[priority], [], 0, clock.now()
+        while lane and count < most:
             if (request := lane.popleft()).error is not None:
                 continue
-            if not request.taken:
+            if not (start := request.taken):
                 request.phase, request.started = "running", now
                 self.queued -= 1
                 self._limited -= not request.in_bulk
-            start, items = request.taken, request.sources
-            if request.rows == 1:
-                owners.append((request, 0, items[0]))
-                request.taken = 1
+            if (stop := request.rows) - start > most - count:
+                stop = start + most - count
+                (lane.appendleft if request.row_errors is not None else lane.append)(request)
+            if stop:
+                parts.append((request, start, stop))
+                request.taken, count = stop, count + stop - start
             else:
-                request.taken = min(start + most - len(owners), request.rows)
-                owners += [(request, n, items[n]) for n in range(start, request.taken)]
-            if request.taken < request.rows:
-                lane.append(request)
-            elif not request.rows:
-                self.groups.answer_empty(request)
+                self.lots.answer_empty(request)
         if not lane:
             del lanes[priority]
-        self._waiting_items -= len(owners)
-        return owners
+        self._waiting_items -= count
+        return Lot(parts, count)
 
-    def _begin(self, owners: list[Owner], kind: int) -> None:
-        if not owners:
+    def _begin(self, lot: Lot, kind: int) -> None:
+        items: list[Any] = []
+        for request, start, stop in lot.parts:
+            items += request.sources[start:stop]
+        if not items:
             return
-        items, is_idle = [item for _, _, item in owners], not self.groups.rows
-        work, then = partial(self.collator.collate, items), partial(self._collated, owners, kind)
+        is_quick = not self.lots.rows and self.collator.is_quick(items)
+        work, then = partial(self.collator.collate, items), partial(self._collated, lot, kind)
         self._free[kind] -= 1
-        self.groups.rows += len(owners)
-        if is_idle and self.collator.is_quick(items):
+        self.lots.rows += lot.count
+        if is_quick:
             then(*attempt(work))
         else:
             self._threads[kind].offload(work, then, self._loop.call_from_thread)
 
     def _collated(
-        self, owners: list[Owner], kind: int, lot: Collated | None, error: Exception | None
+        self, lot: Lot, kind: int, found: Collated | None, error: Exception | None
     ) -> None:
         self._free[kind] += 1
-        self.groups.rows -= len(owners)
-        if lot is None:
-            assert error is not None
-            self._retry(owners, error)
-        elif self.open:
-            self._tally.truncated += lot.truncated
-            for number, own in lot.errors.items():
-                self._fail(owners[number][0], own)
-            self.groups.submit(owners, lot)
+        if found is not None and self.open:
+            self._tally.truncated += found.truncated
+            self.lots.run(lot, found)
+        else:
+            lot.failure = error
+            self.lots.end(lot)
         if any(self._lanes) or self._alone:
             self._ticks.soon()
 
-    def _retry(self, owners: Sequence[Owner], error: BaseException) -> None:
-        """One request's bad item must not fail the others."""
-        each: dict[RequestState, list[Owner]] = {}
-        for owner in owners:
-            each.setdefault(owner[0], []).append(owner)
-        if len(each) > 1 and isinstance(error, InputError):
-            self._alone += [own for request, own in each.items() if not request.ended]
-            self._ticks.soon()
-            return
-        for request in each:
-            self._fail(request, for_caller(error))
-
     # Ends
 
-    def _answer(self, requests: list[RequestState]) -> None:
+    def again(self, lots: list[Lot]) -> None:
+        self._alone += lots
+        self._ticks.soon()
+
+    def answer(self, requests: list[RequestState]) -> None:
+        tally = self._tally
         for request in requests:
+            if request.row_errors is not None:
+                tally.answered += request.rows - len(request.row_errors) - 1
+                tally.failed += len(request.row_errors)
             request.phase, request.sources = "answered", ()
             request.tell()
-        self._tally.answered += len(requests)
+        tally.answered += len(requests)
         self._metrics.answered(requests, clock.now())
         self._forget(requests)
 
-    def _fail(self, request: RequestState, error: BaseException) -> bool:
+    def fail(self, request: RequestState, error: BaseException) -> bool:
         if request not in self.open:
             return False
         if request.phase == "queued":
@@ -256,9 +243,10 @@ class RawStage:
             self._limited -= not request.in_bulk
         self._waiting_items -= request.rows - request.taken
         request.phase, request.error, request.outputs, request.sources = "failed", error, {}, ()
-        self._tally.count_failure(error)
+        for _ in range(1 if request.row_errors is None else request.rows):
+            self._tally.count_failure(error)
         request.tell()
-        self.groups.withdraw(request)
+        self.lots.withdraw(request)
         self._forget([request])
         return True
 
@@ -273,7 +261,7 @@ class RawStage:
         """A thread cannot be stopped, so it ends its lot unseen."""
         self._ticks.close()
         for request in list(self.open):
-            self._fail(request, for_caller(reason))
+            self.fail(request, for_caller(reason))
         for waiting in (*self._lanes, self._alone):
             waiting.clear()
         for threads in self._threads:

@@ -80,7 +80,7 @@ class Router:
             raw.selector if raw else Selector(list(self.summary.outputs), on_gpu=bool(gpus))
         )
         for own in self.raws:
-            own.groups.refresh()
+            own.lots.refresh()
 
     def serve(self, root: OpenStage, collator: Collator | None) -> None:
         self.root = root

@@ -5,8 +5,11 @@ loop a thread waits long to have it back.
 """
 
 import functools
+import math
 import struct
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
@@ -24,7 +27,7 @@ TOKENS = "tokens"
 
 _QUICK = 400  # Characters. They take less time than waking a thread does.
 _SLOW = 1 << 16
-_ROWS_KEPT = 4096
+_LONGEST_KEPT = 4096  # Bytes.
 
 
 class _Prompted(str):
@@ -33,10 +36,22 @@ class _Prompted(str):
     skipped: int
 
 
+class _Rows(dict[int, bytes]):
+    """One input's rows in one bucket, by their lengths."""
+
+    def __init__(self, make: Callable[[int], bytes]) -> None:
+        self._make = make
+
+    def __missing__(self, length: int) -> bytes:
+        if len(row := self._make(length)) <= _LONGEST_KEPT:
+            self[length] = row
+        return row
+
+
 class TextCollator:
     """This is a `Collator`."""
 
-    threads, lot = 3, 256
+    threads, least, lot = 2, 128, 512
 
     def __init__(
         self,
@@ -44,8 +59,10 @@ class TextCollator:
         tokenizer: Tokenizer,
         inputs: Sequence[DeclaredTensor],
         lengths: Sequence[int],
+        spare: int,
     ) -> None:
-        """With no `lengths`, no text is padded."""
+        """With no `lengths`, no text is padded. A batch costs as much as `spare` more tokens."""
+        self._spare = spare if lengths else 0
         self._model, self._tokenizer = model, tokenizer
         self._dtypes = {tensor.name: tensor.dtype for tensor in inputs}
         self._names = ["text"] if model.pooling else ["query", "text"]
@@ -66,8 +83,8 @@ class TextCollator:
         ]
         self._is_plain = bool(model.pooling and not model.default_prompt)
         self._skipped = {own: self._length_of(own) for own in model.prompts.values()}
-        self._row = functools.lru_cache(_ROWS_KEPT)(self._make_row)
-        self._packer = functools.lru_cache(_ROWS_KEPT)(self._make_packer)
+        self._rows = functools.cache(self._rows_of)
+        self._pad = np.full(1, tokenizer.pad, self._dtypes[IDS]).tobytes()
 
     def take(self, inputs: Any) -> tuple[list[Any], bool]:
         if type(inputs) is str and self._is_plain:
@@ -94,17 +111,17 @@ class TextCollator:
         tokenizer, texts = self._tokenizer, items
         if not self._model.pooling or max(map(len, items)) > tokenizer.long:
             texts = list(map(tokenizer.shortened, items))
-        encodings, truncated = tokenizer.encode(texts)
-        lengths, grouped = list(map(len, encodings)), dict[int, list[int]]()
-        for number, length in enumerate(lengths):
-            grouped.setdefault(self._buckets[length], []).append(number)
-        groups, errors = list[tuple[Sequence[int], dict[str, Any]]](), dict[int, InputError]()
-        for bucket, numbers in grouped.items():
-            if not min(lengths[n] for n in numbers):
-                empty = InputError("a text is empty, and this model has no token for that")
-                errors |= {n: empty for n in numbers if not lengths[n]}
-                numbers = [n for n in numbers if lengths[n]]
-            if numbers:
+        encodings, lengths, truncated = tokenizer.encode(texts)
+        order = sorted(range(len(items)), key=lengths.__getitem__)
+        rising, groups = sorted(lengths), list[tuple[Sequence[int], dict[str, Any]]]()
+        start = stop = bisect_right(rising, 0)
+        errors = dict.fromkeys(order[:start], InputError("the model has no token for empty text"))
+        while stop < len(order):
+            bucket = self._buckets[rising[stop]]
+            stop = bisect_right(rising, bucket)
+            longer = self._buckets[rising[stop]] if stop < len(order) else math.inf
+            if (stop - start) * (longer - bucket) > self._spare:
+                numbers, start = sorted(order[start:stop]), stop
                 groups.append((numbers, self._feed(bucket, numbers, encodings, lengths, items)))
         return Collated(groups, {TOKENS: np.array(lengths, np.int64)}, errors, truncated)
 
@@ -116,28 +133,34 @@ class TextCollator:
         lengths: list[int],
         items: list[Any],
     ) -> dict[str, Any]:
-        feed, row = {}, self._row
+        feed, own = {}, list(map(encodings.__getitem__, numbers))
+        lengths = list(map(lengths.__getitem__, numbers))
         for name, dtype in self._dtypes.items():
-            if name == IDS:
-                rows = [self._packer(name, lengths[n])(*encodings[n].ids) for n in numbers]
-                pad = np.full(1, self._tokenizer.pad, dtype).tobytes()
-                rows = [own + pad * (bucket - len(own) // len(pad)) for own in rows]
-            elif name == TYPES and not self._model.pooling:
-                rows = [self._packer(name, lengths[n])(*encodings[n].type_ids) for n in numbers]
-                rows = [own.ljust(bucket * dtype.itemsize, b"\0") for own in rows]
+            if name == IDS or (name == TYPES and not self._model.pooling):
+                data = self._packed(own, lengths, bucket, name)
             elif name in (TYPES, POSITIONS):
-                rows = [row(name, bucket, bucket, 0)] * len(numbers)
+                data = self._rows(name, bucket)[bucket] * len(own)
             elif name == MASK or self._model.pools_prompt:
-                rows = [row(name, bucket, lengths[n], 0) for n in numbers]
+                data = b"".join(map(self._rows(name, bucket).__getitem__, lengths))
             else:
-                rows = [
-                    row(name, bucket, lengths[n], getattr(items[n], "skipped", 0)) for n in numbers
-                ]
-            feed[name] = np.ndarray((len(numbers), bucket), dtype, b"".join(rows))
+                skipped = (getattr(items[n], "skipped", 0) for n in numbers)
+                data = b"".join(
+                    map(functools.partial(self._make_row, name, bucket), lengths, skipped)
+                )
+            feed[name] = np.ndarray((len(own), bucket), dtype, data)
         return feed
 
-    def _make_packer(self, name: str, length: int) -> Any:
-        return struct.Struct(f"{length}{self._dtypes[name].char}").pack
+    def _packed(self, encodings: list[Any], lengths: list[int], bucket: int, name: str) -> bytes:
+        dtype, field = self._dtypes[name], attrgetter("ids" if name == IDS else "type_ids")
+        pad = self._pad if name == IDS else bytes(dtype.itemsize)
+        ways = {
+            n: (struct.Struct(f"{n}{dtype.char}").pack, pad * (bucket - n)) for n in set(lengths)
+        }
+        rows = zip(map(ways.__getitem__, lengths), map(field, encodings), strict=True)
+        return b"".join([pack(*values) + rest for (pack, rest), values in rows])
+
+    def _rows_of(self, name: str, bucket: int) -> _Rows:
+        return _Rows(functools.partial(self._make_row, name, bucket, skipped=0))
 
     def _make_row(self, name: str, bucket: int, length: int, skipped: int) -> bytes:
         row, pooling = np.zeros(bucket, self._dtypes[name]), self._model.pooling
@@ -169,11 +192,11 @@ class TextCollator:
 
 
 def _texts(name: str, value: object) -> list[str]:
+    """Bytes that are not UTF-8 become surrogates, which the tokenizer then refuses."""
     texts = listed(name, value, (str, bytes), "a str")
-    try:
-        return [text.decode() if isinstance(text, bytes) else text for text in texts]
-    except UnicodeDecodeError as error:
-        raise InputError(f"input {name!r} is not UTF-8: {error}") from None
+    return [
+        own.decode(errors="surrogateescape") if isinstance(own, bytes) else own for own in texts
+    ]
 
 
 def _parts(text: Text) -> tuple[str, ...]:

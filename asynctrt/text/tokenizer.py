@@ -31,16 +31,17 @@ class Tokenizer:
             raise ModelError(f"cannot read tokenizer.json of {model.files}: {error}") from None
         del self._json
 
-    def encode(self, texts: list[Text]) -> tuple[list[Any], int]:
-        """The encodings, and how many are cut. A text that is not, fits with a token to spare."""
+    def encode(self, texts: list[Text]) -> tuple[list[Any], list[int], int]:
+        """The encodings, their lengths, and how many are cut. One token more shows those."""
         try:
             found = self._over(texts)
-            cut = [n for n, length in enumerate(map(len, found)) if length > self.limit]
+            lengths = list(map(len, found))
+            cut = [n for n, length in enumerate(lengths) if length > self.limit]
             for number, own in zip(cut, self._exact([texts[n] for n in cut]), strict=True):
-                found[number] = own
+                found[number], lengths[number] = own, len(own)
         except (TypeError, UnicodeError):
-            raise InputError("a text is not valid Unicode, as it has a lone surrogate") from None
-        return found, len(cut)
+            raise InputError("a text is not UTF-8, or has a lone surrogate") from None
+        return found, lengths, len(cut)
 
     def shortened(self, text: Text) -> Text:
         """Enough of it for the tokens that are kept, with some to spare for a word that is cut."""

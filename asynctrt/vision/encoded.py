@@ -51,11 +51,12 @@ class Encoded:
         "size",
     )
 
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, read: bytes | None = None) -> None:
+        """`read` has the bytes of a path, if they have been read already."""
         is_path = isinstance(source, str | os.PathLike)
         self.name = repr(os.fspath(source)) if is_path else "the picture"  # type: ignore[call-overload]
         try:
-            self.data = data = _read(source) if is_path else _as_bytes(source)
+            self.data = data = read or (_read(source) if is_path else _as_bytes(source))
             self._jpeg = jpeg = jpeg_header.read(data)
             if jpeg is None or jpeg.has_metadata:
                 self.size, self.orientation = pictures.read_header(data)

@@ -109,9 +109,7 @@ class Frame:
 
         This reads the file and its header. The pixels are decoded when a request needs them.
         """
-        file = Encoded(source)
-        geometry, first, _ = _remembered(describe_upright, file.size, 3, file.orientation)
-        return _new("encoded", _NOTHING, first, geometry, file)
+        return of_file(Encoded(source))
 
     @classmethod
     def image(cls, image: Any) -> "Frame":
@@ -213,6 +211,17 @@ def _make(format: str, data: Any, describe: Describe, *arguments: object) -> Fra
             f"reaches byte {size}, but its data has {buffer.size}; check its geometry"
         )
     return _new(format, buffer if size == buffer.size else buffer.view(0, size), first, geometry)
+
+
+def of_file(file: Encoded) -> Frame:
+    geometry, first, _ = _remembered(describe_upright, file.size, 3, file.orientation)
+    return _new("encoded", _NOTHING, first, geometry, file)
+
+
+def on_a_gpu(buffer: Buffer, size: Size, *layout: object) -> Frame:
+    """NV12 that is ready to be read. The layout is as `Frame.nv12` takes it."""
+    geometry, first, _ = _remembered(describe_nv12, (buffer.size,), (1,), *size, *layout)
+    return _new("nv12", buffer, first, geometry)
 
 
 def with_pixels(frame: Frame, buffer: Buffer) -> Frame:

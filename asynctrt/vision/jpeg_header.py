@@ -1,5 +1,6 @@
 """What a JPEG says before its first scan. Pillow takes several times as long to read this."""
 
+import functools
 import re
 import struct
 from typing import NamedTuple
@@ -15,6 +16,7 @@ _FRAME = struct.Struct(">BHHB")
 _BASELINE, _EXTENDED, _PROGRESSIVE = 0xC0, 0xC1, 0xC2
 _HUFFMAN, _SCAN, _QUANTIZATION, _RESTARTS, _APP1, _ADOBE = 0xC4, 0xDA, 0xDB, 0xDD, 0xE1, 0xEE
 _OTHER_FRAMES = {*range(0xC3, 0xD0), 0xDE, 0xF7} - {_HUFFMAN}
+_FIRST_SCAN, _SCAN_HEADER, _LONGEST_KEPT = b"\xff\xda", 16, 1024
 _EVERY_COEFFICIENT = b"\0\x3f\0"
 
 
@@ -35,6 +37,18 @@ class Header(NamedTuple):
 
 def read(data: bytes) -> Header | None:
     """None for anything but a JPEG of 8 bits with Huffman codes, as cameras and programs write."""
+    end = (
+        data.find(_FIRST_SCAN, 0, _LONGEST_KEPT) + _SCAN_HEADER
+    )  # Files of one source share these.
+    return (_remembered(data[:end]) if end >= _SCAN_HEADER else None) or _read(data)
+
+
+@functools.lru_cache(256)
+def _remembered(beginning: bytes) -> Header | None:
+    return _read(beginning)
+
+
+def _read(data: bytes) -> Header | None:
     if not data.startswith(_START):
         return None
     at, frame, tables, interval = len(_START), b"", b"", 0

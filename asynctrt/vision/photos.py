@@ -23,7 +23,9 @@ from asynctrt.spec import FREE, Array, InputSpec, Shape, TensorSpec
 from asynctrt.steps import Photo
 from asynctrt.vision import matrices, on_gpu, on_host, parts
 from asynctrt.vision.arguments import Size
-from asynctrt.vision.frame import Frame
+from asynctrt.vision.encoded import Encoded
+from asynctrt.vision.files import read_ahead
+from asynctrt.vision.frame import of_file
 from asynctrt.vision.libraries import library
 from asynctrt.vision.projector import of_any_size
 from asynctrt.vision.style import Style, choose_style, within
@@ -36,7 +38,7 @@ _SIZES_KEPT = 4096
 class PhotoCollator:
     """This is a `Collator`. A `str` is a path, and `bytes` are a file's."""
 
-    lot = 16
+    least, lot = 2, 32
 
     def __init__(self, spec: InputSpec, step: Photo, *, on_gpu: bool) -> None:
         library("PIL.Image")
@@ -82,9 +84,9 @@ class PhotoCollator:
 
     def collate(self, items: list[Any]) -> Collated:
         numbers, warps, errors, sizes = [], [], {}, [(0, 0)] * len(items)
-        for number, item in enumerate(items):
+        for number, (item, data) in enumerate(zip(items, read_ahead(items), strict=True)):
             try:
-                frame = Frame.encoded(item)
+                frame = of_file(Encoded(item, data))
                 sizes[number] = frame.size
                 warps.append(self._checked(Warp(self._style, frame, self._matrix(frame.size))))
                 numbers.append(number)

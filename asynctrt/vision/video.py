@@ -5,10 +5,12 @@ import os
 import re
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Generator
 from contextlib import closing
 
 import anyio
+from anyio.lowlevel import checkpoint
 from typing_extensions import Self
 
 from asynctrt.cuda.device import Device, get_device
@@ -26,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _CAMERAS = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "srt", "udp")
 _SCHEME = re.compile(r"([a-z][a-z0-9]+)://", re.IGNORECASE)
+_BURST = 6  # A file's frames pass this many at a time, since each passing waits for the GIL.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _PATIENCE = 1.0  # For a thread that waits on a silent camera. It ends by itself a little later.
 
@@ -35,15 +38,16 @@ class Video:
 
     def __init__(self, address: str, gpu: Device | None, *, is_live: bool, is_url: bool) -> None:
         self._address, self._gpu, self._is_live, self._is_url = address, gpu, is_live, is_url
-        self._frames: LiveSource[Frame] = LiveSource()
+        self._bursts: LiveSource[list[Frame]] = LiveSource()
+        self._frames: deque[Frame] = deque()  # What is left of the burst that was taken last.
         self._room, self._is_closing = threading.Semaphore(1), threading.Event()
         self._error: Exception | None = None
-        self._reconnects = 0
+        self._reconnects, self._start = 0, 0.0
 
     @property
     def dropped(self) -> int:
         """How many frames of a live source were replaced before anyone took them."""
-        return self._frames.dropped
+        return self._bursts.dropped
 
     @property
     def reconnects(self) -> int:
@@ -53,13 +57,16 @@ class Video:
         return self
 
     async def __anext__(self) -> Frame:
-        try:
-            frame = await anext(self._frames)
-        except StopAsyncIteration:
-            error, self._error = self._error, None
-            raise error or StopAsyncIteration from None
-        self._room.release()
-        return frame
+        if self._frames:
+            await checkpoint()
+        while not self._frames:
+            try:
+                self._frames += await anext(self._bursts)
+            except StopAsyncIteration:
+                error, self._error = self._error, None
+                raise error or StopAsyncIteration from None
+            self._room.release()
+        return self._frames.popleft()
 
     def _connect(self) -> Decoder:
         return Decoder(self._address, self._gpu, is_url=self._is_url, is_live=self._is_live)
@@ -67,24 +74,32 @@ class Video:
     def _run(self, decoder: Decoder) -> None:
         try:
             is_a_camera = self._is_live and self._is_url
-            frames = self._reconnecting(decoder) if is_a_camera else decoder.frames()
-            start = None
-            with closing(frames):  # type: ignore[type-var]
-                for frame in frames:
-                    if not self._is_live:
-                        self._room.acquire()
-                    elif not is_a_camera and frame.time is not None:
-                        start = start or time.monotonic() - frame.time
-                        self._is_closing.wait(start + frame.time - time.monotonic())
+            bursts = (
+                self._reconnecting(decoder)
+                if is_a_camera
+                else decoder.bursts(1 if self._is_live else _BURST)
+            )
+            with closing(bursts):
+                for burst in bursts:
+                    if self._is_live:
+                        self._put_each(burst, is_paced=not is_a_camera)
+                    elif burst and self._room.acquire():
+                        self._bursts.put(burst)
                     if self._is_closing.is_set():
                         break
-                    self._frames.put(frame)
         except Exception as error:
             self._error = error
         finally:
-            self._frames.close()
+            self._bursts.close()
 
-    def _reconnecting(self, first: Decoder) -> Iterator[Frame]:
+    def _put_each(self, frames: list[Frame], *, is_paced: bool) -> None:
+        for frame in frames:
+            if is_paced and frame.time is not None:
+                self._start = self._start or time.monotonic() - frame.time
+                self._is_closing.wait(self._start + frame.time - time.monotonic())
+            self._bursts.put([frame])
+
+    def _reconnecting(self, first: Decoder) -> Generator[list[Frame], None, None]:
         decoder: Decoder | None = first
         pause, name = _FIRST_PAUSE, first.name
         while True:
@@ -92,10 +107,10 @@ class Video:
                 if decoder is None:
                     decoder = self._connect()
                     self._reconnects += 1
-                with closing(decoder.frames()) as frames:
-                    for frame in frames:
+                with closing(decoder.bursts(1)) as bursts:
+                    for burst in filter(None, bursts):
                         pause = _FIRST_PAUSE
-                        yield frame
+                        yield burst
                 cause = f"{name} has ended"
             except InputError as error:
                 cause = str(error)

@@ -3,16 +3,18 @@
 import functools
 import logging
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
 from asynctrt.cuda.captures import disturbing, share_cuda
 from asynctrt.cuda.device import Device
+from asynctrt.cuda.driver import call
 from asynctrt.errors import InputError
 from asynctrt.graph.onnx_file import require
-from asynctrt.vision.device_memory import DeviceMemory
-from asynctrt.vision.frame import Frame, VideoFrame
+from asynctrt.memory.blocks import Block
+from asynctrt.memory.buffers import Buffer
+from asynctrt.vision.frame import Frame, VideoFrame, on_a_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -50,23 +52,37 @@ class Decoder:
         if not stream.codec_context.is_hwaccel:
             stream.thread_type = "SLICE" if is_live else "AUTO"
 
-    def frames(self) -> Generator[Frame, None, None]:
-        """It closes when they end. A live stream's damaged frames are passed over."""
-        av = self._av
+    def bursts(self, most: int) -> Generator[list[Frame], None, None]:
+        """About this many frames at a time, ready to be read. It closes when they end."""
+        frames: list[Frame] = []
         with self._gpu or nullcontext():
             try:
                 for packet in self._container.demux(self._stream):
-                    with suppress(av.InvalidDataError) if self._forgives else nullcontext():
-                        for decoded in packet.decode():
-                            if not (decoded.is_corrupt or packet.is_corrupt):
-                                yield self._described(decoded)
-                            elif not self._forgives:
-                                raise InputError(f"{self.name} is damaged at {decoded.time} s")
-            except av.FFmpegError as error:
+                    frames += self._decoded(packet)
+                    if len(frames) >= most:
+                        yield self._ready(frames)
+                        frames = []
+                yield self._ready(frames)
+            except (self._av.FFmpegError, InputError) as error:
+                yield self._ready(frames)
                 raise self._failure(error) from None
             finally:
                 with disturbing():
                     self._container.close()
+
+    def _decoded(self, packet: Any) -> Iterator[Frame]:
+        """A live stream's damaged frames are passed over."""
+        with suppress(self._av.InvalidDataError) if self._forgives else nullcontext():
+            for decoded in packet.decode():
+                if not (decoded.is_corrupt or packet.is_corrupt):
+                    yield self._described(decoded)
+                elif not self._forgives:
+                    raise InputError(f"it is damaged at {decoded.time} s")
+
+    def _ready(self, frames: list[Frame]) -> list[Frame]:
+        if frames and frames[-1].device != "cpu":  # FFmpeg copies each on the default stream.
+            call("cuStreamSynchronize", _DEFAULT_STREAM)
+        return frames
 
     def _on(self, gpu: Device, opened: Any) -> Any:
         share_cuda()
@@ -91,9 +107,9 @@ class Decoder:
             luma, chroma = decoded.planes
             offset, stride = chroma.buffer_ptr - luma.buffer_ptr, chroma.line_size
             size = offset + stride * ((height + 1) // 2)
-            memory = DeviceMemory(luma.buffer_ptr, size, decoded, stream=_DEFAULT_STREAM)
-            layout = {"stride": luma.line_size, "uv_offset": offset, "uv_stride": stride}
-            frame = Frame.nv12(memory, width=width, height=height, **layout, **colours)
+            block = Block(luma.buffer_ptr, size, decoded, self._gpu)
+            layout = luma.line_size, offset, stride, *colours.values()
+            frame = on_a_gpu(Buffer(block, block.address, size), (width, height), *layout)
         elif kind in ("yuv420p", "yuvj420p") and is_even:
             frame = Frame.i420(decoded.to_ndarray(), **colours)
         else:
@@ -101,5 +117,6 @@ class Decoder:
         return VideoFrame(frame, decoded.time, _ORIENTATIONS.get(decoded.rotation % 360, 1))
 
     def _failure(self, error: Exception) -> InputError:
-        cause = getattr(error, "strerror", None) or type(error).__name__
+        own = str(error) if isinstance(error, InputError) else type(error).__name__
+        cause = getattr(error, "strerror", None) or own
         return InputError(f"cannot use {self.name}: {cause}")

@@ -26,6 +26,7 @@ from tests.benchmarks import (
     soak,
     speed,
     steps,
+    videos,
     zoo,
 )
 from tests.benchmarks.report import Report
@@ -55,6 +56,7 @@ PARTS = {
     "portals": policy.portals,
     "cameras": cameras.run,
     "pipelines": pipelines.run,
+    "videos": videos.run,
     "steps": lambda report, _: steps.run(report),
     "memory": memory.run,
     "plans": memory.plans,

@@ -83,6 +83,7 @@ RULES = {
 # These need a pool of their own, opened without them.
 RULES_AT_OPEN = {
     "batch size": tuned(most_rows=32, most_batch_bytes=1 << 40),
+    "full profile": tuned(fewest_fixed_rows=math.inf),
     "packing": tuned(small_tensor=0),
     "eight workers": tuned(copy_workers=4),
 }
@@ -91,7 +92,7 @@ MANY, ALONE, LAG = "256 callers", "one caller's latency", "heartbeat's p99 lag"
 TRIED = {
     "resnet50": {
         MANY: [
-            *("second slot", "saturation", "less padding"),
+            *("second slot", "saturation", "less padding", "full profile"),
             *("copy workers", "copies on the loop", "streaming copies"),
         ],
         "100 callers": ["saturation", "tick limit", "less padding"],

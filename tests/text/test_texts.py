@@ -136,7 +136,7 @@ async def test_a_bad_text_fails_alone(open_pool, folder):
             found = [own async for own in results]
         assert {"lone surrogate" in str(own) for own in found[1::3]} == {True}
         assert_near(np.concatenate([own["embedding"] for own in found[2::3]]), means(["2"] * 40))
-        assert (pool.statistics().invalid, pool.statistics().failed) == (3, 40)
+        assert (pool.statistics().invalid, pool.statistics().failed) == (2, 41)
 
 
 @ON_THE_CPU
@@ -228,3 +228,29 @@ def test_files_with_a_byte_order_mark_and_a_pooling_of_the_users(folder):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
     with asynctrt.open_blocking(folder, device="cpu", pooling="last") as pool:
         assert_near(pool.infer("5")["embedding"], states("5")[-1:])
+
+
+@ON_THE_CPU
+async def test_a_map_of_mixed_items_keeps_its_order_and_its_counts(open_pool, folder):
+    async def source():
+        for number, item in enumerate(items):
+            yield item
+            await anyio.sleep(0.002 if number % 50 == 7 else 0) if number % 3 else None
+        raise KeyError
+
+    items = [[t, t] if n % 11 == 5 else t for n, t in enumerate(TEXTS * 3)]
+    async with open_pool(folder) as pool:
+        found = []
+        with pytest.raises(KeyError):  # noqa: PT012
+            async with pool.map(source(), with_items=True) as results:
+                async for item, outputs in results:
+                    found.append(item)
+                    assert_near(outputs["embedding"], means(np.ravel(item)))
+        assert (found, pool.statistics().answered) == (items, len(items))
+        async with pool.map(items * 9, ordered=False, outputs=["tokens"]) as results:
+            counts = {number: own["tokens"][0] async for number, own in results}
+        assert counts == {n: len(text.split()) + 2 for n, text in enumerate(TEXTS * 27)}
+        async with pool.map(TEXTS * 999) as results:
+            await anext(results)
+        now = pool.statistics()
+        assert (now.requests, now.queued, now.in_flight) == (now.answered + now.cancelled, 0, 0)

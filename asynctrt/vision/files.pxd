@@ -1,0 +1,3 @@
+from asynctrt.memory cimport raw
+
+cdef bint IS_COMPILED
