@@ -25,7 +25,7 @@ from asynctrt.runtime.failures import add_note
 from asynctrt.runtime.loop import current_loop, in_a_thread
 from asynctrt.spec import State
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("asynctrt.pool")
 
 
 @async_with_only

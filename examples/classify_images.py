@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import time
-from functools import partial
 from pathlib import Path
 
 import onnx
@@ -12,7 +11,7 @@ import onnx
 import asynctrt
 import resnet50
 import terminal
-from asynctrt import steps, vision
+from asynctrt import steps
 
 LABELS_REPOSITORY = "microsoft/resnet-50"
 SAMPLES = ("chelsea.png", "coffee.png", "rocket.jpg", "motorcycle_left.png")
@@ -46,25 +45,19 @@ def load_labels() -> dict[str, str]:
     return dict(json.loads(config.read_bytes())["id2label"])
 
 
-def crop(projector: vision.Projector, path: Path) -> vision.Projection:
-    """This reads the file and its header. The pool decodes it, with the rest of its batch."""
-    frame = vision.Frame.encoded(path)
-    return projector.project(frame, vision.crop_matrix(resnet50.box_in(frame.size), projector.size))
-
-
 async def main() -> None:
     arguments = parse_arguments()
     paths = arguments.photos or sample_photos()
     photos = terminal.files_in(paths, terminal.photo_suffixes(), "photo")
     labels = {int(number): names.partition(",")[0] for number, names in load_labels().items()}
     model = arguments.model or resnet50.pretrained()
-    top_five = (onnx.parser.parse_model(SOFTMAX), steps.top_k(5))
+    before = {"image": steps.photo(fit="crop", share=resnet50.CROP_FRACTION)}
+    after = {"logits": (onnx.parser.parse_model(SOFTMAX), steps.top_k(5))}
 
     async with asynctrt.open_pool(
-        model, device=arguments.device, after={"logits": top_five}
+        model, device=arguments.device, before=before, after=after
     ) as pool:
-        prepare = partial(crop, vision.Projector(pool, antialias=True))
-        results = pool.map(photos, prepare=prepare, with_items=True, return_exceptions=True)
+        results = pool.map(photos, with_items=True, return_exceptions=True)
         count, start = 0, time.perf_counter()
         with terminal.progress_bar() as bar:
             task = bar.add_task("Classifying", total=len(photos))

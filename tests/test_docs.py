@@ -15,6 +15,7 @@ import typer
 
 import asynctrt
 from asynctrt.cli.main import app
+from asynctrt.graph.hub import Files
 from examples import toy_models
 from tests.sequences.models import DECODER
 from tests.simulation.install import simulate
@@ -28,11 +29,17 @@ SNIPPETS = [
 ]
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
     """A `print(...)  # text` line promises that text."""
     if "import torch" in code:
         pytest.importorskip("torch")
+    for address in re.findall(r'"(hf://.*?)"', code):
+        try:
+            Files.at(address).need("onnx/model.onnx")
+        except asynctrt.ModelError:
+            pytest.skip("the model cannot be downloaded")
     monkeypatch.chdir(tmp_path)
     toy_models.write(tmp_path)
     (tmp_path / "decoder.onnx").write_bytes(DECODER)

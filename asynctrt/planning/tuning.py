@@ -62,6 +62,14 @@ def choose(profiles: Profiles, cost: Cost, options: Options, fewest_rows: int) -
     return Tuning(None if rows == high else rows, wants_more, wants_more and is_large)
 
 
+def as_asked(profiles: Profiles) -> Profiles:
+    """Without the profile for a full batch, which serves no shape that the first does not."""
+    if not profiles.findings.tuning.full_profile:
+        return profiles
+    numbered = {n: own.inputs for n, own in profiles.numbered.items() if n != FULL_PROFILE}
+    return Profiles(numbered, profiles.findings)
+
+
 def rows_that_fit(moved: int) -> int:
     """In a batch, if the inputs and outputs of a row have this many bytes."""
     return max(power_below(POLICY.most_batch_bytes // max(moved, 1)), 1)

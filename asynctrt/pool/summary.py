@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from asynctrt.cuda.device import Device
-from asynctrt.planning.tuning import DEFAULT_MAX_BATCH
+from asynctrt.planning.tuning import DEFAULT_MAX_BATCH, as_asked
 from asynctrt.policy import POLICY
 from asynctrt.pool.collation import Collator
 from asynctrt.pool.runner import Runner
@@ -64,7 +64,7 @@ class Summary:
     def profiles(self) -> tuple[Mapping[str, InputSpec], ...]:
         if (only := self.only) is None:
             return (self.inputs,)
-        return tuple(only.as_declared(profile.inputs) for profile in only.profiles)
+        return tuple(only.as_declared(profile.inputs) for profile in as_asked(only.profiles))
 
     @property
     def metadata(self) -> Mapping[str, Any]:

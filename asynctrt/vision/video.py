@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import threading
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Generator
 from contextlib import closing
@@ -17,6 +16,7 @@ from asynctrt.cuda.device import Device, get_device
 from asynctrt.errors import DeviceError, InputError
 from asynctrt.model.devices import ordinal_of
 from asynctrt.options import checks
+from asynctrt.runtime import clock
 from asynctrt.runtime.async_with import async_with_only
 from asynctrt.runtime.loop import in_a_thread, result_of
 from asynctrt.runtime.threads import Threads
@@ -95,8 +95,8 @@ class Video:
     def _put_each(self, frames: list[Frame], *, is_paced: bool) -> None:
         for frame in frames:
             if is_paced and frame.time is not None:
-                self._start = self._start or time.monotonic() - frame.time
-                self._is_closing.wait(self._start + frame.time - time.monotonic())
+                self._start = self._start or clock.now() - frame.time
+                self._is_closing.wait(self._start + frame.time - clock.now())
             self._bursts.put([frame])
 
     def _reconnecting(self, first: Decoder) -> Generator[list[Frame], None, None]:

@@ -67,13 +67,11 @@ def preparing(projector):
     return prepare
 
 
-async def from_files(pool, paths, **options):
-    tally, prepare = Tally(), preparing(Projector(pool, antialias=True))
+async def from_files(pool, paths, prepare=None):
+    tally = Tally()
 
     async def consume():
-        async with pool.map(
-            itertools.cycle(paths), prepare=prepare, with_items=True, **options
-        ) as results:
+        async with pool.map(itertools.cycle(paths), prepare=prepare, with_items=True) as results:
             async for _ in results:
                 tally.answers += 1
                 if not tally.running:
@@ -108,11 +106,10 @@ async def from_a_data_loader(pool, paths):
 
 async def most_held(pool, paths, count):
     """Device, pinned and resident memory, at their greatest in a map over this many files."""
-    most, prepare = 0, preparing(Projector(pool, antialias=True))
-    items = enumerate(itertools.islice(itertools.cycle(paths), count), 1)
-    async with pool.map(items, prepare=lambda item: prepare(item[1]), with_items=True) as results:
-        async for (number, _), _ in results:
-            if number % (count // 5) == count // 10:
+    most = number = 0
+    async with pool.map(itertools.islice(itertools.cycle(paths), count)) as results:
+        async for _ in results:
+            if (number := number + 1) % (count // 5) == count // 10:
                 most = np.maximum(most, holdings()[:3])
     return most / MIB
 
@@ -140,21 +137,19 @@ async def set_up(model, **steps):
             f"The decoder alone, {n} at a time": partial(directly, decoder_alone, files, n)
             for n in (32, 128)
         }
-        ready = list(map(preparing(Projector(pool, antialias=True)), paths[:384]))
+        prepare = preparing(Projector(pool, antialias=True))
         measures |= {
             ENGINE: alone,
             "The check for damage alone, on one thread": partial(directly, check_alone, files),
-            "Both, on items that are prepared and checked already": partial(
-                rounds.throughput, pool.infer, ready
-            ),
-            "map, with prepare": partial(from_files, pool, paths),
+            "Ready tensors": partial(rounds.in_turn, pool.infer, list(images[:, None])),
+            "map, with prepare": partial(from_files, pool, paths, prepare),
+            "map, with steps.photo": partial(from_files, of_files, paths),
         }
-        *decoders, engine, _, _, found = (await interleave(report, measures, "a second")).values()
-        slower = min(max(decoders, key=lambda own: own[0]), engine, key=lambda own: own[0])
-        targets.share(report, "Against the slower of the two alone", found, slower, 0.85)
-        report.target("Its cores", f"{found[1]:.2f}", "at most 3", found[1] <= 3)
+        *_, engine, _, ready, _, found = (await interleave(report, measures, "a second")).values()
+        targets.share(report, "Against ready tensors", found, ready, 0.75)
+        report.target("Its cores", f"{found[1]:.2f}", "at most 4", found[1] <= 4)
 
-        few, many = [await most_held(pool, paths, count) for count in (FEW, MANY)]
+        few, many = [await most_held(of_files, paths, count) for count in (FEW, MANY)]
         report.figure(
             f"Device, pinned, resident: {FEW:,} files", ", ".join(f"{n:,.0f}" for n in few) + " MiB"
         )
@@ -179,10 +174,14 @@ async def set_up(model, **steps):
             report.figure("Not measured", str(error))
         else:
             value = f"{found[0] / loaded:.1f} times {loaded:,.0f}"
-            report.target("The map against it", value, "2 times", found[0] >= 2 * loaded)
+            report.target("The map against it", value, "4 times", found[0] >= 4 * loaded)
 
     plan = asynctrt.build(model, profiles=[{}], progress=False, **steps)
-    async with asynctrt.open_pool(model, **steps) as pool:
+    photo = {"image": asynctrt.steps.photo(fit="crop", share=resnet50.CROP_FRACTION)}
+    async with (
+        asynctrt.open_pool(model, **steps) as pool,
+        asynctrt.open_pool(model, before=photo, **steps) as of_files,
+    ):
         with tempfile.TemporaryDirectory() as folder, get_device(0), ExitStack() as stack:
             (inner := Path(folder, "photos")).mkdir()
             paths = write_photos(inner)

@@ -16,7 +16,7 @@ from asynctrt import vision
 from tests.benchmarks import rounds, targets
 from tests.benchmarks.cameras import FRAME, photos
 
-FILES, GROUP, GROUPS, RATE = 16, 60, 5, 30
+FILES, GROUP, GROUPS, RATE = 16, 60, 12, 30
 
 
 def write_video(path):

@@ -1,8 +1,6 @@
 """The things that may be passed as a model, besides a file."""
 
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -62,7 +60,8 @@ def test_a_file_on_the_hub_comes_with_its_weights(tmp_path, monkeypatch):
 
     (tmp_path / "onnx").mkdir()
     models.save_with_external_weights(tmp_path / "onnx", 3)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["none.onnx"])
     with asynctrt.open_blocking(Path("hf://org/name@v2/onnx/external.onnx"), device="cpu") as pool:
         assert pool.infer(rows(1))["y"][0, 0] == 3000
     assert asked == [
@@ -71,7 +70,7 @@ def test_a_file_on_the_hub_comes_with_its_weights(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match=r"cannot download 'none\.onnx'.*not there"):
         asynctrt.open_blocking("hf://org/name/none.onnx")
     with pytest.raises(InputError, match="is not like hf://org/name"):
-        asynctrt.open_blocking("hf://org/name")
+        asynctrt.open_blocking("hf://org")
 
 
 @DEVICES

@@ -77,10 +77,19 @@ async def test_the_batch_is_raised_only_where_nothing_speaks_against_it(
 
 
 @SIMULATED
-async def test_a_built_engine_takes_32_rows_at_least(open_pool, tune):
+async def test_a_built_engine_has_the_batch_size_that_a_pool_would(open_pool, tune):
     tune(most_batch_bytes=1)
     async with open_pool(await anyio.to_thread.run_sync(models.engine, D)) as pool:
-        assert pool.max_batch == 32
+        assert pool.max_batch == 4
+
+
+@SIMULATED
+async def test_a_full_batch_has_a_profile_of_its_own(open_pool, heavy):
+    async with open_pool(D) as pool:
+        for count, profile in (32, 2), (16, 0):
+            state.launches.clear()
+            assert_doubled(await pool.infer(x := rows(1, count)), x)
+            assert state.launches == [(profile, (count, 4))]
 
 
 @SIMULATED

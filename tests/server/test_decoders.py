@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.grpc import service_pb2
 
-from asynctrt.server.calls import DTYPES, RAW, Answer, Tensor
+from asynctrt.server.calls import DTYPES, RAW, Answer, Tensor, bytes_of
 from asynctrt.server.limits import Allowance, Claim, Limits
 from asynctrt.server.processes.arena import Arena
 from asynctrt.server.protocol import grpc_bodies, http_bodies
@@ -41,13 +41,11 @@ def spelled(datatype, shape, data):
 
 def assert_sound_or_refused(decode, *arguments):
     try:
-        call = decode(*arguments)
+        for tensor in decode(*arguments).inputs:
+            assert tensor.datatype == RAW or bytes_of(tensor.array()) == tensor.data
+        status = 400
     except Refusal as refusal:
         status = refusal.status
-    else:
-        status = 400
-        for tensor in call.inputs:
-            assert tensor.datatype == RAW or tensor.array().nbytes == len(tensor.data)
     assert 400 <= status < 500
 
 
@@ -77,7 +75,7 @@ parameters = st.dictionaries(
 )
 lengths = st.lists(st.integers(-1, 3) | st.integers(-(2**63), 2**63 - 1), max_size=3)
 tensors = st.fixed_dictionaries(
-    {"name": st.just("x"), "datatype": st.sampled_from([*DTYPES, "BYTES", ""]), "shape": lengths},
+    {"name": st.just("x"), "datatype": st.sampled_from([*DTYPES, ""]), "shape": lengths},
     optional={"data": anything, "parameters": parameters},
 )
 requests = st.fixed_dictionaries(
@@ -113,14 +111,14 @@ def test_damaged_messages(data):
     assert_sound_or_refused(over_grpc, data)
 
 
-@given(st.sampled_from([*DTYPES, "BYTES"]), lengths, st.lists(st.binary(max_size=8), max_size=2))
+@given(st.sampled_from([*DTYPES]), lengths, st.lists(st.binary(max_size=8), max_size=2))
 def test_any_message(datatype, shape, raw):
     inputs = [{"name": "x", "datatype": datatype, "shape": shape}]
     message = service_pb2.ModelInferRequest(inputs=inputs, raw_input_contents=raw)
     assert_sound_or_refused(over_grpc, message.SerializeToString())
 
 
-@given(st.data(), st.sampled_from([name for name in DTYPES if name != "BF16"]), st.booleans())
+@given(st.data(), st.sampled_from(sorted(set(DTYPES) - {"BF16", "BYTES"})), st.booleans())
 def test_json_flat_or_nested_gives_the_same_values(data, datatype, is_nested):
     shapes = arrays.array_shapes(min_dims=0, min_side=0, max_side=3)
     array = data.draw(arrays.arrays(DTYPES[datatype], shapes))

@@ -162,7 +162,7 @@ def test_classes_of_a_large_output_and_as_json(server):
         ("double", {"z": rows(0)}, {}, "there is no input 'z'"),
         ("double", {"x": rows(0).astype("d")}, {}, "is FP64, but the model takes FP32"),
         ("double", {"x": rows(0, 1, 5)}, {}, r"input 'x'.*\(1, 5\)"),
-        ("double", {"x": np.array([b"a"], object)}, {}, "datatype 'BYTES'"),
+        ("double", {"x": np.array([b"a"], object)}, {}, "is BYTES, but the model takes FP32"),
         ("counter", {"x": rows(0)}, {}, "needs a sequence_id"),
         ("single", {"x": rows(0, 2)}, {}, "max_batch_size is 1"),
     ],

@@ -4,12 +4,13 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from tests.test_examples import run
+from tests.test_examples import run, skipped
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("options", [[], ["--live"]], ids=["every frame", "live"])
 def test_videos_are_named_and_drawn_and_a_bad_file_is_skipped(tmp_path, options):
+    pytest.importorskip("av")
     paths = [tmp_path / name for name in ("cat.avi", "bad.avi", "cup.avi")]
     paths[1].write_text("not a video")
     for path, photo in (paths[0], data.chelsea()), (paths[2], data.coffee()):
@@ -24,7 +25,9 @@ def test_videos_are_named_and_drawn_and_a_bad_file_is_skipped(tmp_path, options)
         ("cup.avi:", "967"),
     ]
     assert [int(words[1]) + int(words[3]) for words in (cat, cup)] == [3, 3]
-    assert "skipped bad.avi" in result.stderr
+    assert skipped(result) == ["bad.avi"]
     with Image.open(tmp_path / "seen.png") as sheet:
-        is_yellow = (np.asarray(sheet) == (255, 255, 0)).all(axis=2)
-    assert [half.sum() > 500 for half in np.hsplit(is_yellow, 2)] == [True, True]
+        tiles = np.hsplit(np.asarray(sheet)[:300], 2)
+    for tile, photo in zip(tiles, (data.chelsea(), data.coffee()), strict=True):
+        middle = cv2.resize(photo, (450, 300))[8:292, 83:367]
+        np.testing.assert_allclose(tile[:, 50:350].mean((0, 1)), middle.mean((0, 1)), atol=4)

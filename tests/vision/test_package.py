@@ -29,14 +29,16 @@ def test_the_public_names_are_these_and_are_documented():
             "gray",
             "size",
             "format",
+            "time",
             "device",
         },
         "LiveSource": {"put", "close", "received", "dropped"},
         "Projection": {"tensor", "numpy", "shape", "dtype"},
         "Projector": {"project", "infer", "reset", "size"},
+        "Video": {"dropped", "reconnects"},
     }
     functions = {"resize_matrix", "letterbox_matrix", "crop_matrix"}
-    functions |= {"points_to_frame", "boxes_to_frame"}
+    functions |= {"points_to_frame", "boxes_to_frame", "open_video"}
     assert set(vision.__all__) == {*members, *functions}
     names = set(vision.__all__)
     for name, expected in members.items():

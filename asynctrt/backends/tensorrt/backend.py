@@ -26,6 +26,7 @@ from asynctrt.options import Options
 from asynctrt.planning.memory import check_early, input_sizes, plan_memory
 from asynctrt.planning.plan import Plan
 from asynctrt.planning.state import plan_state
+from asynctrt.planning.tuning import as_asked
 from asynctrt.policy import POLICY
 from asynctrt.runtime.progress import Progress, Stopped
 from asynctrt.spec import Array, Decision, Shapes
@@ -57,7 +58,9 @@ class TensorRTBackend:
         with device, ExitStack() as stack:
             self._engine = engine
             stack.callback(engine.close)
-            self.profiles, one_row = plan.profiles, plan.one_row
+            may_select = library.raises_safely and options.memory_limit is None
+            self.profiles = plan.profiles if may_select else as_asked(plan.profiles)
+            one_row = plan.one_row
             self.metadata = plan.metadata
             self.outputs = engine.outputs
             is_exposed = library.starts_kernels_too_early(device.capability)
@@ -70,7 +73,6 @@ class TensorRTBackend:
             state = plan_state(options, self.profiles, self.outputs)
             found = survey(engine, self.profiles, options, state)
             self.growing_outputs: Sequence[str] = found.growing
-            may_select = library.raises_safely and options.memory_limit is None
             one_row = one_row if one_row in found.graph_shapes and may_select else None
             buffers = sum(input_sizes(self.profiles)) + sum(found.output_sizes)
             doubled = options.graphs and not found.growing and buffers in DOUBLED_BUFFERS
