@@ -16,7 +16,6 @@ from asynctrt.errors import InputError
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.pins import Pin
 from asynctrt.memory.transfers import LockingStream
-from asynctrt.policy import POLICY
 from asynctrt.pool.collation import Collated, listed, raw_input, raw_stage
 from asynctrt.signature import Index
 from asynctrt.spec import FREE, Array, InputSpec, Shape, TensorSpec
@@ -33,6 +32,7 @@ from asynctrt.vision.warp import Warp
 
 _LETTERBOX_GREY = 114  # As Ultralytics trains with.
 _SIZES_KEPT = 4096
+_MOST_THREADS = 8  # More only wait for the GIL.
 
 
 class PhotoCollator:
@@ -58,7 +58,7 @@ class PhotoCollator:
             )
         except InputError as error:
             raise InputError(f"{step} does not fit input {spec.name!r}: {error}") from None
-        self.threads = min(max(os.cpu_count() or 1, 2), POLICY.most_preparers)
+        self.threads = min(max(os.cpu_count() or 1, 2), _MOST_THREADS)
         self.inputs: Mapping[str, InputSpec] = MappingProxyType({spec.name: raw_input(spec.name)})
         self._sizes = f"{spec.name}.size"
         self.notes: Mapping[str, TensorSpec] = {
