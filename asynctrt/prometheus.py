@@ -1,7 +1,7 @@
 """Pools' statistics as Prometheus metrics, named after Triton's where it has the same."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Protocol, TypeAlias, get_args, runtime_checkable
+from typing import Any, Protocol, TypeAlias, get_args, runtime_checkable
 
 from asynctrt.errors import InputError, pip_install
 from asynctrt.pool.health import Health, State
@@ -23,6 +23,7 @@ except ImportError as error:
 
 __all__ = ["PoolCollector"]
 
+_Model: TypeAlias = tuple[str, ...]
 _Buckets: TypeAlias = Iterable[tuple[float, int]]
 
 # Each table has a metric's name, its field of `Statistics`, and its help.
@@ -79,12 +80,13 @@ class _Counted(Protocol):
 class PoolCollector(Collector):
     """Reports pools by name: `REGISTRY.register(PoolCollector({"resnet50": pool}))`.
 
-    The mapping is read at each scrape, so pools may be added to it and removed later.
+    The mapping is read at each scrape, so pools may be added to it and removed later. A key of
+    two strings is a name and a version.
     """
 
-    def __init__(self, pools: Mapping[str, _Counted]) -> None:
+    def __init__(self, pools: Mapping[str, _Counted] | Mapping[tuple[str, str], _Counted]) -> None:
         if not isinstance(pools, Mapping) or not all(
-            isinstance(name, str) and isinstance(pool, _Counted) for name, pool in pools.items()
+            _is_a_key(name) and isinstance(pool, _Counted) for name, pool in pools.items()
         ):
             raise InputError(
                 "PoolCollector takes a mapping from names to open pools, such as "
@@ -96,10 +98,10 @@ class PoolCollector(Collector):
         return _families({})
 
     def collect(self) -> Iterator[Metric]:
-        return _families({_label(name): pool for name, pool in dict(self._pools).items()})
+        return _families({_labels(name): pool for name, pool in list(self._pools.items())})
 
 
-def _families(pools: Mapping[str, _Counted]) -> Iterator[Metric]:
+def _families(pools: Mapping[_Model, _Counted]) -> Iterator[Metric]:
     seen = {model: pool.statistics() for model, pool in pools.items()}
     health = {model: pool.health for model, pool in pools.items()}
     for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
@@ -113,7 +115,7 @@ def _families(pools: Mapping[str, _Counted]) -> Iterator[Metric]:
         "reason",
     )
     for name, field, text in _TIMINGS:
-        timings: dict[str, Timing] = {m: getattr(s, field) for m, s in seen.items()}
+        timings: dict[_Model, Timing] = {m: getattr(s, field) for m, s in seen.items()}
         yield _histogram(name, text, {m: (t.buckets, t.total) for m, t in timings.items()})
     yield _histogram(
         "inference_batch_size", "Rows in a batch.", {m: _sizes(s) for m, s in seen.items()}
@@ -149,20 +151,20 @@ def _family(
     kind: Callable[..., CounterMetricFamily | GaugeMetricFamily],
     name: str,
     text: str,
-    values: Mapping[tuple[str, ...], float],
+    values: Mapping[tuple[Any, ...], float],
     *labels: str,
 ) -> Metric:
-    family = kind(f"asynctrt_{name}", text, labels=["model", *labels])
-    for key, value in values.items():
-        family.add_metric(key, float(value))
+    family = kind(f"asynctrt_{name}", text, labels=["model", *labels, "version"])
+    for (model, *others), value in values.items():
+        family.add_metric([model[0], *others, *model[1:]], float(value))
     return family
 
 
-def _histogram(name: str, text: str, values: Mapping[str, tuple[_Buckets, float]]) -> Metric:
-    family = HistogramMetricFamily(f"asynctrt_{name}", text, labels=["model"])
+def _histogram(name: str, text: str, values: Mapping[_Model, tuple[_Buckets, float]]) -> Metric:
+    family = HistogramMetricFamily(f"asynctrt_{name}", text, labels=["model", "version"])
     for model, (buckets, total) in values.items():
         bounds = [(str(float(bound)).replace("inf", "+Inf"), n) for bound, n in buckets]
-        family.add_metric([model], bounds, total)
+        family.add_metric(model, bounds, total)
     return family
 
 
@@ -172,6 +174,11 @@ def _sizes(statistics: Statistics) -> tuple[_Buckets, float]:
     return buckets, statistics.rows
 
 
-def _label(name: object) -> str:
+def _is_a_key(name: object) -> bool:
+    return isinstance(name, str) or (type(name) is tuple and list(map(type, name)) == [str, str])
+
+
+def _labels(name: object) -> _Model:
     """prometheus-client escapes the rest, but a file name's stray byte would fail the scrape."""
-    return str(name).encode(errors="backslashreplace").decode()
+    parts = name if isinstance(name, tuple) else [name]
+    return tuple(str(own).encode(errors="backslashreplace").decode() for own in parts)

@@ -63,11 +63,14 @@ def _axes_flag(written: str) -> str:
 
 
 @contextmanager
-def explaining_failure(as_json: bool, *, takes_cpu: bool = False) -> Iterator[None]:
+def explaining_failure(
+    as_json: bool, *, takes_cpu: bool = False, logs: bool = True
+) -> Iterator[None]:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("asynctrt")
-    logger.addHandler(handler)
+    if logs:
+        logger.addHandler(handler)
     try:
         yield
     except BrokenPipeError:  # The reader has had enough, and Typer ends quietly.

@@ -1,17 +1,32 @@
 """What `serve` reads from a model's file before it opens it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from asynctrt.graph import torch_files
 from asynctrt.graph.hub import as_folder
 from asynctrt.graph.models import read
+from asynctrt.options import checks
 from asynctrt.planning.stages import among, axis_names
+from asynctrt.spec import TensorSpec
 
 _FOR_BUILDING = ("axes", "profiles", "precision", "workspace")
 
 
-def with_own_ranges(flags: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
+def flags_for(
+    shared: Mapping[str, Any],
+    tables: Mapping[str, Mapping[str, Any]],
+    is_one: bool,
+    name: str,
+    model: Path | bytes | None,
+) -> Mapping[str, Any]:
+    """A model's own table wins over the flags that all share."""
+    flags = shared if is_one or model is None else _with_own_ranges(shared, model)
+    return {**flags, **tables.get(name, {})}
+
+
+def _with_own_ranges(flags: Mapping[str, Any], path: Path | bytes) -> Mapping[str, Any]:
     """Each of several models takes the ranges of the axes and inputs that it has.
 
     Any other flag that names a tensor changes answers, so a model that lacks it is refused.
@@ -32,6 +47,10 @@ def with_own_ranges(flags: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
     return {name: value for name, value in {**flags, **own}.items() if value or name not in own}
 
 
-def declared_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+def declared_shapes(path: Path | bytes) -> dict[str, tuple[int, ...]]:
     source = read(path)
     return {spec.name: spec.shape for spec in source.tensors()[0]} if source.is_onnx else {}
+
+
+def exported(path: Path, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> bytes:
+    return torch_files.export(path, inputs, outputs, checks.cache("cache", True))

@@ -48,10 +48,13 @@ class Metrics:
         self._totals = _Totals(within, np.zeros(len(_TIMINGS)), [], [])
 
     def started(self, batch: Batch) -> None:
-        rows, now = batch.rows or batch.launched_rows, batch.entered["gathering"]
-        self._sizes[rows] += 1
+        rows = batch.rows or batch.launched_rows
         self._padding_rows += batch.launched_rows - rows
         self._graph_batches += batch.slot.has_graph(batch.launch_shapes)
+        self.launched(rows, batch.entered["gathering"])
+
+    def launched(self, rows: int, now: float) -> None:
+        self._sizes[rows] += 1
         # Here, because the GPU has just been given work and no answer is held up.
         if self._unsorted > (_MOST_UNSORTED if now < self._sort_at else _FEWEST_SORTED):
             self._totals, self._unsorted = _sorted(self._totals), 0
@@ -62,8 +65,11 @@ class Metrics:
         self._totals.batches.append(marks)
 
     def answered(self, requests: list[RequestState], now: float) -> None:
-        self._totals.answers.append((now, *times_of(requests)))
-        self._unsorted += len(requests) + _COST_OF_A_RECORD
+        self.timed(now, *times_of(requests))
+
+    def timed(self, now: float, arrivals: list[float], starts: list[float]) -> None:
+        self._totals.answers.append((now, arrivals, starts))
+        self._unsorted += len(arrivals) + _COST_OF_A_RECORD
 
     def counts(self) -> dict[str, Any]:
         sizes = dict(sorted(dict.copy(self._sizes).items()))

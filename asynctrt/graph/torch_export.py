@@ -23,16 +23,16 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 def from_file(path: Path, cache: Cache | None) -> bytes:
     def export() -> bytes:
         with failing(f"cannot load {str(path)!r}"):
-            program = _torch().export.load(path)
+            program = library().export.load(path)
         return from_program(program)
 
-    return _cached(cache, export, file_digest(path))
+    return cached(cache, export, file_digest(path))
 
 
 def from_program(program: Any, *example: Any, **settings: Any) -> bytes:
     onnx_file.require("onnxscript", _PURPOSE, "torch")
     with failing("torch cannot export the model"):
-        exported = _torch().onnx.export(program, *example, dynamo=True, verbose=False, **settings)
+        exported = library().onnx.export(program, *example, dynamo=True, verbose=False, **settings)
     return onnx_file.serialize(exported.model_proto, "a model from torch")
 
 
@@ -46,18 +46,18 @@ def from_module(
     try:
         module.eval()
         called, inputs = _flattened(module, example)
-        with failing("the module cannot be called on example="), _torch().no_grad():
+        with failing("the module cannot be called on example="), library().no_grad():
             outputs = called.named(*inputs.values())
         free = _free_axes(inputs, ranges)
         # Its answer is in the key too, since it may call code that nothing here can see.
         key = _fingerprint(module), _digest(inputs), _digest(outputs), free
-        return _cached(cache, lambda: _exported(called, inputs, list(outputs), free), *key)
+        return cached(cache, lambda: _exported(called, inputs, list(outputs), free), *key)
     finally:
         for part, mode in modes.items():
             part.training = mode
 
 
-def _torch() -> Any:
+def library() -> Any:
     return onnx_file.require("torch", _PURPOSE, "torch")
 
 
@@ -71,8 +71,8 @@ def failing(problem: str) -> Iterator[None]:
         raise ModelError(f"{problem}: {error}") from error
 
 
-def _cached(cache: Cache | None, export: Callable[[], bytes], *key: object) -> bytes:
-    name = entry_name("export", _RULES, str(_torch().__version__), *key)
+def cached(cache: Cache | None, export: Callable[[], bytes], *key: object) -> bytes:
+    name = entry_name("export", _RULES, str(library().__version__), *key)
     if cache and (entry := cache.read(name)):
         return entry[1]
     data = export()
@@ -83,7 +83,7 @@ def _cached(cache: Cache | None, export: Callable[[], bytes], *key: object) -> b
 
 def _flattened(module: Any, example: Any) -> tuple[Any, dict[str, Any]]:
     """A module from tensors to a tuple of them; and the example, by the names of its inputs."""
-    torch, is_named = _torch(), isinstance(example, Mapping)
+    torch, is_named = library(), isinstance(example, Mapping)
     if not is_named:
         values = example if isinstance(example, tuple | list) else [example]
         parameters = inspect.signature(module.forward).parameters.values()
@@ -120,7 +120,7 @@ def _named(name: str, result: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(result, tuple | list):
         for number, value in enumerate(result):
             yield from _named(f"{name}_{number}", value)
-    elif _torch().is_tensor(result):
+    elif library().is_tensor(result):
         yield name, result
 
 
@@ -146,7 +146,7 @@ def _exported(
     called: Any, inputs: Mapping[str, Any], outputs: list[str], free: list[list[int]]
 ) -> bytes:
     """torch takes a length of 1 for a fixed one, so it is shown two of each."""
-    torch = _torch()
+    torch = library()
 
     def export(axes: list[list[int]]) -> bytes:
         shown = []
@@ -173,7 +173,7 @@ def _fingerprint(module: Any) -> str:
     digest, kinds = hashlib.sha256(), dict[type, None]()
     for name, part in module.named_modules():
         settings = {key: own for key, own in vars(part).items() if key[0] != "_"}
-        tensors = {key: own for key, own in settings.items() if _torch().is_tensor(own)}
+        tensors = {key: own for key, own in settings.items() if library().is_tensor(own)}
         text = repr(
             [(k, sorted(map(repr, v)) if isinstance(v, set) else v) for k, v in settings.items()]
         )
@@ -203,5 +203,5 @@ def _digest(tensors: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for name, tensor in tensors.items():
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(_torch().uint8).numpy())
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(library().uint8).numpy())
     return digest.hexdigest()

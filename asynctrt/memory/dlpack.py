@@ -59,6 +59,12 @@ def read(capsule: object) -> Description:
     return Description(data + offset, _words(shape_at, rank), dtype, strides, read_only)
 
 
+def device_of(capsule: object) -> tuple[int, int]:
+    """As `__dlpack_device__` gives it."""
+    fields = _TENSOR.unpack(ctypes.string_at(_find_tensor(capsule)[0], _TENSOR.size))
+    return fields[1], fields[2]
+
+
 def write(region: Region, owner: object, max_version: tuple[int, int] | None) -> Any:
     """A capsule for the region. `owner` is dropped when the consumer has finished with it."""
     itemsize = region.dtype.itemsize

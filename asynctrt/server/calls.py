@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+import asynctrt
 from asynctrt.server.refusals import Refusal
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -29,6 +30,15 @@ TEXT = "BYTES"
 RAW = ""
 """The datatype of a body with no JSON, which is the bytes of the model's one input."""
 _QUICKER_TO_COPY = 16 << 10
+_ARRAYS = np.ndarray, asynctrt.Tensor
+
+
+class Place(Struct, array_like=True, gc=False):
+    """In a client's CUDA shared memory, which only the models' process can reach."""
+
+    region: str
+    offset: int
+    size: int
 
 
 class Tensor(Struct, array_like=True, gc=False):
@@ -36,13 +46,34 @@ class Tensor(Struct, array_like=True, gc=False):
     datatype: str
     shape: tuple[int, ...]
     data: Any
-    """Bytes or a flat view of bytes. On a link, large ones are an offset and a size instead."""
+    """Bytes or a flat view of bytes. On a link, large ones are an offset and a size instead.
 
-    def array(self) -> NDArray[Any]:
+    Between models it may also be an array, on the host or a GPU.
+    """
+    place: Place | None = None
+
+    @classmethod
+    def of(cls, name: str, array: Any) -> "Tensor":
+        return cls(name, DATATYPES[array.dtype], array.shape, array)
+
+    @property
+    def is_on_a_gpu(self) -> bool:
+        return type(self.data) is asynctrt.Tensor and self.data.device != "cpu"
+
+    def array(self) -> Any:
         """Text is always `bytes`, since a model may take a `str` for a path."""
+        if type(data := self.data) in _ARRAYS:
+            return data if data.shape == self.shape else data.reshape(self.shape)
         if self.datatype == TEXT:
             return np.array(self.elements(), object).reshape(self.shape)
-        return np.ndarray(self.shape, DTYPES[self.datatype], self.data)
+        return np.ndarray(self.shape, DTYPES[self.datatype], data)
+
+    def packed(self) -> "Tensor":
+        """With its data as bytes. That blocks, if it is on a GPU."""
+        if type(data := self.data) not in _ARRAYS:
+            return self
+        array = data if type(data) is np.ndarray else data.numpy()
+        return Tensor(self.name, self.datatype, self.shape, bytes_of(array))
 
     def elements(self) -> list[bytes]:
         data, found, end = bytes(self.data), [], 0
@@ -77,14 +108,34 @@ class Call(Struct, array_like=True, gc=False):
     deadline: float | None = None
     """On `time.monotonic`, which the processes share."""
     step: Step | None = None
+    id: str = ""
+    parameters: bytes = b""
+    """The client's own, as JSON."""
+    places: dict[str, Place] | None = None
+    """For outputs. It is not None if any tensor has a place."""
+    more: Any = None
+    """Called with each of a decoupled model's answers but the last. On a link it is a bool."""
+    keeps: list[str] | None = None
+    """With this the outputs may stay arrays, and those that it names may stay on the GPU."""
+    is_in_an_ensemble: bool = False
 
     def time_left(self) -> float | None:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0)
 
 
+class Decoupled(Struct, array_like=True, gc=False):
+    """What is said of one answer among several."""
+
+    error: str = ""
+    is_blank: bool = False
+    """It only marks the end."""
+
+
 class Answer(Struct, array_like=True, gc=False):
     version: str
     outputs: list[Tensor]
+    decoupled: Decoupled | None = None
+    parameters: dict[str, bool | int | str] | None = None
 
 
 class Service(Protocol):

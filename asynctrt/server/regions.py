@@ -79,8 +79,13 @@ class Region:
 class Regions:
     """The supervisor registers them, and each front follows."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_others: bool = False) -> None:
+        """With `has_others`, a name that it lacks may be CUDA's."""
         self._regions: dict[str, Region] = {}
+        self._has_others = has_others
+
+    def is_elsewhere(self, name: str) -> bool:
+        return self._has_others and name not in self._regions
 
     def __getitem__(self, name: str) -> Region:
         if (region := self._regions.get(name)) is None:

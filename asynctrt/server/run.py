@@ -4,6 +4,7 @@ import os
 import resource
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvloop
 
@@ -25,6 +26,8 @@ class Network:
     limits: Limits
     grace: float
     allowed_hosts: list[str]
+    key: bytes
+    tls: tuple[Path, Path] | None
 
 
 def run(network: Network, for_models: models.Settings) -> None:
@@ -41,5 +44,6 @@ def run(network: Network, for_models: models.Settings) -> None:
             grpc = ports.enter_context(closing(Port(network.host, network.grpc_port)))
         is_guarded = http.is_loopback or network.allowed_hosts
         sites = Sites(network.host, network.allowed_hosts) if is_guarded else None
-        for_fronts = front.Settings(str(grpc), network.limits, network.grace, sites)
+        own = sites, for_models.policy.logs, network.key, network.tls
+        for_fronts = front.Settings(str(grpc), network.limits, network.grace, *own)
         uvloop.run(Supervisor(count, http, for_fronts, for_models).run())

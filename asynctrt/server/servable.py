@@ -11,12 +11,11 @@ class Answers(Protocol):
     """A model, or one of its sequences."""
 
     async def infer(
-        self, inputs: Any, *, timeout: float | None, priority: float, outputs: Any
+        self, inputs: Any, *, timeout: float | None, priority: float, outputs: Any, on_device: Any
     ) -> dict[str, Any]: ...
 
 
-@runtime_checkable
-class Servable(Answers, Protocol):
+class Described(Protocol):
     """Each member means what `Pool`'s does."""
 
     @property
@@ -48,4 +47,9 @@ class Servable(Answers, Protocol):
 
     def statistics(self) -> Statistics: ...
 
-    def sequence(self, *, initial: Any) -> AbstractAsyncContextManager[Answers]: ...
+    def sequence(self, *, initial: Any) -> AbstractAsyncContextManager[Any]: ...
+
+
+@runtime_checkable
+class Servable(Answers, Described, Protocol):
+    pass

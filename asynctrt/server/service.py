@@ -4,10 +4,9 @@ from collections.abc import Awaitable, Callable
 from importlib import metadata
 from typing import Any, Protocol
 
-from prometheus_client import CollectorRegistry, generate_latest
-
-from asynctrt.prometheus import PoolCollector
 from asynctrt.server.calls import Answer, Call, Operations
+from asynctrt.server.cuda_regions import CudaRegions
+from asynctrt.server.metrics import CustomMetrics, report
 from asynctrt.server.models import reports
 from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.sequences import Sequences
@@ -15,12 +14,12 @@ from asynctrt.server.refusals import Refusal
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration"),
-    *("schedule_policy", "sequence", "statistics"),
+    *("parameters", "schedule_policy", "sequence", "statistics"),
 )
 
 
 class Loader(Protocol):
-    async def load(self, name: str) -> None: ...
+    async def load(self, name: str, config: str) -> None: ...
 
     async def unload(self, name: str) -> None: ...
 
@@ -36,11 +35,15 @@ class LocalService(Operations):
         idle: float,
         loader: Loader | None = None,
         shared: Callable[..., Awaitable[Any]] | None = None,
+        on_gpus: CudaRegions | None = None,
     ) -> None:
         self._catalog, self._loader, self._shared = catalog, loader, shared
-        self._sequences = Sequences(catalog, idle)
+        self._sequences, self._on_gpus = Sequences(catalog, idle), on_gpus
+        self._custom = CustomMetrics()
 
     async def infer(self, call: Call) -> Answer:
+        if call.places is not None and self._on_gpus is not None:
+            return await self._on_gpus.infer(call, self)
         if call.step is not None:
             return await self._sequences.step(call, call.step)
         with await self._catalog.find(call.model, call.version, call.time_left()) as model:
@@ -69,7 +72,7 @@ class LocalService(Operations):
     async def _server_metadata(self) -> dict[str, Any]:
         extensions = [*_EXTENSIONS]
         extensions += ["model_repository"] if self._loader else []
-        extensions += ["system_shared_memory"] if self._shared else []
+        extensions += ["system_shared_memory", "cuda_shared_memory"] if self._shared else []
         version = next((own.version for own in metadata.distributions(name="asynctrt")), "unknown")
         return {"name": "asynctrt", "version": version, "extensions": extensions}
 
@@ -100,59 +103,62 @@ class LocalService(Operations):
         return {"model_stats": list(map(reports.statistics, models))}
 
     async def _metrics(self) -> bytes:
-        pools = {}
-        for model in reversed(self._catalog.loaded()):  # The newest version has the bare name.
-            pools[f"{model.name}/{model.version}" if model.name in pools else model.name] = (
-                model.servable
-            )
-        (registry := CollectorRegistry()).register(PoolCollector(pools))
-        return generate_latest(registry)
+        return report(self._catalog.loaded(), self._custom)
+
+    async def _metric(self, *change: Any) -> float:
+        return self._custom.change(*change)
 
     async def _index(self, only_ready: bool) -> list[dict[str, str]]:
         await self._catalog.refresh()
         return self._catalog.index(only_ready)
 
-    async def _load(self, name: str, parameters: list[str]) -> None:
-        loader = self._allowed_loader()
-        if parameters:
+    async def _load(self, name: str, parameters: dict[str, Any]) -> None:
+        loader, config = self._allowed_loader(), parameters.pop("config", "")
+        if parameters or not isinstance(config, str):
             raise Refusal(
                 400,
-                f"the load parameter {parameters[0]!r} is not supported: a model and its config "
-                "come only from the repository",
+                f"the load parameter {next(iter(parameters), 'config')!r} is not supported: "
+                "a config is a string of JSON, and a model's files come only from the repository",
             )
-        await loader.load(name)
+        await loader.load(name, config)
 
     async def _unload(self, name: str) -> None:
         await self._allowed_loader().unload(name)
 
     async def _regions(self, name: str) -> list[dict[str, Any]]:
         known = await self._shared("regions") if self._shared else []
-        if not (found := [own for own in known if name in ("", own["name"])]) and name:
-            raise Refusal(404, f"no shared memory region is registered as {name!r}")
         return [
             {"name": r["name"], "key": r["key"], "offset": r["offset"], "byte_size": r["size"]}
-            for r in found
+            for r in _named(known, name)
         ]
 
     async def _register(self, name: str, key: str, offset: int, size: int) -> None:
-        if self._shared is None:
-            raise Refusal(403, "shared memory is off; `asynctrt serve --shared-memory` turns it on")
-        await self._shared("register", name, key, offset, size)
+        shared, on_gpus = self._allowed_regions()
+        if name in on_gpus:
+            raise Refusal(400, f"shared memory region {name!r} is registered already")
+        await shared("register", name, key, offset, size)
 
     async def _unregister(self, name: str) -> None:
         if self._shared is not None:
             await self._shared("unregister", name)
 
-    # Clients clear both kinds of region before they begin, whichever they then use.
+    async def _cuda_regions(self, name: str) -> list[dict[str, Any]]:
+        return _named(self._on_gpus.status() if self._on_gpus is not None else [], name)
 
-    async def _cuda_regions(self) -> list[Any]:
-        return []
+    async def _register_cuda(self, name: str, handle: bytes, gpu: int, size: int) -> None:
+        shared, on_gpus = self._allowed_regions()
+        if any(own["name"] == name for own in await shared("regions")):
+            raise Refusal(400, f"shared memory region {name!r} is registered already")
+        await on_gpus.register(name, handle, gpu, size)
 
-    async def _unregister_cuda(self) -> None:
-        pass
+    async def _unregister_cuda(self, name: str) -> None:
+        if self._on_gpus is not None:
+            await self._on_gpus.unregister(name)
 
-    async def _register_cuda(self) -> None:
-        raise Refusal(501, "CUDA shared memory is not supported; use system shared memory")
+    def _allowed_regions(self) -> tuple[Callable[..., Awaitable[Any]], CudaRegions]:
+        if self._shared is None or self._on_gpus is None:
+            raise Refusal(403, "shared memory is off; `asynctrt serve --shared-memory` turns it on")
+        return self._shared, self._on_gpus
 
     def _allowed_loader(self) -> Loader:
         if self._loader is None:
@@ -160,3 +166,9 @@ class LocalService(Operations):
                 403, "loading and unloading are off; `asynctrt serve --loading` turns them on"
             )
         return self._loader
+
+
+def _named(regions: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+    if not (found := [own for own in regions if name in ("", own["name"])]) and name:
+        raise Refusal(404, f"no shared memory region is registered as {name!r}")
+    return found

@@ -48,7 +48,7 @@ def steered_models(folder, target, *arguments):
         kind.done = steered
 
     def open_pool(path, real=asynctrt.open_pool, **options):
-        content = path.read_bytes() if path.is_file() else b""
+        content = path.read_bytes() if isinstance(path, Path) and path.is_file() else b""
         if CRASHES.encode() in content:
             os.abort()
         if FAULTS.encode() in content:

@@ -48,8 +48,9 @@ def has_ended(process):
 
 
 class Server:
-    def __init__(self, folder, *flags, target="cpu", workers=1, inside=()):
-        """`inside` is a command that runs the server."""
+    def __init__(self, folder, *flags, target="cpu", workers=1, inside=(), raises=False):
+        """`inside` is a command that runs the server. With `raises`, a model's code will."""
+        self._faults = "Violations|inside the server" if raises else "Traceback|Violations"
         self.folder, self._clients = folder, ExitStack()
         own = ["--http-port", 0, "--grpc-port", 0, "--workers", workers]
         own += ["--device", "cpu"] if target == "cpu" else []
@@ -77,11 +78,7 @@ class Server:
             status = self.stop()
         finally:
             self.process.kill()
-        if (
-            kind
-            or re.search("Traceback|Violations", self.log)
-            or status not in (0, -signal.SIGKILL)
-        ):
+        if kind or re.search(self._faults, self.log) or status not in (0, -signal.SIGKILL):
             print(self.log)
             assert kind, f"the server failed, and ended with status {status}"
 
@@ -95,7 +92,9 @@ class Server:
 
     def starts(self):
         """The times that a models' process has finished loading."""
-        return len(re.findall("^Ready$|^Serving, but", self.log, re.MULTILINE))
+        return len(
+            re.findall(r'( INFO |"message": ")(Ready\b|Serving, but)', self.log, re.MULTILINE)
+        )
 
     def children(self, role):
         found = []
@@ -137,8 +136,8 @@ class Server:
 
     def metric(self, name, model, reason=None):
         labels = f'model="{model}"' + (f',reason="{reason}"' if reason else "")
-        line = re.escape(f"asynctrt_{name}{{{labels}}} ")
-        return float(re.search(f"{line}(.*)", self.call("/metrics")[1].decode())[1])
+        line = re.escape(f"asynctrt_{name}{{{labels},version=")
+        return float(re.findall(f"{line}.* (.*)", self.call("/metrics")[1].decode())[-1])
 
     def accepted(self, model):
         """The requests that are in its pool."""

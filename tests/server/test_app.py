@@ -38,7 +38,10 @@ async def test_it_mounts_and_follows_the_mapping_and_a_swap():
         assert await data(client, path, as_json(rows(0))) == [0, 3, 6, 9]
         assert (await client.post(path, json=as_json(rows(0, 100)))).status_code == 413
         assert (await client.get("/hello")).json() == "there"
-        assert 'success_total{model="my model"} 2' in (await client.get("/triton/metrics")).text
+        assert (
+            'success_total{model="my model",version="1"} 2'
+            in (await client.get("/triton/metrics")).text
+        )
         assert (await client.post("/triton/v2/repository/models/a/load")).status_code == 403
         assert "system_shared_memory" not in (await client.get("/triton/v2")).json()["extensions"]
 
@@ -51,7 +54,7 @@ class Negation:
         for name in (*names, "memory", "health", "statistics", "sequence"):
             setattr(self, name, getattr(like, name))
 
-    async def infer(self, inputs, *, timeout, priority, outputs):
+    async def infer(self, inputs, *, timeout, priority, outputs, on_device):
         return {"y": -inputs["x"]}
 
 

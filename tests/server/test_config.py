@@ -75,9 +75,8 @@ def test_a_mistake_is_named_with_its_line(read, saved, cause):
 @pytest.mark.parametrize(
     ("text", "name"),
     [
-        ('backend: "python"', "backend 'python'"),
-        ('platform: "ensemble"', "platform 'ensemble'"),
-        ('ensemble_scheduling { step { model_name: "a" } }', "ensemble_scheduling"),
+        ('backend: "dali"', "backend 'dali'"),
+        ('platform: "tensorflow_graphdef"', "platform 'tensorflow_graphdef'"),
         ('batch_input { target_name: "a" }', "batch_input"),
         ("model_transaction_policy { decoupled: true }", "model_transaction_policy.decoupled"),
         ('cc_model_filenames { key: "9.0" value: "a" }', "cc_model_filenames"),
@@ -111,9 +110,10 @@ def test_fields_become_the_pools_options_and_flags_win(read):
     placed["batching"] = "declared"
     assert pool_options(config, {}, {"x": (-1, 4)}) == placed
     assert pool_options(config, {"device": "cpu"}, {}) == {**placed, "device": "cpu"}
-    assert pool_options(read("instance_group { kind: KIND_CPU }"), {}, {}) == {"device": "cpu"}
+    on_cpu, usual = read("instance_group { kind: KIND_CPU }"), {"max_queue": 4096}
+    assert pool_options(on_cpu, {}, {}) == {"device": "cpu", **usual}
     stateful = read('sequence_batching { state { input_name: "h[0]" output_name: "o[0]" } }')
-    assert pool_options(stateful, {}, {}) == {"state": State({"o[0]": "h[0]"})}
+    assert pool_options(stateful, {}, {}) == {"state": State({"o[0]": "h[0]"}), **usual}
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_health_and_metadata(client):
     assert (versions, client.is_model_ready("none")) == ([True, True, False], False)
     extensions = plain(client, "get_server_metadata")["extensions"]
     assert {"binary_tensor_data", "system_shared_memory", "model_repository"} < set(extensions)
-    assert "cuda_shared_memory" not in extensions
+    assert "cuda_shared_memory" in extensions
     found = plain(client, "get_model_metadata", "double")
     assert (found["versions"], found["platform"]) == (["1"], "onnxruntime_onnx")
     [x] = found["inputs"]
@@ -157,7 +157,7 @@ def test_classes_of_a_large_output_and_as_json(server):
 @pytest.mark.parametrize(
     ("model", "arrays", "options", "cause"),
     [
-        ("none", {"x": rows(0)}, {}, "unknown model 'none'"),
+        ("none", {"x": rows(0)}, {}, "unknown model: 'none'"),
         ("double", {"x": rows(0)}, {"model_version": "2"}, r"versions are \['1'\]"),
         ("double", {"z": rows(0)}, {}, "there is no input 'z'"),
         ("double", {"x": rows(0).astype("d")}, {}, "is FP64, but the model takes FP32"),

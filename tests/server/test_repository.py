@@ -49,7 +49,7 @@ def test_a_repository_as_triton_lays_it_out(tmp_path, root):
         root,
         "reshaped",
         models.double("n, w"),
-        f"max_batch_size: 2 {flat} model_warmup {{ name: 'a' }}",
+        f"max_batch_size: 2 {flat} response_cache {{ enable: true }}",
     )
     put(root, "ranged", models.double("n, length"))
     put(root, "damaged", b"\x08not a model")
@@ -81,9 +81,9 @@ def test_a_repository_as_triton_lays_it_out(tmp_path, root):
         with pytest.raises(InferenceServerException, match="allow_ragged_batch"):
             infer(client, "ragged", rows(1))
         client.load_model("reshaped")
-        assert server.log.count("model_warmup in config.pbtxt has no effect") == 1
+        assert server.log.count("response_cache in config.pbtxt has no effect") == 1
         assert "\x1b" not in server.log
-        assert b'model="all/2"' in server.call("/metrics")[1]
+        assert b'model="all",version="2"' in server.call("/metrics")[1]
 
 
 def test_loading_and_unloading(tmp_path, root, protocol):
@@ -110,7 +110,7 @@ def test_loading_and_unloading(tmp_path, root, protocol):
         same(infer(client, "m", rows(1)), 2 * rows(1))
 
         for name in ("../outside", str(tmp_path / "outside"), "..", "."):
-            with pytest.raises(InferenceServerException, match=r"unknown model|no route"):
+            with pytest.raises(InferenceServerException, match=r"does not have it|no route"):
                 client.load_model(name)
         with pytest.raises(InferenceServerException, match="only from the repository"):
             client.load_model("m", config="{}", files={"file:3/model.onnx": scaled(9)})
@@ -205,7 +205,7 @@ def test_on_demand_new_and_mended_files_are_found_and_a_bad_version_is_passed_ov
         put(root, "a", b"\x08damaged", version=2)
         put(root, "b", heavy(2)[:1000])
         assert client.is_model_ready("b")
-        with pytest.raises(InferenceServerException, match="unknown model 'b'"):
+        with pytest.raises(InferenceServerException, match="unknown model: 'b'"):
             infer(client, "b", rows(1))
         assert not client.is_model_ready("b")
         put(root, "b", heavy(2))

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from asynctrt.server.processes.supervisor import next_pause
+from asynctrt.server.processes.children import next_pause
 from tests import models
 from tests.models import D, rows
 from tests.sequences.models import COUNTER, state_after

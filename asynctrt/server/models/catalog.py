@@ -42,5 +42,5 @@ class Catalog(ABC):
 
 
 def no_such_model(name: str, version: str, why: str = "") -> Refusal:
-    which = f"{name!r}, version {version!r}" if version else repr(name)
-    return Refusal(404, f"request for unknown model {which}{': ' * bool(why)}{why}")
+    which = f"{name!r} version {version!r}" if version else repr(name)
+    return Refusal(404, f"Request for unknown model: {which} is not found{': ' * bool(why)}{why}")

@@ -5,20 +5,29 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import json_format, text_format
 
 from asynctrt import ModelError
 from asynctrt.server import schema
+from asynctrt.server.calls import TEXT
 
 FILE_NAME = "config.pbtxt"
-ONNX, PLAN = "onnxruntime_onnx", "tensorrt_plan"
-BACKENDS = {ONNX: "onnxruntime", PLAN: "tensorrt"}
+ONNX, PLAN, TORCH = "onnxruntime_onnx", "tensorrt_plan", "pytorch_libtorch"
+PYTHON, ENSEMBLE = "python", "ensemble"
+BACKENDS = {ONNX: "onnxruntime", PLAN: "tensorrt", TORCH: "pytorch", PYTHON: "python", ENSEMBLE: ""}
+FILE_NAMES = {
+    ONNX: ("model.onnx",),
+    PLAN: ("model.plan",),
+    TORCH: ("model.pt", "model.pt2"),
+    PYTHON: ("model.py",),
+}
 
 _LARGEST_FILE = 16 << 20
 # A name stands for all the fields below it, unless a longer name says otherwise.
 _HONOURED = {
     *("name", "platform", "backend", "version_policy", "max_batch_size", "input", "output"),
     *("default_model_filename", "dynamic_batching", "sequence_batching", "parameters.metadata"),
+    *("model_warmup", "ensemble_scheduling.step", "model_transaction_policy"),
     *(f"instance_group.{name}" for name in ("name", "kind", "count", "gpus")),
 }
 _IGNORED = {
@@ -34,8 +43,12 @@ _IGNORED = {
         for name in ("preferred_batch_size", "max_queue_delay_microseconds")
     ),
 }
+_FOR_PYTHON = {
+    *("parameters", "input.allow_ragged_batch", "model_transaction_policy.decoupled"),
+    *(name for name in _IGNORED if name.endswith(("batch_size", "microseconds"))),
+}
 _CHANGE_ANSWERS = {
-    *("ensemble_scheduling", "batch_input", "batch_output", "cc_model_filenames", "runtime"),
+    *("batch_input", "batch_output", "cc_model_filenames", "runtime"),
     *("model_operations", "model_repository_agents", "model_transaction_policy.decoupled"),
     *(
         "input.allow_ragged_batch",
@@ -55,24 +68,29 @@ class Config:
     initial_states: dict[str, bytes] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     is_in_a_repository: bool = False
+    samples: dict[str, bytes] = field(default_factory=dict)
+    """The files for its warm-up."""
 
     @property
     def platform(self) -> str:
-        by_backend = {backend: platform for platform, backend in BACKENDS.items()}
-        return str(self.message.platform or by_backend.get(self.message.backend, ""))
+        return _platform(self.message)
 
 
-def read_config(folder: Path) -> Config:
-    if not (path := folder / FILE_NAME).exists():
-        return Config(is_in_a_repository=True)
-    message = schema.ModelConfig()
+def read_config(folder: Path, given: str = "") -> Config:
+    """JSON that is `given` takes the place of the file."""
+    path, message = folder / FILE_NAME, schema.ModelConfig()
     try:
-        text_format.Parse(_text(path), message)
+        if given:
+            json_format.Parse(given, message)
+        elif path.exists():
+            text_format.Parse(_text(path), message)
     except text_format.ParseError as error:
         cause = str(error).partition(" : ")[2] or error
         raise ModelError(f"{path}, line {error.GetLine()}: {cause}") from None
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path}: {error}") from None
+    except (ValueError, RecursionError, json_format.ParseError) as error:
+        raise ModelError(f"{'the config in the request' if given else path}: {error}") from None
+    if not _platform(message) and _has_only_python(folder, message.default_model_filename):
+        message.backend = PYTHON
     ignored = _check_fields(message, path)
     labels = {
         output.name: _text(inside(folder, output.label_filename)).removesuffix("\n").split("\n")
@@ -85,7 +103,49 @@ def read_config(folder: Path) -> Config:
         for initial in state.initial_state
         if initial.data_file
     }
-    return Config(message, labels, states, ignored, is_in_a_repository=True)
+    files = {own.input_data_file for warm in message.model_warmup for own in warm.inputs.values()}
+    samples = {name: inside(folder / "warmup", name).read_bytes() for name in files if name}
+    return Config(message, labels, states, ignored, True, samples)
+
+
+def datatype_of(code: int) -> str:
+    name = str(schema.DATA_TYPES.values_by_number[code].name)
+    return name.removeprefix("TYPE_").replace("STRING", TEXT)
+
+
+def as_plain(message: Any) -> dict[str, Any]:
+    """Triton's JSON has every default, and unlike protobuf's, writes 64-bit integers as numbers."""
+
+    def value_of(own: Any, value: Any) -> Any:
+        if own.message_type:
+            return as_plain(value)
+        return own.enum_type.values_by_number[value].name if own.enum_type else value
+
+    found: dict[str, Any] = {}
+    for own in message.DESCRIPTOR.fields:
+        value = getattr(message, own.name)
+        if own.message_type and own.message_type.GetOptions().map_entry:
+            inner = own.message_type.fields_by_name["value"]
+            found[own.name] = {str(key): value_of(inner, item) for key, item in value.items()}
+        elif own.is_repeated:
+            found[own.name] = [value_of(own, item) for item in value]
+        elif not own.has_presence or message.HasField(own.name):
+            found[own.name] = value_of(own, value)
+    return found
+
+
+def _platform(message: Any) -> str:
+    if message.HasField("ensemble_scheduling"):
+        return ENSEMBLE
+    by_backend = {backend: platform for platform, backend in BACKENDS.items() if backend}
+    return str(by_backend.get(message.backend) or message.platform)
+
+
+def _has_only_python(folder: Path, name: str) -> bool:
+    if name:
+        return name.endswith(".py")
+    kinds = FILE_NAMES.items()
+    return [kind for kind, own in kinds if any(any(folder.glob(f"*/{n}")) for n in own)] == [PYTHON]
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -110,12 +170,16 @@ def _check_fields(message: Any, path: Path) -> tuple[str, ...]:
     """Returns the fields that have no effect."""
     if message.name not in ("", path.parent.name):
         raise ModelError(f"{path}: name {message.name!r} is not that of its folder")
-    for name, known in (("platform", BACKENDS), ("backend", BACKENDS.values())):
+    backends = list(filter(None, BACKENDS.values()))
+    for name, known in (("platform", list(BACKENDS)), ("backend", backends)):
         if (value := getattr(message, name)) and value not in known:
-            raise ModelError(f"{path}: {name} {value!r} is not supported; only {list(known)} are")
+            raise ModelError(f"{path}: {name} {value!r} is not supported; only {known} are")
     if message.max_batch_size < 0:
         raise ModelError(f"{path}: max_batch_size is negative")
-    refused, ignored = set(_CHANGE_ANSWERS), []
+    more = _FOR_PYTHON if _platform(message) in (PYTHON, ENSEMBLE) else set()
+    refused, ignored = _CHANGE_ANSWERS - more, []
+    if more and "EXECUTION_ENV_PATH" in message.parameters:
+        ignored.append("parameters.EXECUTION_ENV_PATH")
     if message.max_batch_size:  # Triton then puts the batch's size in front of the values.
         refused |= {"input.is_shape_tensor", "output.is_shape_tensor"}
     for names in dict.fromkeys(_fields(message)):
@@ -124,9 +188,9 @@ def _check_fields(message: Any, path: Path) -> tuple[str, ...]:
             raise ModelError(
                 f"{path}: {found.pop()} is not supported, and would change the answers"
             )
-        if found := _IGNORED.intersection(prefixes):
+        if found := (_IGNORED - more).intersection(prefixes):
             ignored.append(found.pop())
-        elif _HONOURED.isdisjoint(prefixes):
+        elif (_HONOURED | more).isdisjoint(prefixes):
             ignored.append(
                 ".".join(names[: 2 if names[0] in ("instance_group", "parameters") else 1])
             )

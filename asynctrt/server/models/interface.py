@@ -1,19 +1,18 @@
 """A model's tensors as its clients see them: the pool's, as the config narrows or reshapes them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
 from asynctrt import ModelError, State, TensorSpec
-from asynctrt.server.calls import DATATYPES, DTYPES, RAW, TEXT, Tensor, framed
-from asynctrt.server.models.config import FILE_NAME
+from asynctrt.server.calls import DATATYPES, DTYPES, RAW, TEXT, Call, Tensor, framed
+from asynctrt.server.models.config import FILE_NAME, datatype_of
 from asynctrt.server.refusals import Refusal
-from asynctrt.server.schema import DATA_TYPES
-from asynctrt.server.servable import Servable
+from asynctrt.server.servable import Described
 
 Shape = tuple[int, ...]
 
@@ -29,7 +28,7 @@ class Port:
 
 class Interface:
     def __init__(
-        self, servable: Servable, config: Any, state: State | None, as_triton: bool
+        self, servable: Described, config: Any, state: State | None, as_triton: bool
     ) -> None:
         """Triton gives every tensor an axis besides its rows, if only of length 1."""
         self._as_triton = as_triton
@@ -59,28 +58,28 @@ class Interface:
         self._has_more_outputs = takes_text and not config.output
         self.usual_outputs = None if list(self.outputs) == list(outputs) else list(self.outputs)
 
-    def arrays(self, tensors: Sequence[Tensor]) -> dict[str, NDArray[Any]]:
-        """The pool checks what the model takes. This checks what it does not know."""
-        arrays = {}
-        for tensor in tensors:
+    def checked(self, call: Call) -> list[Tensor]:
+        """Its inputs, in the model's own shapes. The model checks whatever the config does not."""
+        found = {}
+        for tensor in call.inputs:
             if tensor.datatype == RAW:
                 tensor = self._sole_input(tensor.data)
-            name, array = tensor.name, tensor.array()
-            if port := self.inputs.get(name):
+            if port := self.inputs.get(name := tensor.name):
                 if tensor.datatype != port.datatype:
                     raise Refusal(
                         400,
                         f"input {name!r} is {tensor.datatype}, but the model takes {port.datatype}",
                     )
+                if call.is_in_an_ensemble:
+                    tensor = with_rank(tensor, len(port.shape), bool(self.max_rows))
                 if name in self._configured:
                     self._check(name, tensor.shape, port)
-                    array = (
-                        array if port.inner is None else _reshaped(array, port.shape, port.inner)
-                    )
-            arrays[name] = array
-        if len(arrays) < len(tensors):
+                    if port.inner is not None:
+                        tensor = _reshaped(tensor, port.shape, port.inner)
+            found[name] = tensor
+        if len(found) < len(call.inputs):
             raise Refusal(400, "the request names an input twice")
-        return arrays
+        return list(found.values())
 
     def check_outputs(self, names: Mapping[str, int]) -> None:
         """A pool that takes texts or photos has some that it does not list, and checks those."""
@@ -91,13 +90,13 @@ class Interface:
                     f"there is no output {name!r}; the model's outputs are {list(self.outputs)}",
                 )
 
-    def as_configured(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        if (port := self.outputs.get(name)) is None or port.inner is None:
-            return array
-        return _reshaped(array, port.inner, port.shape)
+    def as_configured(self, tensor: Tensor) -> Tensor:
+        if (port := self.outputs.get(tensor.name)) is None or port.inner is None:
+            return tensor
+        return _reshaped(tensor, port.inner, port.shape)
 
     def _check(self, name: str, shape: Shape, port: Port) -> None:
-        if not _agree(shape, port.shape):
+        if not agree(shape, port.shape):
             raise Refusal(
                 400,
                 f"input {name!r} has shape {list(shape)}, but the config says {list(port.shape)}",
@@ -153,7 +152,7 @@ class Interface:
             )
         if inner is None and shape == (1,) and spec.shape == ():  # Triton's way to write a scalar.
             inner = ()
-        if not _agree(shape if inner is None else inner, spec.shape):
+        if not agree(shape if inner is None else inner, spec.shape):
             raise ModelError(
                 f"{where} has shape {list(shape if inner is None else inner)}, with max_batch_size "
                 f"{self.max_rows}, but the model's is {list(spec.shape)}"
@@ -161,8 +160,14 @@ class Interface:
         return Port(declared.datatype, shape, inner)
 
 
-def datatype_of(code: int) -> str:
-    return str(DATA_TYPES.values_by_number[code].name).removeprefix("TYPE_").replace("STRING", TEXT)
+def with_rank(tensor: Tensor, rank: int, has_rows: bool) -> Tensor:
+    """In an ensemble, one row passes between a model that has rows and one that has none."""
+    shape = tensor.shape
+    if has_rows and len(shape) == rank - 1:
+        return replace(tensor, shape=(1, *shape))
+    if not has_rows and len(shape) == rank + 1 and shape[0] == 1:
+        return replace(tensor, shape=shape[1:])
+    return tensor
 
 
 def _declared(spec: TensorSpec) -> Port:
@@ -179,7 +184,7 @@ def _without(specs: Mapping[str, TensorSpec], patterns: list[str]) -> dict[str, 
     }
 
 
-def _agree(one: Shape, other: Shape) -> bool:
+def agree(one: Shape, other: Shape) -> bool:
     pairs = zip(one, other, strict=False)
     return len(one) == len(other) and all(a == b or a < 0 or b < 0 for a, b in pairs)
 
@@ -192,11 +197,11 @@ def _sizes(shape: Shape) -> list[int]:
     return sizes
 
 
-def _reshaped(array: NDArray[Any], source: Shape, target: Shape) -> NDArray[Any]:
+def _reshaped(tensor: Tensor, source: Shape, target: Shape) -> Tensor:
     """The free lengths carry over in order."""
-    if not _agree(array.shape, source):
+    if not agree(tensor.shape, source):
         raise Refusal(
-            500, f"the model gave shape {list(array.shape)}, but the config says {list(source)}"
+            500, f"the model gave shape {list(tensor.shape)}, but the config says {list(source)}"
         )
-    free = iter([found for found, own in zip(array.shape, source, strict=True) if own < 0])
-    return array.reshape([next(free) if length < 0 else length for length in target])
+    free = iter([found for found, own in zip(tensor.shape, source, strict=True) if own < 0])
+    return replace(tensor, shape=tuple(next(free) if length < 0 else length for length in target))

@@ -1,7 +1,8 @@
 """Loading a model, and evicting others to make room for it.
 
 Loads run one at a time, each in a task of its own, so a client that leaves does not stop one. A new
-version opens beside the old, which closes when its last request has ended.
+version opens beside the old, which closes when its last request has ended. A Python model or an
+ensemble gives up its turn while it opens, since it may wait for others to load.
 
 Each open is on record before it begins, so a new process can tell which one its predecessor died
 in. A request to another model may have been the cause, so it gets one more try, before any other
@@ -16,6 +17,7 @@ from typing import Any
 import anyio
 
 from asynctrt import InputError, ModelError
+from asynctrt.server.logs import news
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.records import Entry, Found, Host
 from asynctrt.server.models.sources import Sources, Version
@@ -39,13 +41,16 @@ class Loads:
     ) -> None:
         self._entries, self._sources, self._policy = entries, sources, policy
         self._open, self._host = opened, host
-        self._turn = asyncio.Lock()
+        self._turn = (
+            asyncio.Semaphore()
+        )  # A cancelled load may release it twice, but only at the end.
         self._tasks: set[asyncio.Task[Refusal | None]] = set()
         self._warned: set[tuple[str, str]] = set()
 
-    def begin(self, entry: Entry) -> asyncio.Task[Refusal | None]:
+    def begin(self, entry: Entry, config: str | None = None) -> asyncio.Task[Refusal | None]:
         deadline = anyio.current_time() + self._policy.patience
-        self._tasks.add(load := asyncio.create_task(self._load_in_turn(entry, deadline)))
+        load = asyncio.create_task(self._load_in_turn(entry, deadline, config))
+        self._tasks.add(load)
         load.add_done_callback(self._tasks.discard)
         entry.loading = load
         self.remember(entry)
@@ -60,7 +65,7 @@ class Loads:
 
     async def read(self, entry: Entry) -> Found:
         try:
-            return await asyncio.to_thread(self._sources.versions, entry.path)
+            return await asyncio.to_thread(self._sources.versions, entry.path, entry.config)
         except ModelError as error:
             return str(error)
 
@@ -70,7 +75,7 @@ class Loads:
         versions, entry.versions, entry.previous = entry.versions, {}, previous
         self.remember(entry)
         if versions and why:
-            self._host.say(f"Model {entry.name!r} is {why}")
+            news.info("Model %r is %s", entry.name, why)
         return list(map(self._open.retire, versions.values()))
 
     async def cancel(self) -> None:
@@ -78,10 +83,17 @@ class Loads:
             load.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _load_in_turn(self, entry: Entry, deadline: float) -> Refusal | None:
+    async def _load_in_turn(
+        self, entry: Entry, deadline: float, config: str | None
+    ) -> Refusal | None:
         try:
-            async with self._turn:
-                await self._load(entry, deadline)
+            async with entry.turn, self._turn:
+                before, entry.config = entry.config, entry.config if config is None else config
+                try:
+                    await self._load(entry, deadline)
+                except BaseException:
+                    entry.config = before
+                    raise
             entry.failure = ""
             return None
         except Exception as error:
@@ -127,7 +139,10 @@ class Loads:
         try:
             for source in sources:
                 version = entry.versions.get(source.number)
-                if version is None or version.source != source:
+                is_stale = version is None or version.source != source
+                if is_stale and source.is_hosted:
+                    new.append(version := await self._open_out_of_turn(entry, source))
+                elif is_stale:
                     guess = entry.sizes.get(source.number, source.size)
                     await self._make_room(entry, guess, deadline)
                     started = anyio.current_time()
@@ -135,6 +150,7 @@ class Loads:
                     deadline += anyio.current_time() - started
                     entry.sizes[source.number] = version.size
                     await self._make_room(entry, 0, deadline)
+                assert version is not None
                 versions[source.number] = version
         except BaseException:
             for version in new:
@@ -144,9 +160,16 @@ class Loads:
             self._open.retire(version)
         entry.versions = versions
         for own in new:
-            self._host.say(
-                f"Loaded {entry.name!r}, version {own.source.number}: {own.model.servable!r}"
+            news.info(
+                "Loaded %r, version %s: %r", entry.name, own.source.number, own.model.servable
             )
+
+    async def _open_out_of_turn(self, entry: Entry, source: Version) -> OpenVersion:
+        self._turn.release()
+        try:
+            return await self._open.open(entry.name, source)
+        finally:
+            await self._turn.acquire()
 
     async def _open_on_record(self, entry: Entry, source: Version) -> OpenVersion:
         if entry.unfinished.count(source) >= _MOST_CRASHES:
@@ -170,6 +193,7 @@ class Loads:
         size -= sum(own.size for own in entry.versions.values())
         while self._open.size + size > budget:
             others = [own for own in self._entries.values() if own.versions and own is not entry]
+            others = [own for own in others if not own.in_service[0].is_hosted]
             if idle := [own for own in others if own.is_idle]:
                 oldest = min(idle, key=lambda own: own.last_used)
                 why = f"evicted, to make room for {entry.name!r}"

@@ -11,6 +11,7 @@ Declared = Mapping[str, tuple[int, ...]]
 """The shapes of an ONNX graph's inputs. An engine has none to give."""
 
 _DEFAULT_ROWS = 32
+_DEFAULT_QUEUE = 4096
 
 
 def pool_options(config: Config, flags: Mapping[str, Any], declared: Declared) -> dict[str, Any]:
@@ -18,8 +19,7 @@ def pool_options(config: Config, flags: Mapping[str, Any], declared: Declared) -
     options = _placement(message.instance_group)
     if message.max_batch_size:
         options |= {"max_batch": message.max_batch_size, "batching": "declared"}
-    if size := message.dynamic_batching.default_queue_policy.max_queue_size:
-        options["max_queue"] = size
+    options["max_queue"] = queue_limit(message, flags)
     if states := message.sequence_batching.state:
         options["state"] = State({own.output_name: own.input_name for own in states})
         if most := message.sequence_batching.oldest.max_candidate_sequences:
@@ -28,6 +28,11 @@ def pool_options(config: Config, flags: Mapping[str, Any], declared: Declared) -
     if "profiles" not in flags and (shapes := _shapes(message, most_rows, declared)):
         options["shapes"] = shapes
     return {**options, **flags}
+
+
+def queue_limit(message: Any, flags: Mapping[str, Any]) -> int:
+    own = message.dynamic_batching.default_queue_policy.max_queue_size
+    return int(flags.get("max_queue") or own or _DEFAULT_QUEUE)
 
 
 def _placement(groups: Any) -> dict[str, Any]:

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, Protocol
 
 from asynctrt.server.models.sources import Version
-from asynctrt.server.models.versions import OpenVersion
+from asynctrt.server.models.versions import OpenVersion, Surroundings
 from asynctrt.server.refusals import Refusal
-from asynctrt.server.servable import Servable
 
 UNLOADED = "unloaded"
 
@@ -24,14 +23,11 @@ class Record:
     unfinished: list[Version]
     is_unloaded: bool
     sizes: dict[str, int]
+    config: str
 
 
-class Host(Protocol):
+class Host(Surroundings, Protocol):
     """The process that the models are in."""
-
-    def say(self, text: str, /) -> None: ...
-
-    async def prepare(self, servable: Servable) -> None: ...
 
     def remember(self, name: str, record: Record | None) -> asyncio.Future[Any]:
         """The future is done once a crash can no longer lose it."""
@@ -58,6 +54,9 @@ class Entry:
     unfinished: list[Version] = field(default_factory=list)
     """One for each open that has begun and not ended, in this process or one that died."""
     sizes: dict[str, int] = field(default_factory=dict)
+    config: str = ""
+    """What its last load request gave in place of the file."""
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def is_idle(self) -> bool:
@@ -82,9 +81,10 @@ class Entry:
         elif self.versions:
             due = "previous"
         previous = self.in_service or self.previous
-        return Record(due, previous, self.unfinished, self.failure == UNLOADED, self.sizes)
+        is_unloaded = self.failure == UNLOADED
+        return Record(due, previous, self.unfinished, is_unloaded, self.sizes, self.config)
 
     def restore(self, record: Record) -> None:
         self.previous, self.goes_back = record.previous, record.due == "previous"
-        self.unfinished, self.sizes = record.unfinished, record.sizes
+        self.unfinished, self.sizes, self.config = record.unfinished, record.sizes, record.config
         self.failure = UNLOADED if record.is_unloaded else ""

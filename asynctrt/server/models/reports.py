@@ -4,7 +4,7 @@ from typing import Any
 
 from asynctrt import Timing
 from asynctrt.server.calls import TEXT
-from asynctrt.server.models.config import BACKENDS, ONNX, PLAN
+from asynctrt.server.models.config import BACKENDS, ENSEMBLE, ONNX, PLAN, PYTHON, as_plain
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.schema import DATA_TYPES, InstanceGroup, ModelConfig
 
@@ -42,6 +42,8 @@ def config(model: ServedModel) -> dict[str, Any]:
             ].number
     if not message.HasField("version_policy"):
         message.version_policy.latest.num_versions = 1
+    if model.platform in (PYTHON, ENSEMBLE):
+        return as_plain(message)
     if interface.needs_a_sequence:
         message.sequence_batching.SetInParent()
     elif interface.max_rows:
@@ -53,7 +55,7 @@ def config(model: ServedModel) -> dict[str, Any]:
     if servable.metadata and "metadata" not in message.parameters:
         # Ultralytics reads this with `ast.literal_eval`.
         message.parameters["metadata"].string_value = repr(dict(servable.metadata))
-    return _plain(message)
+    return as_plain(message)
 
 
 def statistics(model: ServedModel) -> dict[str, Any]:
@@ -99,24 +101,3 @@ def _duration(timing: Timing, count: int) -> dict[str, int]:
 
 def _platform(model: ServedModel) -> str:
     return model.platform or (ONNX if model.servable.devices == ("cpu",) else PLAN)
-
-
-def _plain(message: Any) -> dict[str, Any]:
-    """Triton's JSON has every default, and unlike protobuf's, writes 64-bit integers as numbers."""
-
-    def value_of(field: Any, value: Any) -> Any:
-        if field.message_type:
-            return _plain(value)
-        return field.enum_type.values_by_number[value].name if field.enum_type else value
-
-    found: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            inner = field.message_type.fields_by_name["value"]
-            found[field.name] = {str(key): value_of(inner, own) for key, own in value.items()}
-        elif field.is_repeated:
-            found[field.name] = [value_of(field, own) for own in value]
-        elif not field.has_presence or message.HasField(field.name):
-            found[field.name] = value_of(field, value)
-    return found

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import anyio
 
 from asynctrt.server.models.catalog import Catalog, no_such_model
+from asynctrt.server.models.flow import members_of
 from asynctrt.server.models.loads import Loads
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.records import UNLOADED, Entry, Found, Host, Record
@@ -23,7 +24,7 @@ class Repository(Catalog):
         """`records` are what the last process left, if there was one."""
         self._sources, self._policy, self._host, self._records = sources, policy, host, records
         self._entries = {name: Entry(name, path) for name, path in sources.paths().items()}
-        self._open = OpenVersions(policy, host.prepare)
+        self._open = OpenVersions(policy, host, self._member)
         self._loads = Loads(self._entries, sources, policy, self._open, host)
         self.end_if_faulted = self._loads.end_if_faulted
         self._has_started = False
@@ -64,6 +65,14 @@ class Repository(Catalog):
         why = f"its versions are {list(entry.versions)}" if entry.versions else entry.failure
         raise no_such_model(name, version, why or "it is not loaded")
 
+    async def _member(self, name: str, version: str) -> ServedModel:
+        """As in Triton, loading an ensemble loads its models."""
+        await self.refresh()
+        entry = self._entries.get(name)
+        if entry and not (entry.versions or entry.loading or entry.has_failed):
+            self._loads.begin(entry)
+        return await self.find(name, version)
+
     def loaded(self) -> list[ServedModel]:
         return [own.model for entry in self._entries.values() for own in entry.versions.values()]
 
@@ -73,7 +82,10 @@ class Repository(Catalog):
         if entry and not entry.versions and self._loads_on_demand(entry):
             found = await self._loads.read(entry)
             return not isinstance(found, str) and version in ("", *(own.number for own in found))
-        return await super().is_ready(name, version)
+        if not await super().is_ready(name, version):
+            return False
+        members = members_of((await self.find(name, version)).config.message)
+        return all([await self.is_ready(*own) for own in members])
 
     async def is_all_ready(self) -> bool:
         if self._policy.is_strict and self.failed():
@@ -117,12 +129,14 @@ class Repository(Catalog):
                 self._host.remember(name, None)
         return set(paths)
 
-    async def load(self, name: str) -> None:
+    async def load(self, name: str, config: str) -> None:
         if name not in await self._list():
-            raise no_such_model(name, "", "the repository does not have it")
+            raise Refusal(404, f"failed to load {name!r}: the repository does not have it")
         (entry := self._entries[name]).goes_back = False
-        if refusal := await asyncio.shield(self._loads.begin(entry)):
+        if refusal := await asyncio.shield(self._loads.begin(entry, config)):
             raise Refusal(refusal.status, f"failed to load {name!r}: {refusal.message}")
+        for member in (own for v in entry.in_service for own in members_of(v.config.message)):
+            await self._member(*member)
 
     async def unload(self, name: str) -> None:
         if (entry := self._entries.get(name)) is None:

@@ -6,6 +6,7 @@ cannot know whether it happened. So does one whose answer is lost.
 
 import asyncio
 from contextlib import AsyncExitStack, nullcontext
+from typing import Any
 
 import anyio
 
@@ -13,7 +14,6 @@ from asynctrt.server.calls import Answer, Call, Step
 from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.refusals import LostAnswer, Refusal
-from asynctrt.server.servable import Answers
 
 _MOST = 1 << 17
 
@@ -30,7 +30,7 @@ class _Session:
         """The places of the calls that were cancelled. Each ends the sequence in its turn."""
         self.held = AsyncExitStack()
         self.model: ServedModel | None = None
-        self.sequence: Answers | None = None
+        self.sequence: Any = None
         self.expiry: asyncio.TimerHandle | None = None
 
     async def end_at_a_gap(self, place: int) -> None:

@@ -1,20 +1,23 @@
-"""One version of a model: its pool, and a call's way through it."""
+"""One version of a model: what runs it, and a call's way through that."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
 from asynctrt import State
-from asynctrt.server.calls import DATATYPES, Answer, Call, Tensor, bytes_of
+from asynctrt.server.calls import Answer, Call, Decoupled, Tensor
 from asynctrt.server.models.classes import classify
 from asynctrt.server.models.config import Config
 from asynctrt.server.models.controls import Controls
+from asynctrt.server.models.hosted import Hosted
 from asynctrt.server.models.interface import Interface
-from asynctrt.server.refusals import LostAnswer
-from asynctrt.server.servable import Answers, Servable
+from asynctrt.server.refusals import LostAnswer, Refusal
+from asynctrt.server.servable import Servable
 
 # With no default in the config, any request that names a priority goes before one that does not.
 _LOWEST_LEVEL = 2**64
@@ -28,7 +31,7 @@ class ServedModel:
         self,
         name: str,
         version: str,
-        servable: Servable,
+        servable: Servable | Hosted,
         config: Config,
         platform: str = "",
         state: State | None = None,
@@ -37,12 +40,15 @@ class ServedModel:
         self.config, self.platform = config, platform
         self.interface = Interface(servable, config.message, state, config.is_in_a_repository)
         self.controls = Controls(servable, config)
+        first, *others = servable.devices
+        self.gpu = "" if others or first == "cpu" else first
+        """Where its tensors may stay, if it runs on one GPU."""
         self.users, self.last_used, self.last_inference = 0, time.monotonic(), 0.0
         self.on_idle: Callable[[], None] = lambda: None
 
         batcher = config.message.dynamic_batching
         queue = batcher.default_queue_policy
-        self._default_level: int = batcher.default_priority_level or _LOWEST_LEVEL
+        self._default_level: int = batcher.default_priority_level
         self._rejects = queue.timeout_action == queue.REJECT
         self._timeout: float | None = queue.default_timeout_microseconds / 1e6 or None
         self._is_overridable = queue.allow_timeout_override or not self._timeout
@@ -61,47 +67,73 @@ class ServedModel:
     def has_faulted(self) -> bool:
         return self.servable.health.state in ("broken", "stuck")
 
-    async def infer(self, call: Call, sequence: Answers | None = None) -> Answer:
-        interface = self.interface
-        arrays = interface.arrays(call.inputs)
+    async def infer(self, call: Call, sequence: Any = None) -> Answer:
+        interface, model = self.interface, self.servable
+        inputs = interface.checked(call)
         if call.step is not None:
-            arrays |= self.controls.inputs(call.step)
-        names = interface.usual_outputs
+            inputs = [own for own in inputs if own.name not in self.controls.names]
+            inputs += self.controls.inputs(call.step)
         if call.outputs:
             interface.check_outputs(call.outputs)
-            shows_state = sequence is not None and not interface.needs_a_sequence
-            if (wanted := list(call.outputs)) != list(interface.outputs) or shows_state:
-                names = wanted
+        if call.keeps is not None and not self.gpu and any(own.is_on_a_gpu for own in inputs):
+            inputs = await asyncio.to_thread(list, map(Tensor.packed, inputs))
         self.last_inference = time.time()
-        found = await (sequence or self.servable).infer(
-            arrays,
-            timeout=self._timeout_of(call),
-            priority=call.priority and self._default_level - call.priority,
-            outputs=names,
-        )
-        tensors = []
+        if isinstance(model, Hosted):
+            answer = await model.run(self._for_hosted(call, inputs), sequence)
+        else:
+            names = self._wanted(call, sequence)
+            found = await (sequence or model).infer(
+                {own.name: own.array() for own in inputs},
+                timeout=self._timeout_of(call),
+                priority=call.priority and (self._default_level or _LOWEST_LEVEL) - call.priority,
+                outputs=names,
+                on_device=(self.gpu and call.keeps) or False,
+            )
+            # A mounted pool's state is not found, since a sequence keeps it.
+            tensors = [Tensor.of(n, found[n]) for n in names or interface.outputs if n in found]
+            answer = Answer("", tensors)
         try:
-            for name in names or interface.outputs:
-                if name not in found:  # A mounted pool's state, which a sequence keeps.
-                    continue
-                array = interface.as_configured(name, found[name])
-                if count := call.outputs.get(name):
-                    tensors.append(await self._classes(name, array, count))
-                else:
-                    datatype = DATATYPES[array.dtype]
-                    tensors.append(Tensor(name, datatype, array.shape, bytes_of(array)))
+            if any(call.outputs.values()) and _size_of(answer) > _MOST_RANKED_ON_THE_LOOP:
+                return await asyncio.to_thread(self._presented, call, answer)
+            return self._presented(call, answer)
         except Exception as error:
             if sequence is None:
                 raise
             raise LostAnswer(error) from None
-        return Answer(self.version, tensors)
 
-    async def _classes(self, name: str, array: NDArray[Any], count: int) -> Tensor:
-        labels = self.config.labels.get(name, ())
-        ranking = name, array, count, labels, bool(self.interface.max_rows)
-        if array.size <= _MOST_RANKED_ON_THE_LOOP:
-            return classify(*ranking)
-        return await asyncio.to_thread(classify, *ranking)
+    def _wanted(self, call: Call, sequence: Any) -> list[str] | None:
+        interface, wanted = self.interface, list(call.outputs)
+        shows_state = sequence is not None and not interface.needs_a_sequence
+        is_unusual = wanted and (wanted != list(interface.outputs) or shows_state)
+        return wanted if is_unusual else interface.usual_outputs
+
+    def _for_hosted(self, call: Call, inputs: list[Tensor]) -> Call:
+        timeout = self._timeout_of(call)
+        return replace(
+            call,
+            inputs=inputs,
+            outputs=dict.fromkeys(call.outputs or self.interface.outputs, 0),
+            priority=call.priority or self._default_level,
+            deadline=None if timeout is None else time.monotonic() + timeout,
+            more=call.more and partial(self._present_early, call),
+        )
+
+    def _present_early(self, call: Call, answer: Answer) -> None:
+        try:
+            answer = self._presented(call, answer)
+        except Refusal as refusal:
+            answer = Answer(self.version, [], Decoupled(refusal.message))
+        call.more(answer)
+
+    def _presented(self, call: Call, answer: Answer) -> Answer:
+        tensors, has_rows = [], bool(self.interface.max_rows)
+        for tensor in map(self.interface.as_configured, answer.outputs):
+            if count := call.outputs.get(name := tensor.name):
+                labels = self.config.labels.get(name, ())
+                tensor = classify(name, tensor.array(), count, labels, has_rows)
+            tensors.append(tensor.packed() if call.keeps is None else tensor)
+        answer.version, answer.outputs = self.version, tensors
+        return answer
 
     def _timeout_of(self, call: Call) -> float | None:
         if not self._rejects:
@@ -109,3 +141,7 @@ class ServedModel:
         if not self._is_overridable or (own := call.time_left()) is None:
             return self._timeout
         return min(own, self._timeout or own)
+
+
+def _size_of(answer: Answer) -> int:
+    return sum(math.prod(tensor.shape) for tensor in answer.outputs)

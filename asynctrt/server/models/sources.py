@@ -6,9 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from asynctrt import InputError, ModelError
-from asynctrt.server.models.config import ONNX, PLAN, Config, inside, read_config
+from asynctrt.server.models.config import (
+    ENSEMBLE,
+    FILE_NAMES,
+    ONNX,
+    PLAN,
+    PYTHON,
+    TORCH,
+    Config,
+    inside,
+    read_config,
+)
 
-_FILE_NAMES = {ONNX: "model.onnx", PLAN: "model.plan"}
 _VERSION = re.compile("0|[1-9][0-9]*")
 
 
@@ -24,14 +33,19 @@ class Version:
     """The bytes of its files."""
     stamp: tuple[object, ...]
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.platform in (PYTHON, ENSEMBLE)
+
 
 class Sources:
-    def __init__(self, files: Sequence[Path], folder: Path | None) -> None:
-        self.folder = folder
-        self._files = {_named_after(path): path for path in files}
-        if len(self._files) < len(files):
-            twice = next(path for path in files if self._files[_named_after(path)] is not path)
-            raise InputError(f"two models would be named {_named_after(twice)!r}; rename one file")
+    def __init__(self, named: Sequence[tuple[str, Path]], folder: Path | None) -> None:
+        """A file with no name is named after itself."""
+        self.folder, self._files, files = folder, dict[str, Path](), [path for _, path in named]
+        for given, path in named:
+            if (name := _name(given) or _named_after(path)) in self._files:
+                raise InputError(f"two models would be named {name!r}; write one as NAME=SOURCE")
+            self._files[name] = path
         if folder is not None and not folder.is_dir():
             raise InputError(f"the model repository {str(folder)!r} is not a folder")
         others = (own for own in files if own.is_dir() and not any(own.glob("*config*.json")))
@@ -45,15 +59,17 @@ class Sources:
         inner = sorted(self.folder.iterdir()) if self.folder else ()
         return {_name(p.name): p for p in inner if p.is_dir() and p.name[0] != "."} | self._files
 
-    def versions(self, path: Path) -> list[Version]:
-        """Those that the version policy chooses, in rising order."""
+    def versions(self, path: Path, given: str = "") -> list[Version]:
+        """Those that the version policy chooses, in rising order. `given` is a config."""
         try:
             if path in self._files.values():
+                if given:
+                    raise ModelError("only a model in the repository can be given a config")
                 is_whole = _is_a_text_model(path)
-                platform = ONNX if is_whole or path.suffix.lower() == ".onnx" else PLAN
+                platform = ONNX if is_whole or path.suffix.lower() in (".onnx", ".pt2") else PLAN
                 files = [] if _is_on_the_hub(path) else sorted(path.rglob("*")) or [path]
                 return [_version("1", path, platform, Config(), files)]
-            config = read_config(path)
+            config = read_config(path, given)
             return [_in_folder(path / str(n), config) for n in _chosen(path, config)]
         except OSError as error:
             raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from None
@@ -88,23 +104,31 @@ def _chosen(folder: Path, config: Config) -> list[int]:
         found = [number for number in found if number in policy.specific.versions]
     elif not policy.HasField("all"):
         found = found[-(policy.latest.num_versions or 1) :]
+    if not found and config.platform == ENSEMBLE:  # git keeps no empty folder.
+        return [1]
     if not found:
         raise ModelError(f"{folder} has no version to serve, such as 1/model.onnx or 1/model.plan")
     return found
 
 
 def _in_folder(folder: Path, config: Config) -> Version:
+    if config.platform == ENSEMBLE:
+        return _version(folder.name, folder, ENSEMBLE, config, [])
     if name := config.message.default_model_filename:
-        names = {config.platform or (ONNX if name.lower().endswith(".onnx") else PLAN): name}
+        by_suffix = {".onnx": ONNX, ".pt": TORCH, ".pt2": TORCH}.get(Path(name).suffix.lower())
+        names = {name: config.platform or by_suffix or PLAN}
     else:
-        names = {own: name for own, name in _FILE_NAMES.items() if config.platform in ("", own)}
-    for platform, name in names.items():
+        kinds = [own for own in FILE_NAMES if config.platform in ("", own)]
+        names = {name: kind for kind in kinds for name in FILE_NAMES[kind]}
+    for name, platform in names.items():
         if (path := inside(folder, name)).exists():
             # Triton keeps ONNX with external weights in a folder of the file's name.
-            path = path / _FILE_NAMES[ONNX] if path.is_dir() else path
-            files = sorted(own for own in folder.rglob("*") if own.is_file())
-            return _version(folder.name, path, platform, config, files)
-    raise ModelError(f"{folder} has no {' or '.join(names.values())}")
+            path = path / FILE_NAMES[ONNX][0] if path.is_dir() else path
+            files = (own for own in folder.rglob("*") if "__pycache__" not in own.parts)
+            return _version(
+                folder.name, path, platform, config, sorted(filter(Path.is_file, files))
+            )
+    raise ModelError(f"{folder} has no {' or '.join(names)}")
 
 
 def _version(number: str, path: Path, platform: str, config: Config, files: list[Path]) -> Version:

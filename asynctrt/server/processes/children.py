@@ -1,6 +1,8 @@
-"""Starting one of the supervisor's processes, and waiting for its end."""
+"""Starting a process, and waiting for its end."""
 
 import asyncio
+import ctypes
+import faulthandler
 import os
 import pickle
 import signal
@@ -22,6 +24,24 @@ _PROGRAM = (
     "import pickle, sys; data = sys.stdin.buffer.read(); sys.path[:] = sys.argv[3:]; "
     "pickle.loads(data)(int(sys.argv[2]))"
 )
+_SHORTEST_PAUSE = 0.1
+# New connections wait for their front.
+_LONGEST_PAUSES = {"models": 10.0, "python": 10.0, "front": 1.0}
+_SOUND_LIFE = 60.0
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def next_pause(role: str, pause: float, life: float) -> float:
+    """The back-off, from the last pause and the seconds that the process then lived."""
+    if life >= _SOUND_LIFE:
+        return _SHORTEST_PAUSE
+    return min(2 * pause or _SHORTEST_PAUSE, _LONGEST_PAUSES[role])
+
+
+def end_with_the_parent() -> None:
+    """However busy or stuck this process is, it must not keep a GPU once that has gone."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    faulthandler.enable()
 
 
 class Child:

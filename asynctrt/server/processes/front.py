@@ -3,13 +3,13 @@
 import asyncio
 import ctypes
 import gc
-import logging
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import grpc
@@ -19,6 +19,7 @@ import uvloop
 
 from asynctrt.server.calls import Operations
 from asynctrt.server.limits import LONGEST_HEAD, MOST_REQUESTS, Allowance, Limits
+from asynctrt.server.logs import Logs
 from asynctrt.server.processes import arena
 from asynctrt.server.processes.children import inherited_socket, listen_for_signals
 from asynctrt.server.processes.peer import Peer
@@ -41,13 +42,17 @@ class Settings:
     limits: Limits
     grace: float
     sites: Sites | None
+    logs: Logs
+    key: bytes
+    tls: tuple[Path, Path] | None
+    """The certificate and its private key."""
 
 
 class _Follower(Operations):
     """Keeps this front's regions as the supervisor has them."""
 
     def __init__(self) -> None:
-        self.regions = Regions()
+        self.regions = Regions(has_others=True)
 
     async def _follow(self, registrations: list[Any]) -> None:
         for registration in msgspec.convert(registrations, list[Registration]):
@@ -64,7 +69,7 @@ class _HttpServer(uvicorn.Server):
 
 
 def main(settings: Settings, memory: int, door: int, listener: int, link: int) -> None:
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    settings.logs.start()
     uvloop.run(_serve(settings, memory, *map(inherited_socket, (door, listener, link))))
 
 
@@ -88,7 +93,8 @@ async def _serve(
     await asyncio.wait([outage, linked, *ends], return_when=asyncio.FIRST_COMPLETED)
 
     parts = remote, follower.regions, limits, (allowance := Allowance(limits))
-    http, methods = _http_server(App(*parts, settings.sites), settings), Methods(*parts)
+    http = _http_server(App(*parts, settings.sites, settings.key), settings)
+    methods = Methods(*parts, settings.key)
     over_grpc = _grpc_server(methods, settings)
     await over_grpc.start()
     serving = asyncio.create_task(http.serve([listener]))
@@ -104,8 +110,11 @@ async def _serve(
 
 
 def _http_server(app: App, settings: Settings) -> uvicorn.Server:
+    certificate, key = settings.tls or (None, None)
     config = uvicorn.Config(
         app,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
         http=cast(Any, partial(Connection, settings.limits)),
         ws="none",
         lifespan="off",
@@ -157,5 +166,10 @@ def _grpc_server(methods: Methods, settings: Settings) -> Any:
         options=[(name, min(value, _LARGEST_OPTION)) for name, value in options.items()],
         maximum_concurrent_rpcs=2 * MOST_REQUESTS,
     )
-    server.add_insecure_port(settings.grpc_address)
+    if settings.tls:
+        certificate, key = (path.read_bytes() for path in settings.tls)
+        credentials = grpc.ssl_server_credentials([(key, certificate)])
+        server.add_secure_port(settings.grpc_address, credentials)
+    else:
+        server.add_insecure_port(settings.grpc_address)
     return server

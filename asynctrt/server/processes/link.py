@@ -1,10 +1,14 @@
 """The socket between two of the processes. One turn of the loop's tickets go together."""
 
 import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TypeAlias, cast
 
 import msgspec
 from msgspec import Struct
+from typing_extensions import Self
 
 from asynctrt.server.calls import Answer, Call
 
@@ -31,6 +35,12 @@ class Answered(_Ticket):
     expects_more: bool = False
 
 
+class Early(_Ticket):
+    """One of a decoupled model's answers. The reply is still to come."""
+
+    answer: Answer
+
+
 class Told(_Ticket):
     result: Any
 
@@ -47,13 +57,27 @@ class Released(_Ticket):
 
 
 Reply: TypeAlias = Answered | Told | Refused
-Ticket: TypeAlias = Infer | Ask | Cancel | Released | Reply
+Ticket: TypeAlias = Infer | Ask | Cancel | Released | Early | Reply
 
-_PREFIX, _FEW = 8, 4
+_PREFIX, _FEW, _BUFFER = 8, 4, 1 << 16
 _encode, _decode = (
     msgspec.msgpack.Encoder().encode_into,
     msgspec.msgpack.Decoder(list[Ticket]).decode,
 )
+
+
+def frame(tickets: list[Ticket]) -> bytearray:
+    _encode(tickets, data := bytearray(_PREFIX), _PREFIX)
+    data[:_PREFIX] = (len(data) - _PREFIX).to_bytes(_PREFIX, "little")
+    return data
+
+
+def frames(end: socket.socket) -> Iterator[list[Ticket]]:
+    """For a thread that blocks. They end with the link."""
+    with end.makefile("rb", _BUFFER) as file, suppress(ConnectionError):
+        while size := int.from_bytes(file.read(_PREFIX), "little"):
+            if len(data := file.read(size)) == size:
+                yield _decode(data)
 
 
 class Link(asyncio.Protocol):
@@ -75,6 +99,10 @@ class Link(asyncio.Protocol):
         elif len(self._outgoing) == 1:
             self._loop.call_soon(self._flush)
 
+    async def connect(self, end: socket.socket) -> Self:
+        await self._loop.create_unix_connection(lambda: self, sock=end)
+        return self
+
     def close(self) -> None:
         if self._transport is not None:
             self._transport.close()
@@ -95,9 +123,11 @@ class Link(asyncio.Protocol):
             for ticket in tickets:
                 self.received(ticket)
 
+    def write(self, data: bytearray) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.write(data)
+
     def _flush(self) -> None:
-        tickets, self._outgoing, frame = self._outgoing, [], bytearray(_PREFIX)
-        if tickets and self._transport is not None and not self._transport.is_closing():
-            _encode(tickets, frame, _PREFIX)
-            frame[:_PREFIX] = (len(frame) - _PREFIX).to_bytes(_PREFIX, "little")
-            self._transport.write(frame)
+        tickets, self._outgoing = self._outgoing, []
+        if tickets:
+            self.write(frame(tickets))

@@ -1,16 +1,14 @@
 """The models' process. It has the pools, and nothing that cannot be made again."""
 
 import asyncio
-import ctypes
-import faulthandler
 import gc
 import logging
 import os
 import pickle
-import signal
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -20,21 +18,25 @@ import uvloop
 
 import asynctrt
 from asynctrt.server.calls import Operations, Service
+from asynctrt.server.cuda_regions import CudaRegions
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.records import Record
 from asynctrt.server.models.repository import Repository
 from asynctrt.server.models.sources import Sources
 from asynctrt.server.processes import arena
-from asynctrt.server.processes.children import inherited_socket, listen_for_signals
+from asynctrt.server.processes.children import (
+    end_with_the_parent,
+    inherited_socket,
+    listen_for_signals,
+)
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.spinner import SingleClient
 from asynctrt.server.processes.tickets import TicketHandler
-from asynctrt.server.servable import Servable
+from asynctrt.server.servable import Described
 from asynctrt.server.service import LocalService
 
 logger = logging.getLogger(__name__)
 
-_SET_PARENT_DEATH_SIGNAL = 1
 _BETWEEN_CHECKS = 0.2
 
 
@@ -45,21 +47,20 @@ class Settings:
     idle: float
     allows_loading: bool
     allows_shared_memory: bool
-    say: Callable[[str], None]
-    reporting: Callable[[], AbstractContextManager[None]]
-    """Shows logs and errors as the command does."""
 
 
 def main(
     settings: Settings, records: dict[str, bytes], fronts: Sequence[tuple[int, int]], link: int
 ) -> None:
     """`fronts` has the descriptors of each one's memory and door."""
-    # However busy or stuck this process is, it must not keep a GPU once the supervisor has gone.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    faulthandler.enable()
+    end_with_the_parent()
     known = {name: pickle.loads(record) for name, record in records.items()}
-    with settings.reporting():
+    settings.policy.logs.start()
+    try:
         uvloop.run(_Process(settings, known, fronts).serve(link))
+    except (asynctrt.AsyncTRTError, OSError) as error:
+        logger.error("%s", error)
+        sys.exit(1)
 
 
 class _Door:
@@ -88,10 +89,12 @@ class _Door:
 class _Process(Operations):
     """The repository's `Host`."""
 
+    service: Service
+
     def __init__(
         self, settings: Settings, records: dict[str, Record], fronts: Sequence[tuple[int, int]]
     ) -> None:
-        self._settings, self.say = settings, settings.say
+        self._settings = settings
         self._doors = [_Door(*own) for own in fronts]
         self._repository = Repository(settings.sources, settings.policy, self, records)
         self._pins: AsyncExitStack | None = None
@@ -101,12 +104,15 @@ class _Process(Operations):
         listen_for_signals(lambda: None)
         settings, repository = self._settings, self._repository
         self._supervisor = await Peer(self.ask).connect(inherited_socket(link))
-        service = LocalService(
+        on_gpus = CudaRegions(settings.policy.open_shared, self._supervisor.ask)
+        self.service = service = LocalService(
             repository,
             settings.idle,
             repository if settings.allows_loading else None,
             self._supervisor.ask if settings.allows_shared_memory else None,
+            on_gpus,
         )
+        await on_gpus.restore()
         self._supervisor.tell("models_are_up")
         starting, single_client = repository.start(), SingleClient()
         async with anyio.create_task_group() as tasks:
@@ -119,13 +125,16 @@ class _Process(Operations):
         await service.close()
         await repository.close()
 
-    async def prepare(self, servable: Servable) -> None:
+    async def prepare(self, servable: Described) -> None:
         """Only once a GPU is in use, since pinning would otherwise make a context on one."""
         if servable.devices != ("cpu",) and self._pins is None:
             self._pins = AsyncExitStack()
             for door in self._doors:
                 pinned = asynctrt.pinned(np.frombuffer(door.inputs, np.uint8))
                 await self._pins.enter_async_context(pinned)
+
+    def note_restart(self) -> None:
+        self._supervisor.tell("restarted", "python")
 
     def remember(self, name: str, record: Record | None) -> asyncio.Future[Any]:
         return self._supervisor.tell("remember", name, record and pickle.dumps(record))

@@ -2,12 +2,9 @@
 
 import asyncio
 import itertools
-import socket
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
-
-from typing_extensions import Self
 
 from asynctrt.server.processes import link
 from asynctrt.server.refusals import Outage, Refusal, refusal_for
@@ -21,10 +18,6 @@ class Peer(link.Link):
         self._answer, self._numbers = answer, itertools.count()
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._tasks: dict[int, asyncio.Task[None] | None] = {}
-
-    async def connect(self, end: socket.socket) -> Self:
-        await self._loop.create_unix_connection(lambda: self, sock=end)
-        return self
 
     async def ask(self, operation: str, *arguments: Any) -> Any:
         return await self._reply_to(link.Ask(next(self._numbers), operation, arguments))

@@ -67,6 +67,7 @@ class _ModelsLink(Peer):
         super().__init__(answer)
         self._inputs, self._outputs, self._spinner = Arena(inputs), outputs, Spinner()
         self._held: dict[int, list[Spot]] = {}
+        self._more: dict[int, Callable[[Answer], None]] = {}
 
     async def infer(self, call: Call) -> Answer:
         if self._transport is None:  # The memory may belong to a newer link by now.
@@ -74,9 +75,16 @@ class _ModelsLink(Peer):
         number = next(self._numbers)
         if spots := self._inputs.put(call.inputs):
             self._held[number] = spots
-        return await self._reply_to(link.Infer(number, call))  # type: ignore[no-any-return]
+        if call.more:
+            self._more[number], call.more = call.more, True
+        try:
+            return await self._reply_to(link.Infer(number, call))  # type: ignore[no-any-return]
+        finally:
+            self._more.pop(number, None)
 
     def received(self, ticket: link.Ticket) -> None:
+        if type(ticket) is link.Early:
+            return more(ticket.answer) if (more := self._more.get(ticket.number)) else None
         if type(ticket) is not link.Answered:
             return super().received(ticket)
         if ticket.expects_more:

@@ -37,8 +37,9 @@ class SingleClient:
 
     FRONT_SPINS_FOR = 2 * _SOON
 
-    def __init__(self) -> None:
-        self._spinner, self._has_cores = Spinner(), len(os.sched_getaffinity(0)) >= _FEWEST_CORES
+    def __init__(self, may_spin: bool = True) -> None:
+        self._spinner = Spinner()
+        self._has_cores = may_spin and len(os.sched_getaffinity(0)) >= _FEWEST_CORES
         self._open = self._in_a_row = 0
         self._answered = 0.0
 

@@ -5,14 +5,16 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import anyio
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 from asynctrt import AsyncTRTError, ModelError
 from asynctrt.server.calls import Operations
+from asynctrt.server.logs import news
 from asynctrt.server.processes import front, models
-from asynctrt.server.processes.children import PATIENCE, Child, listen_for_signals
+from asynctrt.server.processes.children import PATIENCE, Child, listen_for_signals, next_pause
 from asynctrt.server.processes.fronts import Front, SharedRegions
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.ports import Port
@@ -20,23 +22,12 @@ from asynctrt.server.regions import Registration
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_PAUSE = 0.1
-_LONGEST_PAUSES = {"models": 10.0, "front": 1.0}  # New connections wait for their front.
-_SOUND_LIFE = 60.0
-
-
-def next_pause(role: str, pause: float, life: float) -> float:
-    """The back-off, from the last pause and the seconds that the process then lived."""
-    if life >= _SOUND_LIFE:
-        return _SHORTEST_PAUSE
-    return min(2 * pause or _SHORTEST_PAUSE, _LONGEST_PAUSES[role])
-
 
 class Supervisor(Operations):
     def __init__(
         self, count: int, http: Port, for_fronts: front.Settings, for_models: models.Settings
     ) -> None:
-        self._for_fronts, self._for_models, self._say = for_fronts, for_models, for_models.say
+        self._for_fronts, self._for_models = for_fronts, for_models
         self._greeting = (
             f"Listening for HTTP on {http} and gRPC on {for_fronts.grpc_address}, "
             f"with --workers {count}"
@@ -44,6 +35,7 @@ class Supervisor(Operations):
         self._fronts = [Front(http, for_fronts) for _ in range(count)]
         self._shared = SharedRegions(self._fronts)
         self._records: dict[str, bytes] = {}
+        self._on_gpus: list[Any] = []
         self._models: Child | None = None
         self._have_been_up = self._have_loaded = False
         self._fronts_to_start = count
@@ -125,7 +117,7 @@ class Supervisor(Operations):
     async def _front_is_listening(self) -> None:
         self._fronts_to_start -= 1
         if not self._fronts_to_start:
-            self._say(self._greeting)
+            news.info("%s", self._greeting)
             self._is_listening.set()
 
     async def _metrics(self) -> bytes:
@@ -141,7 +133,9 @@ class Supervisor(Operations):
         await self._is_listening.wait()
         if has_any or self._have_loaded or self._for_models.sources.folder:
             self._have_loaded = True
-            self._say(f"Serving, but these models did not load: {failed}" if failed else "Ready")
+            news.info(
+                "%s", f"Serving, but these models did not load: {failed}" if failed else "Ready"
+            )
         else:
             self._stop(ModelError("no model could be loaded"))
 
@@ -149,6 +143,13 @@ class Supervisor(Operations):
         self._records.pop(name, None)
         if record:
             self._records[name] = record
+
+    async def _restarted(self, role: str) -> None:
+        self._restarts.labels(role).inc()
+
+    async def _cuda_regions(self, changed: list[Any] | None = None) -> list[Any]:
+        self._on_gpus = self._on_gpus if changed is None else changed
+        return self._on_gpus
 
     async def _regions(self) -> list[Registration]:
         return self._shared.registrations()

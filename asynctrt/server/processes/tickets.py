@@ -1,9 +1,10 @@
-"""The models' end of a front's link."""
+"""The models' end of the link from a front, or from a Python model that calls others."""
 
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
-from asynctrt.server.calls import Call, Service
+from asynctrt.server.calls import Answer, Call, Service
 from asynctrt.server.processes import link
 from asynctrt.server.processes.arena import Arena, look_up
 from asynctrt.server.processes.peer import Peer
@@ -29,12 +30,18 @@ class TicketHandler(Peer):
     async def _infer(self, number: int, call: Call) -> None:
         try:
             look_up(call.inputs, self._inputs)
+            if call.more:
+                call.more = partial(self._answer_early, number)
             answer = await self._service.infer(call)
         except Exception as error:
             self._refuse(number, error)
         else:
             self._outputs.put(answer.outputs)
             self._reply(link.Answered(number, answer))
+
+    def _answer_early(self, number: int, answer: Answer) -> None:
+        if number in self._tasks:
+            self.send(link.Early(number, answer), len(self._tasks))
 
     def _begin(self, number: int, work: Coroutine[Any, Any, None]) -> None:
         self._single_client.began()

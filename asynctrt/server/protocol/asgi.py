@@ -1,6 +1,7 @@
 """The HTTP side, as an ASGI app for asyncio."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ import anyio
 
 from asynctrt.server.calls import Service
 from asynctrt.server.limits import LONGEST_HEAD, Allowance, Claim, Limits
-from asynctrt.server.protocol import http_bodies, http_routes, text_routes
+from asynctrt.server.protocol import access, http_bodies, http_routes, text_routes
 from asynctrt.server.protocol.http_routes import Reply
 from asynctrt.server.protocol.sites import Sites
 from asynctrt.server.refusals import Refusal, refusal_for
@@ -19,6 +20,7 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 
 _JSON_LENGTH = b"inference-header-content-length"
+_ID = "asynctrt.id"
 _FOR_TEXT = {"embeddings": text_routes.embeddings, "rerank": text_routes.rerank}
 LONG_HEAD = f"the request's headers are over the limit of {LONGEST_HEAD:,} bytes"
 
@@ -35,8 +37,9 @@ class App:
         limits: Limits,
         allowance: Allowance,
         sites: Sites | None = None,
+        key: bytes = b"",
     ) -> None:
-        self._sites = sites
+        self._sites, self._key, self._is_logged = sites, key, access.is_logged()
         self._service, self._regions = service, regions
         self._limits, self._allowance = limits, allowance
 
@@ -45,15 +48,19 @@ class App:
             for _ in ("startup", "shutdown"):
                 await send({"type": f"{(await receive())['type']}.complete"})
         elif scope["type"] == "http":
+            started, reply = time.monotonic(), None
             try:
                 reply = await self._handle(scope, receive)
             except _Gone:
-                return
+                pass
             except Exception as error:
                 is_openais = scope["path"].rstrip("/").endswith("/v1/embeddings")
                 refuse = text_routes.refuse_as_openai if is_openais else http_routes.refuse
                 reply = refuse(refusal_for(error))
-            await _send(reply, send)
+            if self._is_logged:
+                _log(scope, started, reply.status if reply else access.GONE)
+            if reply:
+                await _send(reply, send)
 
     async def _handle(self, scope: Message, receive: Receive) -> Reply:
         headers = dict(scope["headers"])
@@ -65,6 +72,8 @@ class App:
         if root and path.startswith(f"{root}/"):
             path = path[len(root) :]
         operation, names = http_routes.route(scope["method"], path)
+        if self._key and operation not in access.OPEN:
+            access.check_key(self._key, headers.get(b"authorization", b""))
         if operation in http_routes.CHANGES and b"origin" in headers:
             raise Refusal(403, "a web page may not change models or shared memory")
         if scope["method"] != "POST":  # A probe is answered under overload too.
@@ -85,7 +94,7 @@ class App:
                 try:
                     if operation != "infer":
                         return await _FOR_TEXT[operation](self._service, body)
-                    return await self._infer(names, headers, body, claim)
+                    return await self._infer(scope, names, headers, body, claim)
                 finally:
                     watcher.cancel()
             if body is None:
@@ -111,7 +120,12 @@ class App:
         return body
 
     async def _infer(
-        self, names: tuple[str, ...], headers: dict[bytes, bytes], body: bytes, claim: Claim
+        self,
+        scope: Message,
+        names: tuple[str, ...],
+        headers: dict[bytes, bytes],
+        body: bytes,
+        claim: Claim,
     ) -> Reply:
         model, version = names
         json_length = _length(headers, _JSON_LENGTH)
@@ -119,11 +133,18 @@ class App:
         exchange = await http_bodies.decode(
             model, version, body, json_length, regions, self._limits, claim
         )
+        scope[_ID] = exchange.call.id
         answer = await exchange.run(self._service)
         pieces, json_length = await http_bodies.encode(exchange, answer)
         if json_length is None:
             return Reply(200, pieces)
         return Reply(200, pieces, b"application/octet-stream", json_length)
+
+
+def _log(scope: Message, started: float, status: int) -> None:
+    given = dict(scope["headers"]).get(b"x-request-id", b"").decode("latin-1")
+    route, client = f"{scope['method']} {scope['path']}", (scope.get("client") or [""])[0]
+    access.log(started, status, route=route, id=scope.get(_ID) or given, client=client)
 
 
 async def _cancel_on_leaving(receive: Receive, scope: anyio.CancelScope) -> None:
@@ -137,7 +158,9 @@ async def _send(reply: Reply, send: Send) -> None:
     headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % length)]
     if reply.json_length is not None:
         headers.append((_JSON_LENGTH, b"%d" % reply.json_length))
-    if reply.status == 408:
+    if reply.status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
+    elif reply.status == 408:
         headers.append((b"connection", b"close"))
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     for piece in reply.body[:-1]:

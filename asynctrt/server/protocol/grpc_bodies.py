@@ -1,8 +1,7 @@
 """The messages of inference over gRPC."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from google.protobuf.message import DecodeError
 
 from asynctrt.server import schema
@@ -13,20 +12,19 @@ from asynctrt.server.protocol.requests import (
     Exchange,
     Input,
     Output,
-    Parameters,
     Request,
     TensorParameters,
     check_count,
     check_counts,
+    converted,
 )
 from asynctrt.server.refusals import Refusal
 from asynctrt.server.regions import Regions
 
-T = TypeVar("T")
-
 _SMALL = 1 << 20
 _MOST_FIELDS = 4 * MOST_TENSORS
 _VARINT, _WITH_A_LENGTH, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 _FIELDS = {
     "BOOL": "bool_contents",
     TEXT: "bytes_contents",
@@ -49,12 +47,15 @@ def decode(message: Any, regions: Regions, limits: Limits, claim: Claim) -> Exch
     check_counts(len(message.inputs), len(message.outputs))
     raw, tensors, inputs, sent = message.raw_input_contents, message.inputs, [], []
     for own in tensors:
-        parameters = _parameters(own, TensorParameters)
+        parameters = _tensor_parameters(own)
         inputs.append(Input(own.name, own.datatype, tuple(own.shape[: MOST_AXES + 1]), parameters))
         is_shared = parameters is not None and parameters.shared_memory_region is not None
         if (is_shared or raw) and own.HasField("contents") and own.contents.ListFields():
-            raise Refusal(
-                400, f"input {own.name!r} has contents beside shared memory or raw_input_contents"
+            way = "shared memory" if is_shared else "raw_input_contents"
+            raise Refusal(  # Clients match these words of Triton's.
+                400,
+                f"contents field must not be specified when using {way} for {own.name!r} for "
+                f"model {message.model_name!r}",
             )
         if not is_shared:
             sent.append(own)
@@ -69,8 +70,8 @@ def decode(message: Any, regions: Regions, limits: Limits, claim: Claim) -> Exch
         check_count(given, len(numbers := getattr(sent[place].contents, field)))
         return framed(numbers) if given.datatype == TEXT else values.from_numbers(given, numbers)
 
-    outputs = [Output(own.name, _parameters(own, TensorParameters)) for own in message.outputs]
-    request = Request(inputs, outputs, message.id, _parameters(message, Parameters))
+    outputs = [Output(own.name, _tensor_parameters(own)) for own in message.outputs]
+    request = Request(inputs, outputs, message.id, parameters_of(message))
     exchange = Exchange(message.model_name, message.model_version, request)
     exchange.read(contents, regions, exchange.admit(limits, claim))
     return exchange
@@ -84,11 +85,13 @@ def encode(exchange: Exchange, answer: Answer) -> Any:
         output = response.outputs.add(
             name=tensor.name, datatype=tensor.datatype, shape=tensor.shape
         )
-        if place := exchange.places.get(tensor.name):
-            output.parameters["shared_memory_region"].string_param = place[0].registration.name
-            output.parameters["shared_memory_byte_size"].int64_param = len(tensor.data)
+        if place := tensor.place:
+            output.parameters["shared_memory_region"].string_param = place.region
+            output.parameters["shared_memory_byte_size"].int64_param = place.size
         # Clients find an output's bytes by its place, so one in shared memory has an entry too.
         response.raw_output_contents.append(b"" if place else bytes(tensor.data))
+    for name, value in (answer.parameters or {}).items():
+        setattr(response.parameters[name], _PARAMETER_FIELDS[type(value)], value)
     return response
 
 
@@ -96,14 +99,13 @@ def value_of(parameter: Any) -> Any:
     return getattr(parameter, field) if (field := parameter.WhichOneof("value")) else None
 
 
-def _parameters(message: Any, kind: type[T]) -> T | None:
-    if not (given := message.parameters):
-        return None
-    found = {name: value for name in given if (value := value_of(given[name])) is not None}
-    try:
-        return msgspec.convert(found, kind)
-    except msgspec.ValidationError as error:
-        raise Refusal(400, f"a parameter is not acceptable: {error}") from None
+def parameters_of(message: Any) -> dict[str, Any]:
+    given = message.parameters
+    return {name: value for name in given if (value := value_of(given[name])) is not None}
+
+
+def _tensor_parameters(message: Any) -> TensorParameters | None:
+    return converted(parameters_of(message), TensorParameters) if message.parameters else None
 
 
 def _check_fields(data: bytes) -> None:

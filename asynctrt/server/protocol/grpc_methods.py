@@ -1,7 +1,9 @@
 """The gRPC side: every method's handler."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,19 +13,22 @@ from google.protobuf import json_format
 from google.protobuf.wrappers_pb2 import Int32Value
 
 from asynctrt.server import schema
-from asynctrt.server.calls import Service
+from asynctrt.server.calls import Answer, Service
 from asynctrt.server.limits import Allowance, Claim, Limits
-from asynctrt.server.protocol import grpc_bodies
+from asynctrt.server.protocol import access, grpc_bodies
 from asynctrt.server.protocol.grpc_streams import Streams
 from asynctrt.server.protocol.grpc_waits import uninterrupted
+from asynctrt.server.protocol.requests import Exchange
 from asynctrt.server.refusals import Refusal, refusal_for
 from asynctrt.server.regions import Regions
 
-_Handler: TypeAlias = Callable[[bytes], Awaitable[Any]]
+_Handler: TypeAlias = Callable[[bytes, Any], Awaitable[Any]]
 
 _SERVING, _NOT_SERVING = 1, 2
+_UNLOGGED = nullcontext()
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
     408: grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -49,82 +54,130 @@ _METHODS = {
     "SystemSharedMemoryStatus": ("regions", "name", "regions"),
     "SystemSharedMemoryRegister": ("register", "name key offset byte_size", ""),
     "SystemSharedMemoryUnregister": ("unregister", "name", ""),
-    "CudaSharedMemoryStatus": ("cuda_regions", "", "regions"),
-    "CudaSharedMemoryRegister": ("register_cuda", "", ""),
-    "CudaSharedMemoryUnregister": ("unregister_cuda", "", ""),
+    "CudaSharedMemoryStatus": ("cuda_regions", "name", "regions"),
+    "CudaSharedMemoryRegister": ("register_cuda", "name raw_handle device_id byte_size", ""),
+    "CudaSharedMemoryUnregister": ("unregister_cuda", "name", ""),
 }
 
 
 class Methods:
     def __init__(
-        self, service: Service, regions: Regions, limits: Limits, allowance: Allowance
+        self, service: Service, regions: Regions, limits: Limits, allowance: Allowance, key: bytes
     ) -> None:
+        self._key, self._is_logged = key, access.is_logged()
         self._service, self._regions = service, regions
         self._limits, self._allowance = limits, allowance
         self.streams = Streams(self._infer, service, limits)
 
     def handlers(self) -> list[Any]:
         """Messages arrive as bytes, so that one that does not parse gets our error."""
-        unary = partial(_unary, self._limits.idle)
-        own = {name: unary(self._asking(name)) for name in _METHODS}
-        own["ModelInfer"] = unary(self._infer_once)
-        own["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self.streams.serve)
-        services = {
-            schema.SERVICE.full_name: own,
-            "grpc.health.v1.Health": {"Check": unary(self._check_health)},
+        own = {
+            name: self._unary(self._asking(name), is_open=operation in access.OPEN)
+            for name, (operation, *_) in _METHODS.items()
         }
+        own["ModelInfer"] = self._unary(self._infer_once)
+        own["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
+        health = {"Check": self._unary(self._check_health, is_open=True)}
+        services = {schema.SERVICE.full_name: own, "grpc.health.v1.Health": health}
         return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
 
-    async def _check_health(self, _: bytes) -> Any:
+    async def _check_health(self, _: bytes, context: Any) -> Any:
         """The reply's one field is an enumeration, which is written as this message's is."""
         return Int32Value(value=_SERVING if await self._service.ask("ready") else _NOT_SERVING)
 
-    def _infer_once(self, data: bytes) -> Awaitable[Any]:
-        return self._infer(grpc_bodies.parse(data, schema.InferRequest), len(data))
+    async def _stream(self, _: object, context: Any) -> None:
+        try:
+            self._check_key(context)
+        except Refusal as refusal:
+            await _abort(context, refusal)
+        await self.streams.serve(context)
 
-    async def _infer(self, message: Any, size: int) -> Any:
-        with Claim(self._allowance) as claim:
+    async def _infer_once(self, data: bytes, context: Any) -> Any:
+        message = grpc_bodies.parse(data, schema.InferRequest)
+        return grpc_bodies.encode(*await self._infer(message, len(data), context, None))
+
+    async def _infer(
+        self, message: Any, size: int, context: Any, more: Any
+    ) -> tuple[Exchange, Answer]:
+        route = f"infer {message.model_name}"
+        with self._logged(route, message.id, context), Claim(self._allowance) as claim:
             claim.grow_to(size)
             exchange = grpc_bodies.decode(message, self._regions, self._limits, claim)
-            answer = await exchange.run(self._service)
-            return grpc_bodies.encode(exchange, answer)
+            return exchange, await exchange.run(self._service, more and partial(more, exchange))
 
     def _asking(self, method: str) -> _Handler:
         operation, fields, target = _METHODS[method]
         takes, gives = schema.messages_of(method)
 
-        async def ask(data: bytes) -> Any:
+        async def ask(data: bytes, context: Any) -> Any:
             request = grpc_bodies.parse(data, takes)
             arguments = [
-                list(request.parameters) if field == "parameters" else getattr(request, field)
-                for field in fields.split()
+                grpc_bodies.parameters_of(request) if n == "parameters" else getattr(request, n)
+                for n in fields.split()
             ]
-            result = await self._service.ask(operation, *arguments)
+            with self._logged(method, "", context):
+                result = await self._service.ask(operation, *arguments)
             if target == "regions":
                 result = {region["name"]: region for region in result}
             return json_format.ParseDict({target: result} if target else result or {}, gives())
 
         return ask
 
+    def _unary(self, handler: _Handler, *, is_open: bool = False) -> Any:
+        """The method is declared as a stream, or grpcio would wait for its message for ever."""
+        patience = self._limits.idle
 
-def _unary(patience: float, handler: _Handler) -> Any:
-    """The method is declared as a stream, or grpcio would wait for its message for ever."""
+        async def handle(_: object, context: Any) -> Any:
+            try:
+                if not is_open:
+                    self._check_key(context)
+                with anyio.move_on_after(patience) as waiting:
+                    data = await uninterrupted(context.read())
+                if waiting.cancelled_caught:
+                    raise Refusal(
+                        408, f"the message did not arrive in {patience:g} s (--idle-timeout)"
+                    )
+                if data is grpc.aio.EOF:
+                    raise Refusal(400, "the call has no message")
+                return (await handler(data, context)).SerializeToString()
+            except Exception as error:
+                refusal = refusal_for(error)
+            return await _abort(context, refusal)
 
-    async def handle(_: object, context: Any) -> Any:
-        try:
-            with anyio.move_on_after(patience) as waiting:
-                data = await uninterrupted(context.read())
-            if waiting.cancelled_caught:
-                raise Refusal(408, f"the message did not arrive in {patience:g} s (--idle-timeout)")
-            if data is grpc.aio.EOF:
-                raise Refusal(400, "the call has no message")
-            return (await handler(data)).SerializeToString()
-        except Exception as error:
-            refusal = refusal_for(error)
-        code = _CODES.get(refusal.status, grpc.StatusCode.INTERNAL)
-        try:
-            return await context.abort(code, refusal.message)
-        except grpc.aio.InternalError:  # The call has ended already, as one that is too large does.
-            raise asyncio.CancelledError from None
+        return grpc.stream_unary_rpc_method_handler(handle)
 
-    return grpc.stream_unary_rpc_method_handler(handle)
+    def _check_key(self, context: Any) -> None:
+        if self._key:
+            try:
+                access.check_key(self._key, _header(context, "authorization").encode())
+            except Refusal as refusal:
+                access.log(time.monotonic(), refusal.status, client=context.peer())
+                raise
+
+    def _logged(self, route: str, id_: str, context: Any) -> AbstractContextManager[None]:
+        return _logged(route, id_, context) if self._is_logged else _UNLOGGED
+
+
+@contextmanager
+def _logged(route: str, id_: str, context: Any) -> Iterator[None]:
+    started, status, client = time.monotonic(), access.GONE, context.peer()
+    id_ = id_ or _header(context, "x-request-id")
+    try:
+        yield
+        status = 200
+    except Exception as error:
+        status = (refusal := refusal_for(error)).status
+        raise refusal from None
+    finally:
+        access.log(started, status, route=route, id=id_, client=client)
+
+
+def _header(context: Any, name: str) -> str:
+    return next((value for key, value in context.invocation_metadata() if key == name), "")
+
+
+async def _abort(context: Any, refusal: Refusal) -> None:
+    try:
+        await context.abort(_CODES.get(refusal.status, grpc.StatusCode.INTERNAL), refusal.message)
+    except grpc.aio.InternalError:  # The call has ended already, as one that is too large does.
+        raise asyncio.CancelledError from None

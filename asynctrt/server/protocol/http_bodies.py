@@ -10,11 +10,9 @@ from asynctrt.server.limits import MOST_AXES, Claim, Limits
 from asynctrt.server.protocol import values
 from asynctrt.server.protocol.json_text import PIECE, checked, parse
 from asynctrt.server.protocol.requests import (
-    NO_PARAMETERS,
     NO_TENSOR_PARAMETERS,
     Exchange,
     Input,
-    Parameters,
     Request,
 )
 from asynctrt.server.refusals import Refusal
@@ -60,9 +58,7 @@ async def decode(
     claim: Claim,
 ) -> Exchange:
     if json_length == 0:
-        exchange = Exchange(
-            model, version, Request([], None, None, Parameters(binary_data_output=True))
-        )
+        exchange = Exchange(model, version, Request([], None, None, {"binary_data_output": True}))
         exchange.call.inputs.append(Tensor("", RAW, (), body))
         return exchange
     end = len(body) if json_length is None else json_length
@@ -106,7 +102,7 @@ async def decode(
 async def encode(exchange: Exchange, answer: Answer) -> tuple[list[bytes], int | None]:
     """The body in pieces, and the length of its JSON if tensors follow."""
     request, outputs, binary, spelled = exchange.request, [], [], []
-    usually = (request.parameters or NO_PARAMETERS).binary_data_output
+    usually = exchange.parameters.binary_data_output
     chosen = {o.name: o.parameters.binary_data for o in request.outputs or () if o.parameters}
     for tensor in answer.outputs:
         own: dict[str, Any] = {
@@ -115,7 +111,7 @@ async def encode(exchange: Exchange, answer: Answer) -> tuple[list[bytes], int |
             "shape": tensor.shape,
         }
         is_binary = chosen.get(tensor.name)
-        if tensor.name in exchange.places:
+        if tensor.place:
             pass  # NVIDIA's C++ client takes any parameters for those of binary data.
         elif usually if is_binary is None else is_binary:
             own["parameters"] = {"binary_data_size": len(tensor.data)}
@@ -124,11 +120,13 @@ async def encode(exchange: Exchange, answer: Answer) -> tuple[list[bytes], int |
             own["data"] = msgspec.Raw(_GAP)
             spelled.append(await values.to_json(tensor))
         outputs.append(own)
-    response = {
+    response: dict[str, Any] = {
         "model_name": exchange.call.model,
         "model_version": answer.version,
         "outputs": outputs,
     }
+    if answer.parameters:
+        response["parameters"] = answer.parameters
     text = msgspec.json.encode({"id": request.id, **response} if request.id else response)
     pieces, length = [text], len(text)
     if spelled:

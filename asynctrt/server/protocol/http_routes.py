@@ -14,7 +14,7 @@ from asynctrt.server.refusals import Refusal
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
 _REGIONS = r"/v2/systemsharedmemory(?:/region/(.+))?"
-_CUDA_REGIONS = r"/v2/cudasharedmemory(?:/region/.+)?"
+_CUDA_REGIONS = r"/v2/cudasharedmemory(?:/region/(.+))?"
 _ROUTES = [
     (method, re.compile(f"{pattern}/?"), operation)
     for method, pattern, operation in (
@@ -35,13 +35,15 @@ _ROUTES = [
         ("POST", f"{_REGIONS}/unregister", "unregister"),
         ("GET", f"{_CUDA_REGIONS}/status", "cuda_regions"),
         ("POST", f"{_CUDA_REGIONS}/unregister", "unregister_cuda"),
-        ("POST", f"{_CUDA_REGIONS}/register", "register_cuda"),
+        ("POST", "/v2/cudasharedmemory/region/(.+)/register", "register_cuda"),
         ("POST", "(?:/v1)?/embeddings", "embeddings"),
         ("POST", "(?:/v1)?/rerank", "rerank"),
         ("GET", "/metrics", "metrics"),
     )
 ]
-CHANGES = frozenset(("load", "unload", "register", "unregister"))
+CHANGES = frozenset(
+    ("load", "unload", "register", "unregister", "register_cuda", "unregister_cuda")
+)
 JSON = b"application/json"
 
 
@@ -57,7 +59,17 @@ class _Index(Struct):
 
 
 class _Load(Struct):
-    parameters: dict[str, msgspec.Raw] | None = None
+    parameters: dict[str, str | bool | float] | None = None
+
+
+class _Handle(Struct):
+    b64: bytes
+
+
+class _RegisterCuda(Struct):
+    raw_handle: _Handle
+    device_id: Count
+    byte_size: Count
 
 
 class _Register(Struct):
@@ -83,7 +95,10 @@ async def answer(service: Service, operation: str, names: tuple[Any, ...], body:
         case "index":
             names = (parse(text, _Index).ready,)
         case "load":
-            names = (*names, list(parse(text, _Load).parameters or ()))
+            names = (*names, parse(text, _Load).parameters or {})
+        case "register_cuda":
+            own = parse(text, _RegisterCuda)
+            names = (*names, own.raw_handle.b64, own.device_id, own.byte_size)
         case "register":
             region = parse(text, _Register)
             names = (*names, region.key, region.offset, region.byte_size)

@@ -3,11 +3,23 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Annotated, TypeAlias
+from functools import partial
+from typing import Annotated, Any, TypeAlias, TypeVar
 
+import msgspec
 from msgspec import Meta, Raw, Struct
 
-from asynctrt.server.calls import DTYPES, TEXT, Answer, Call, Service, Step, Tensor
+from asynctrt.server.calls import (
+    DTYPES,
+    TEXT,
+    Answer,
+    Call,
+    Decoupled,
+    Place,
+    Service,
+    Step,
+    Tensor,
+)
 from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, MOST_TEXTS, Claim, Limits
 from asynctrt.server.refusals import LostAnswer, Refusal
 from asynctrt.server.regions import Region, Regions
@@ -34,6 +46,7 @@ class Parameters(Struct, frozen=True, gc=False):
     priority: _Unsigned = 0
     timeout: _Unsigned = 0
     binary_data_output: bool = False
+    triton_enable_empty_final_response: bool = False
 
 
 class Input(Struct, gc=False):
@@ -54,11 +67,13 @@ class Request(Struct, gc=False):
     inputs: list[Input]
     outputs: list[Output] | None = None
     id: _Name | None = None
-    parameters: Parameters | None = None
+    parameters: dict[str, Any] | None = None
 
 
 NO_PARAMETERS, NO_TENSOR_PARAMETERS = Parameters(), TensorParameters()
+_RESERVED = set(Parameters.__struct_fields__)
 
+T = TypeVar("T")
 Contents: TypeAlias = Callable[[int, Input], bytes | memoryview]
 """Gives the bytes of an input that came with the request, by its place among those that did."""
 
@@ -66,16 +81,27 @@ Contents: TypeAlias = Callable[[int, Input], bytes | memoryview]
 class Exchange:
     """One request, from its decoding to its answer."""
 
-    __slots__ = ("call", "places", "request")
+    __slots__ = ("call", "parameters", "places", "request")
 
     def __init__(self, model: str, version: str, request: Request) -> None:
-        outputs, own = request.outputs or (), request.parameters or NO_PARAMETERS
+        outputs, given = request.outputs or (), request.parameters
+        self.parameters = own = converted(given, Parameters) if given else NO_PARAMETERS
         check_counts(len(request.inputs), len(outputs))
         wanted = {o.name: (o.parameters or NO_TENSOR_PARAMETERS).classification for o in outputs}
         if len(wanted) < len(outputs):
             raise Refusal(400, "the request names an output twice")
+        if (
+            version and not version.lstrip("-").isdecimal()
+        ):  # Clients match these words of Triton's.
+            problem = "failed to get model version from specified version string"
+            raise Refusal(400, f"{problem} {version!r}")
         self.request = request
         self.call = call = Call(model, version, [], wanted, min(own.priority, _LARGEST))
+        call.id = request.id or ""
+        if given and not given.keys() <= _RESERVED:
+            call.parameters = msgspec.json.encode(
+                {n: given[n] for n in given if n not in _RESERVED}
+            )
         self.places: dict[str, tuple[Region, int, int]] = {}
         """The outputs that go to shared memory, each with its offset and its room."""
         if own.timeout:
@@ -93,26 +119,37 @@ class Exchange:
         return sizes
 
     def read(self, contents: Contents, regions: Regions, sizes: list[int]) -> None:
-        inputs, sent = self.request.inputs, 0
+        call, inputs, sent = self.call, self.request.inputs, 0
         for output in self.request.outputs or ():
-            if output.parameters and (place := _place(output.name, output.parameters, regions)):
-                self.places[output.name] = place
-        for given, size in zip(inputs, sizes, strict=True):
-            if given.parameters and (place := _place(given.name, given.parameters, regions)):
-                _check_size(given, place[2], size)
-                data: bytes | memoryview = place[0].read(place[1], size)
+            if not (place := output.parameters and _place(output.name, output.parameters)):
+                continue
+            if regions.is_elsewhere(place.region):
+                call.places = {**(call.places or {}), output.name: place}
             else:
-                data, sent = contents(sent, given), sent + 1
-            _check_size(given, len(data), size)
-            if given.datatype == "BOOL" and bytes(data).translate(None, b"\0\1"):
+                (region := regions[place.region]).check(place.offset, place.size)
+                self.places[output.name] = region, place.offset, place.size
+        for given, size in zip(inputs, sizes, strict=True):
+            call.inputs.append(tensor := Tensor(given.name, given.datatype, given.shape, b""))
+            if place := given.parameters and _place(given.name, given.parameters):
+                _check_size(given, place.size, size)
+                if regions.is_elsewhere(place.region):
+                    tensor.place, call.places = place, call.places or {}
+                    continue
+                tensor.data = regions[place.region].read(place.offset, size)
+            else:
+                tensor.data, sent = contents(sent, given), sent + 1
+            _check_size(given, len(tensor.data), size)
+            if given.datatype == TEXT:
+                tensor.elements()
+            elif given.datatype == "BOOL" and bytes(tensor.data).translate(None, b"\0\1"):
                 raise Refusal(400, f"input {given.name!r}: each BOOL must be the byte 0 or 1")
-            self.call.inputs.append(Tensor(given.name, given.datatype, given.shape, data))
 
-    async def run(self, service: Service) -> Answer:
+    async def run(self, service: Service, more: Callable[[Answer], None] | None = None) -> Answer:
         call = self.call
         if call.step is not None:
             for region, offset, room in self.places.values():
                 region.reserve(offset, room)
+        call.more = more and partial(self._answer_early, more)
         answer = await service.infer(call)
         try:
             if self.places:
@@ -123,6 +160,13 @@ class Exchange:
             await service.ask("end_sequence", call.model, call.version, call.step.sequence)
             raise LostAnswer(error) from None
         return answer
+
+    def _answer_early(self, more: Callable[[Answer], None], answer: Answer) -> None:
+        try:
+            self._write(answer)
+        except Refusal as refusal:
+            answer = Answer(answer.version, [], Decoupled(refusal.message))
+        more(answer)
 
     def _write(self, answer: Answer) -> None:
         """None is written unless each has room."""
@@ -136,6 +180,14 @@ class Exchange:
                 )
         for output, region, offset, _ in due:
             region.write(offset, output.data)
+            output.place = Place(region.registration.name, offset, len(output.data))
+
+
+def converted(parameters: dict[str, Any], kind: type[T]) -> T:
+    try:
+        return msgspec.convert(parameters, kind)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, f"a parameter is not acceptable: {error}") from None
 
 
 def check_counts(inputs: int, outputs: int) -> None:
@@ -182,7 +234,7 @@ def _check_size(given: Input, found: int, size: int) -> None:
         )
 
 
-def _place(name: str, own: TensorParameters, regions: Regions) -> tuple[Region, int, int] | None:
+def _place(name: str, own: TensorParameters) -> Place | None:
     region, size = own.shared_memory_region, own.shared_memory_byte_size
     if region is None and size is None:
         return None
@@ -190,6 +242,4 @@ def _place(name: str, own: TensorParameters, regions: Regions) -> tuple[Region, 
         raise Refusal(
             400, f"{name!r} needs both shared_memory_region and shared_memory_byte_size, or neither"
         )
-    found = regions[region]
-    found.check(own.shared_memory_offset, size)
-    return found, own.shared_memory_offset, size
+    return Place(region, own.shared_memory_offset, size)
