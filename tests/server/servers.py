@@ -130,7 +130,7 @@ class Server:
         """The status, and the reply's JSON or else its bytes. With a body it is a POST."""
         if isinstance(body, dict):
             body = json.dumps(body)
-        with closing(http.client.HTTPConnection("127.0.0.1", self.ports["http"])) as connection:
+        with closing(http.client.HTTPConnection(self.url("http"), timeout=150)) as connection:
             connection.request("GET" if body is None else "POST", path, body, headers or {})
             return read(connection.getresponse())
 

@@ -1,4 +1,4 @@
-"""A Ray of one node that listens on loopback, and reaches for nothing else."""
+"""A Ray that listens on loopback, and reaches for nothing else."""
 
 import os
 import sys
@@ -25,13 +25,13 @@ os.environ.update(
 
 import ray  # noqa: E402
 from ray import serve  # noqa: E402
-from ray._private import node, ray_constants  # noqa: E402
+from ray._private import node, parameter, ray_constants  # noqa: E402
 
 import psutil  # noqa: E402  # isort: skip  # Ray carries it.
 
 
 @contextmanager
-def local_ray(http_port):
+def local_ray(http_port, gpus=0):
     assert not ray_constants.ENABLE_RAY_CLUSTER
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # Short, for its sockets' paths.
         try:
@@ -44,7 +44,7 @@ def local_ray(http_port):
                     _temp_dir=folder,
                     include_dashboard=False,
                     num_cpus=3,
-                    num_gpus=0,
+                    num_gpus=gpus,
                     resources={"TPU": 0},  # Ray asks Google's metadata server about any it finds.
                     object_store_memory=100 << 20,
                     runtime_env={"worker_process_setup_hook": "tests.serving.ray_worker.set_up"},
@@ -60,6 +60,26 @@ def local_ray(http_port):
                 ray.shutdown()
                 for process in psutil.wait_procs(started, timeout=5)[1]:
                     process.kill()
+
+
+def add_node(gpus):
+    """On the same machine. It is a child of this process, so it ends with the rest."""
+    head = ray._private.worker.global_worker.node
+    settings = parameter.RayParams(
+        gcs_address=head.gcs_address,
+        node_ip_address="127.0.0.1",
+        temp_dir=head.get_temp_dir_path(),
+        num_cpus=3,
+        num_gpus=gpus,
+        resources={"TPU": 0},
+        object_store_memory=100 << 20,
+        include_log_monitor=False,
+        node_manager_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=None,
+    )
+    return node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
 
 
 def processes():

@@ -82,6 +82,10 @@ def test_serve_lets_a_whole_batch_gather_and_cancels(handle):
 
 
 def test_nothing_listens_or_connects_beyond_loopback(handle):
+    assert_only_loopback()
+
+
+def assert_only_loopback():
     addresses = set()
     for process in (psutil.Process(), *processes()):
         with suppress(psutil.NoSuchProcess):

@@ -15,13 +15,29 @@ HAS_KNOWN_RAY = any(ray.version.startswith("2.61.") for ray in metadata.distribu
 
 @pytest.mark.skipif(not HAS_KNOWN_RAY, reason="needs Ray 2.61, which needs Python 3.11 or later")
 @pytest.mark.timeout(900)
-def test_serve_and_data_on_a_local_ray(tmp_path):
+@pytest.mark.parametrize(
+    ("module", "device"),
+    [
+        ("on_ray", "cpu"),
+        ("on_two_nodes", "cpu"),
+        pytest.param("on_two_nodes", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_serve_and_data_on_a_local_ray(tmp_path, module, device):
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     # To a file, since a pipe would stay open for as long as any process that inherits it.
     with (tmp_path / "log").open("w") as log:
         status = subprocess.call(
-            [sys.executable, "-m", "pytest", "-q", "--disable-warnings", "tests/serving/on_ray.py"],
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-qs",
+                "--disable-warnings",
+                f"tests/serving/{module}.py",
+            ],
             cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            env=os.environ | {"PYTHONPATH": path, "DEVICE": device},
             stdout=log,
             stderr=log,
         )
