@@ -56,7 +56,6 @@ class Tensor(Struct, array_like=True, gc=False):
     def of(cls, name: str, array: Any) -> "Tensor":
         return cls(name, DATATYPES[array.dtype], array.shape, array)
 
-    @property
     def is_on_a_gpu(self) -> bool:
         return type(self.data) is asynctrt.Tensor and self.data.device != "cpu"
 

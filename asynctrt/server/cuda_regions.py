@@ -111,7 +111,7 @@ class CudaRegions:
                 outputs.append(tensor.packed())
                 continue
             memory, place = targets[tensor.name]
-            is_direct = tensor.is_on_a_gpu and not place.offset % tensor.data.dtype.itemsize
+            is_direct = tensor.is_on_a_gpu() and not place.offset % tensor.data.dtype.itemsize
             array = tensor.data if is_direct else np.frombuffer(tensor.packed().data, _BYTE)
             if array.nbytes > place.size:
                 raise Refusal(

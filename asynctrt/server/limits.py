@@ -51,7 +51,10 @@ class Claim:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind is not None:
+        self.release(is_abandoned=kind is not None)
+
+    def release(self, *, is_abandoned: bool) -> None:
+        if is_abandoned:
             self._allowance.abandoned += self._size
         self._allowance.requests += 1
         self._allowance.bytes += self._size

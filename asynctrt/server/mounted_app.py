@@ -9,6 +9,7 @@ from asynctrt.server.models.catalog import Catalog, no_such_model
 from asynctrt.server.models.config import Config
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.protocol.asgi import App
+from asynctrt.server.protocol.http_calls import Served
 from asynctrt.server.regions import Regions
 from asynctrt.server.servable import Servable
 from asynctrt.server.service import LocalService
@@ -33,7 +34,8 @@ def app(pools: Mapping[str, Servable], *, max_body: int = Limits().body) -> App:
     if type(max_body) is not int or max_body < 1:
         raise InputError(f"max_body must be a number of bytes, not {max_body!r}")
     limits = Limits(body=max_body)
-    return App(LocalService(_GivenPools(pools), limits.idle), Regions(), limits, Allowance(limits))
+    service = LocalService(_GivenPools(pools), limits.idle)
+    return App(Served(service, Regions(), limits, Allowance(limits)))
 
 
 class _GivenPools(Catalog):

@@ -63,30 +63,37 @@ class Ensemble(Hosted):
 
     async def _through(self, steps: Sequence[Step], values: _Values, call: Call) -> Answer | None:
         """None if its answers have gone to `call.more`. A step that runs alone needs no task."""
-        waiting, running = list(steps), dict[asyncio.Future[Answer], Step]()
+        for number, step in enumerate(steps):
+            if step.is_alone and not step.is_decoupled:
+                _take(step, await self._step(step, values, call, None), values)
+                continue
+            if rest := await self._side_by_side(list(steps[number:]), values, call):
+                await self._for_each_answer(rest[0], rest[1:], values, call)
+                return None
+            break
+        outputs = []
+        for name in call.outputs:
+            tensor = self._renamed(name, values, name)
+            outputs.append(with_rank(tensor, len(self.outputs[name].shape), self._has_rows))
+        return Answer("", outputs)
+
+    async def _side_by_side(self, waiting: list[Step], values: _Values, call: Call) -> list[Step]:
+        """Returns those that are left, which begin with a decoupled one."""
+        running: dict[asyncio.Future[Answer], Step] = {}
         try:
-            while waiting or running:
+            while True:
                 open_ = [*waiting, *running.values()]
-                ready = [s for s in waiting if s.after.isdisjoint(open_) and not s.is_decoupled]
-                if not (ready or running):
-                    await self._for_each_answer(waiting[0], waiting[1:], values, call)
-                    return None
-                waiting = [step for step in waiting if step not in ready]
-                if len(ready) == 1 and not running:
-                    _take(ready[0], await self._step(ready[0], values, call, None), values)
-                    continue
-                running |= {
-                    asyncio.create_task(self._step(s, values, call, None)): s for s in ready
-                }
+                for step in [
+                    s for s in waiting if s.after.isdisjoint(open_) and not s.is_decoupled
+                ]:
+                    waiting.remove(step)
+                    running[asyncio.create_task(self._step(step, values, call, None))] = step
+                if not running:
+                    return waiting
                 for done in (await asyncio.wait(running, return_when="FIRST_COMPLETED"))[0]:
                     _take(running.pop(done), done.result(), values)
         finally:
             await _cancel(list(running))
-        has_rows, outputs = bool(self.config.max_batch_size), []
-        for name in call.outputs:
-            tensor = with_rank(self._made(name, values), len(self.outputs[name].shape), has_rows)
-            outputs.append(replace(tensor, name=name))
-        return Answer("", outputs)
 
     async def _for_each_answer(
         self, step: Step, rest: list[Step], values: _Values, call: Call
@@ -123,12 +130,13 @@ class Ensemble(Hosted):
 
     async def _step(self, step: Step, values: _Values, call: Call, more: Any) -> Answer:
         inputs = [
-            replace(self._made(tensor, values), name=name)
+            self._renamed(tensor, values, name)
             for name, tensor in step.inputs.items()
             if tensor in values or tensor not in self._optional
         ]
-        outputs = dict.fromkeys(step.outputs, 0)
-        own = Call(*step.member, inputs, outputs, call.priority, call.deadline, call.step, call.id)
+        own = Call(
+            *step.member, inputs, step.wanted, call.priority, call.deadline, call.step, call.id
+        )
         own.parameters, own.more, own.keeps = call.parameters, more, step.keeps
         own.is_in_an_ensemble = True
         try:
@@ -139,10 +147,10 @@ class Ensemble(Hosted):
             refusal = refusal_for(error)
             raise Refusal(refusal.status, f"in ensemble {self.name!r}, {refusal.message}") from None
 
-    def _made(self, tensor: str, values: _Values) -> Tensor:
-        if tensor not in values:
+    def _renamed(self, tensor: str, values: _Values, name: str) -> Tensor:
+        if (own := values.get(tensor)) is None:
             raise Refusal(500, f"in ensemble {self.name!r}, no step gave tensor {tensor!r}")
-        return values[tensor]
+        return own if own.name == name else Tensor(name, own.datatype, own.shape, own.data)
 
 
 def _take(step: Step, answer: Answer, values: _Values) -> None:

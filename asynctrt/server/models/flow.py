@@ -23,8 +23,13 @@ class Step:
     is_decoupled: bool
     after: set["Step"] = field(default_factory=set)
     """Every step that it depends on, however remotely."""
+    is_alone: bool = False
+    """Whether every other step is either before it or after it."""
     keeps: list[str] = field(default_factory=list)
     """The outputs that only engines on its own GPU read."""
+
+    def __post_init__(self) -> None:
+        self.wanted = dict.fromkeys(self.outputs, 0)
 
 
 class _End(NamedTuple):
@@ -84,6 +89,10 @@ def _in_order(steps: list[Step]) -> list[Step]:
             names = f"{last.member[0]!r} and {step.member[0]!r}"
             raise ModelError(f"{names} are both decoupled, so one must follow the other")
         last = step if step.is_decoupled else last
+    for step in ordered:
+        step.is_alone = all(
+            own in step.after or step in own.after or own is step for own in ordered
+        )
     return ordered
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -33,6 +33,7 @@ class Hosted(ABC):
     def __init__(self, name: str, config: Any, streams: int, sequences: int = 0) -> None:
         self.name, self.config, self.streams = name, config, streams
         self.metadata: Mapping[str, Any] = {}
+        self._has_rows = bool(config.max_batch_size)
         self.max_batch: int = max(config.max_batch_size, 1)
         self.batching = Decision(config.HasField("dynamic_batching"), "its config says so")
         self.is_decoupled: bool = config.model_transaction_policy.decoupled
@@ -87,7 +88,7 @@ class Hosted(ABC):
         raise Refusal(400, f"model {self.name!r} has no sequences")
 
     @abstractmethod
-    async def _run(self, call: Call, rows: int, sequence: Any) -> Answer: ...
+    def _run(self, call: Call, rows: int, sequence: Any) -> Awaitable[Answer]: ...
 
     def _admit(self) -> None:  # noqa: B027 - An ensemble has no queue of its own.
         pass
@@ -101,18 +102,21 @@ class Hosted(ABC):
                 501,
                 f"model {self.name!r} has a decoupled transaction policy; use a gRPC stream",
             )
-        names = {tensor.name for tensor in call.inputs}
-        if not self._needed <= names:
-            raise Refusal(400, f"model {self.name!r} needs input {min(self._needed - names)!r}")
-        if unknown := names.difference(self.inputs):
-            problem = f"model {self.name!r} has no input {min(unknown)!r}"
-            raise Refusal(400, f"{problem}; its inputs are {list(self.inputs)}")
-        if not self.config.max_batch_size:
-            return 1
-        given = [own for own in call.inputs if own.name in self._needed] or call.inputs[:1]
-        if len(rows := {own.shape[0] for own in given}) > 1 or 0 in rows:
-            raise Refusal(400, f"the inputs need one number of rows, above 0; not {sorted(rows)}")
-        return rows.pop() if rows else 1
+        rows, needed, has_rows = 0, 0, self._has_rows
+        for tensor in call.inputs:
+            if tensor.name not in self.inputs:
+                problem = f"model {self.name!r} has no input {tensor.name!r}"
+                raise Refusal(400, f"{problem}; its inputs are {list(self.inputs)}")
+            needed += tensor.name in self._needed
+            own = tensor.shape[0] if has_rows else 1
+            if own != (rows := rows or own) or not own:
+                raise Refusal(
+                    400, f"input {tensor.name!r} has {own} rows; each needs {rows or 'some'}"
+                )
+        if needed < len(self._needed):
+            missing = min(self._needed.difference(own.name for own in call.inputs))
+            raise Refusal(400, f"model {self.name!r} needs input {missing!r}")
+        return rows or 1
 
     def _specs(self, tensors: Iterable[Any]) -> dict[str, InputSpec]:
         return {
@@ -127,7 +131,7 @@ class Hosted(ABC):
     def _spec(self, name: str, datatype: str, dims: Iterable[int]) -> InputSpec:
         if datatype not in DTYPES:
             raise ModelError(f"{FILE_NAME}: {name!r} needs a data_type")
-        shape = (*[-1] * bool(self.config.max_batch_size), *dims)
+        shape = (*[-1] * self._has_rows, *dims)
         return InputSpec(name, DTYPES[datatype], shape, shape, shape, shape)
 
 

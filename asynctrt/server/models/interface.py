@@ -1,5 +1,6 @@
 """A model's tensors as its clients see them: the pool's, as the config narrows or reshapes them."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from asynctrt.server.refusals import Refusal
 from asynctrt.server.servable import Described
 
 Shape = tuple[int, ...]
+
+_SHAPES_KEPT = 4096
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Interface:
                         400,
                         f"input {name!r} is {tensor.datatype}, but the model takes {port.datatype}",
                     )
-                if call.is_in_an_ensemble:
+                if call.is_in_an_ensemble and len(tensor.shape) != len(port.shape):
                     tensor = with_rank(tensor, len(port.shape), bool(self.max_rows))
                 if name in self._configured:
                     self._check(name, tensor.shape, port)
@@ -184,6 +187,7 @@ def _without(specs: Mapping[str, TensorSpec], patterns: list[str]) -> dict[str, 
     }
 
 
+@functools.lru_cache(_SHAPES_KEPT)
 def agree(one: Shape, other: Shape) -> bool:
     pairs = zip(one, other, strict=False)
     return len(one) == len(other) and all(a == b or a < 0 or b < 0 for a, b in pairs)

@@ -39,6 +39,8 @@ class ServedModel:
         self.name, self.version, self.servable = name, version, servable
         self.config, self.platform = config, platform
         self.interface = Interface(servable, config.message, state, config.is_in_a_repository)
+        self._all_outputs = dict.fromkeys(self.interface.outputs, 0)
+        self._hosted = servable if isinstance(servable, Hosted) else None
         self.controls = Controls(servable, config)
         first, *others = servable.devices
         self.gpu = "" if others or first == "cpu" else first
@@ -68,21 +70,22 @@ class ServedModel:
         return self.servable.health.state in ("broken", "stuck")
 
     async def infer(self, call: Call, sequence: Any = None) -> Answer:
-        interface, model = self.interface, self.servable
+        interface = self.interface
         inputs = interface.checked(call)
         if call.step is not None:
             inputs = [own for own in inputs if own.name not in self.controls.names]
             inputs += self.controls.inputs(call.step)
         if call.outputs:
             interface.check_outputs(call.outputs)
-        if call.keeps is not None and not self.gpu and any(own.is_on_a_gpu for own in inputs):
+        if call.keeps is not None and not self.gpu and any(map(Tensor.is_on_a_gpu, inputs)):
             inputs = await asyncio.to_thread(list, map(Tensor.packed, inputs))
         self.last_inference = time.time()
-        if isinstance(model, Hosted):
-            answer = await model.run(self._for_hosted(call, inputs), sequence)
+        if self._hosted is not None:
+            answer = await self._hosted.run(self._for_hosted(call, inputs), sequence)
         else:
             names = self._wanted(call, sequence)
-            found = await (sequence or model).infer(
+            model: Any = sequence or self.servable
+            found = await model.infer(
                 {own.name: own.array() for own in inputs},
                 timeout=self._timeout_of(call),
                 priority=call.priority and (self._default_level or _LOWEST_LEVEL) - call.priority,
@@ -109,14 +112,12 @@ class ServedModel:
 
     def _for_hosted(self, call: Call, inputs: list[Tensor]) -> Call:
         timeout = self._timeout_of(call)
-        return replace(
-            call,
-            inputs=inputs,
-            outputs=dict.fromkeys(call.outputs or self.interface.outputs, 0),
-            priority=call.priority or self._default_level,
-            deadline=None if timeout is None else time.monotonic() + timeout,
-            more=call.more and partial(self._present_early, call),
-        )
+        own = replace(call)
+        own.inputs, own.priority = inputs, call.priority or self._default_level
+        own.outputs = call.outputs or self._all_outputs
+        own.deadline = None if timeout is None else time.monotonic() + timeout
+        own.more = call.more and partial(self._present_early, call)
+        return own
 
     def _present_early(self, call: Call, answer: Answer) -> None:
         try:

@@ -4,17 +4,16 @@ import asyncio
 import ctypes
 import gc
 import socket
+import ssl
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import anyio
 import grpc
 import msgspec
-import uvicorn
 import uvloop
 
 from asynctrt.server.calls import Operations
@@ -24,14 +23,15 @@ from asynctrt.server.processes import arena
 from asynctrt.server.processes.children import inherited_socket, listen_for_signals
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.remote import Remote
-from asynctrt.server.protocol.asgi import App
 from asynctrt.server.protocol.connections import Connection
 from asynctrt.server.protocol.grpc_methods import Methods
+from asynctrt.server.protocol.http_calls import Served
 from asynctrt.server.protocol.sites import Sites
 from asynctrt.server.regions import Regions, Registration
 
 _MOST_ABANDONED = 16 << 20
 _TO_REFUSE = 1.0  # Seconds after the grace, in which to tell the clients that still wait.
+_BETWEEN_LOOKS = 0.02
 _C_LIBRARY = ctypes.CDLL(None)
 _LARGEST_OPTION = 2**31 - 1
 
@@ -62,12 +62,6 @@ class _Follower(Operations):
         self.regions.unregister(name)
 
 
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-
 def main(settings: Settings, memory: int, door: int, listener: int, link: int) -> None:
     settings.logs.start()
     uvloop.run(_serve(settings, memory, *map(inherited_socket, (door, listener, link))))
@@ -92,52 +86,51 @@ async def _serve(
     linked = asyncio.create_task(remote.has_linked.wait())
     await asyncio.wait([outage, linked, *ends], return_when=asyncio.FIRST_COMPLETED)
 
-    parts = remote, follower.regions, limits, (allowance := Allowance(limits))
-    http = _http_server(App(*parts, settings.sites, settings.key), settings)
-    methods = Methods(*parts, settings.key)
-    over_grpc = _grpc_server(methods, settings)
+    guards = settings.sites, settings.key, settings.logs.has_access
+    served = Served(remote, follower.regions, limits, Allowance(limits), *guards)
+    over_grpc, connections = _grpc_server(methods := Methods(served), settings), set[Connection]()
     await over_grpc.start()
-    serving = asyncio.create_task(http.serve([listener]))
-    sweeping = asyncio.create_task(_sweep(http, limits, allowance))
+    over_http = await (loop := asyncio.get_running_loop()).create_server(
+        partial(Connection, served, connections),
+        sock=listener,
+        backlog=socket.SOMAXCONN,
+        **_tls_options(settings),
+    )
+    sweeping = asyncio.create_task(_sweep(connections, limits, served.allowance))
     gc.freeze()
     supervisor.tell("front_is_listening")
 
-    await asyncio.wait([serving, sweeping, *ends], return_when=asyncio.FIRST_COMPLETED)
-    http.should_exit = True
+    await asyncio.wait([sweeping, *ends], return_when=asyncio.FIRST_COMPLETED)
+    over_http.close()
     methods.streams.stop_reading()
-    asyncio.get_running_loop().call_later(settings.grace, remote.give_up)
-    await asyncio.gather(serving, over_grpc.stop(settings.grace + _TO_REFUSE))
+    loop.call_later(settings.grace, remote.give_up)
+    patience = settings.grace + _TO_REFUSE
+    await asyncio.gather(_finish(connections, patience), over_grpc.stop(patience))
 
 
-def _http_server(app: App, settings: Settings) -> uvicorn.Server:
-    certificate, key = settings.tls or (None, None)
-    config = uvicorn.Config(
-        app,
-        ssl_certfile=certificate,
-        ssl_keyfile=key,
-        http=cast(Any, partial(Connection, settings.limits)),
-        ws="none",
-        lifespan="off",
-        interface="asgi3",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=socket.SOMAXCONN,
-        timeout_keep_alive=cast(int, settings.limits.idle),
-        timeout_graceful_shutdown=cast(int, settings.grace + _TO_REFUSE),
-    )
-    return _HttpServer(config)
+def _tls_options(settings: Settings) -> dict[str, Any]:
+    if settings.tls is None:
+        return {}
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*settings.tls)
+    return {"ssl": context, "ssl_handshake_timeout": settings.limits.idle}
 
 
-async def _sweep(http: uvicorn.Server, limits: Limits, allowance: Allowance) -> None:
+async def _finish(connections: set[Connection], patience: float) -> None:
+    with anyio.move_on_after(patience):
+        while True:
+            await asyncio.sleep(_BETWEEN_LOOKS)  # First, so that what has been sent is read.
+            if not connections:
+                return
+            for connection in list(connections):
+                connection.finish()
+
+
+async def _sweep(connections: set[Connection], limits: Limits, allowance: Allowance) -> None:
     while True:
         await asyncio.sleep(min(limits.idle / 4, 1))
         now = time.monotonic()
-        for connection in list(http.server_state.connections):
-            cast(Connection, connection).end_if_idle(now)
+        for connection in list(connections):
+            connection.end_if_idle(now)
         # grpcio keeps a cancelled call's tensors in a cycle, and the collector counts no bytes.
         if allowance.abandoned > (0 if allowance.requests == MOST_REQUESTS else _MOST_ABANDONED):
             allowance.abandoned = 0

@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
-import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from asynctrt.server.processes import link
 from asynctrt.server.refusals import Outage, Refusal, refusal_for
+from asynctrt.server.tasks import start_task
 
 
 class Peer(link.Link):
@@ -79,10 +79,7 @@ class Peer(link.Link):
 
     def _begin(self, number: int, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[number] = None
-        if sys.version_info >= (3, 12):  # The task then need not wait for the loop's next turn.
-            task = asyncio.Task(work, loop=self._loop, name="", eager_start=True)
-        else:
-            task = self._loop.create_task(work)
+        task = start_task(work)
         if number in self._tasks:
             self._tasks[number] = task
 

@@ -1,7 +1,6 @@
 """Who may call, and the record of who did."""
 
 import hmac
-import logging
 import time
 from typing import Any
 
@@ -21,13 +20,7 @@ def check_key(key: bytes, authorization: bytes) -> None:
         raise Refusal(401, "this server needs its key, as 'Authorization: Bearer KEY'")
 
 
-def is_logged() -> bool:
-    return access.level == logging.INFO
-
-
 def log(started: float, status: int, **texts: Any) -> None:
-    if not is_logged():
-        return
     fields = {name: str(text)[:_LONGEST] for name, text in texts.items() if text}
     took = round(1000 * (time.monotonic() - started), 2)
     access.info("request", extra={"fields": {**fields, "status": status, "ms": took}})

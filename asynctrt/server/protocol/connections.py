@@ -1,96 +1,187 @@
-"""uvicorn's HTTP connection, with the limits that it lacks."""
+"""An HTTP/1.1 connection, on httptools' parser. An ASGI server would cost twice as much.
+
+Its requests are answered one at a time, in order, each with one write.
+"""
 
 import asyncio
 import re
 import time
 from collections import deque
 from http import HTTPStatus
-from typing import Any
+from typing import cast
+from urllib.parse import unquote
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+import httptools
 
-from asynctrt.server.limits import LONGEST_HEAD, Limits
-from asynctrt.server.protocol.asgi import LONG_HEAD
-from asynctrt.server.protocol.http_routes import refuse
+from asynctrt.server.limits import LONGEST_HEAD
+from asynctrt.server.protocol.http_calls import LONG_HEAD, HttpCall, Served, headers_of
+from asynctrt.server.protocol.http_routes import Reply, refuse
 from asynctrt.server.refusals import Refusal
+from asynctrt.server.tasks import start_task
 
 _MOST_PIPELINED = 1024
 _UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
+_FIRST_LINES = {own.value: f"HTTP/1.1 {own.value} {own.phrase}\r\n".encode() for own in HTTPStatus}
 
 
-class Connection(HttpToolsProtocol):
-    def __init__(self, limits: Limits, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._limits = limits
-        self._idle_since = time.monotonic()
-        self._unanswered: deque[RequestResponseCycle] = deque()
-        self._is_in_a_body = False
+class Connection(asyncio.Protocol):
+    def __init__(self, served: Served, everyone: set["Connection"]) -> None:
+        self._served, self._everyone = served, everyone
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._calls: deque[HttpCall] = deque()  # Those that are not answered yet.
+        self._arriving: HttpCall | None = None  # Its body has not all come.
+        self._last: HttpCall | None = None  # After its answer, the connection closes.
+        self._task: asyncio.Task[None] | None = None
+        self._is_busy = self._is_reading_paused = self._is_writing_paused = False
+        self._url, self._headers = b"", dict[bytes, bytes]()
         self._head = 0  # The bytes since the last that belonged to a body.
+        self._since = time.monotonic()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._is_surplus = len(self.connections) > self._limits.connections
+    # The transport
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._client = str((transport.get_extra_info("peername") or [""])[0])
+        self._everyone.add(self)
+        self._is_surplus = len(self._everyone) > self._served.limits.connections
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        for cycle in self._unanswered:  # Of pipelined requests, uvicorn tells only the last.
-            cycle.disconnected = True
-            cycle.message_event.set()
-        self._unanswered.clear()
+        self._everyone.discard(self)
+        if self._task is not None:
+            self._task.cancel()
+        while self._calls:
+            self._calls.pop().close()
+        self._parser = self._task = self._arriving = self._last = None
 
     def data_received(self, data: bytes) -> None:
         if self._is_surplus:  # Refusing before it has sent anything would lose the message.
-            most = self._limits.connections
+            most = self._served.limits.connections
             return self._end(503, f"{most:,} connections are open already (--max-connections)")
+        if self._parser is None or (self._last is not None and self._arriving is None):
+            return None
         self._head += len(data)
-        if not self._is_in_a_body and (found := _UPGRADE.search(data, 0, _end_of_head(data))):
+        if self._arriving is None and (found := _UPGRADE.search(data, 0, _end_of_head(data))):
             # Java and curl offer HTTP/2 so, and the parser would then drop the request's body.
             data = b"%s\r\nx-%s" % (data[: found.start()], data[found.start() + 2 :])
-        super().data_received(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if self._last is None or self._arriving is not None:
+                return self._end(400, f"this is not an HTTP/1.1 request: {error}")
         if self._head > LONGEST_HEAD:
-            self._end(431, LONG_HEAD)
-        elif len(self._unanswered) > _MOST_PIPELINED:
-            self.transport.abort()
-        return None
+            return self._end(431, LONG_HEAD)
+        if len(self._calls) > _MOST_PIPELINED:
+            return self._transport.abort()
+        return self._go_on()
+
+    def pause_writing(self) -> None:
+        self._is_writing_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_writing_paused, self._since = False, time.monotonic()
+        self._go_on()
+
+    # The parser
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving is None:  # Otherwise it is a trailer.
+            self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        self._unanswered.append(self.cycle)
-        self._is_in_a_body = True
+        assert self._parser is not None
+        url, headers, self._url, self._headers = self._url, self._headers, b"", {}
+        path = unquote(httptools.parse_url(url).path or b"/")
+        method = self._parser.get_method().decode()
+        self._arriving = call = HttpCall(self._served, method, path, headers, self._client)
+        if not self._parser.should_keep_alive() or self._parser.get_http_version() == "1.0":
+            self._last = call
+        if not self._calls:
+            self._since = time.monotonic()
+        self._calls.append(call)
 
     def on_body(self, body: bytes) -> None:
+        assert self._arriving is not None
         self._head = 0
-        super().on_body(body)
+        self._arriving.add(body)
 
     def on_message_complete(self) -> None:
-        self._head, self._is_in_a_body = 0, False
-        super().on_message_complete()
+        self._head, self._arriving = 0, None
 
-    def on_response_complete(self) -> None:
-        self._idle_since = time.monotonic()
-        if self._unanswered:
-            self._unanswered.popleft()
-        super().on_response_complete()
+    # The front
 
     def end_if_idle(self, now: float) -> None:
-        """The app times a body itself, and an answer may take any time."""
-        if self.cycle and not (self.cycle.response_complete or self.flow.write_paused):
-            self._idle_since = now
-        elif now - self._idle_since > self._limits.idle:
-            if self._head and not self.transport.is_closing():
-                self._end(408, f"the headers did not arrive in {self._limits.idle:g} s")
-            else:
-                self.transport.abort()
+        """An answer may take any time."""
+        if self._is_busy or now - self._since <= (idle := self._served.limits.idle):
+            return
+        if self._is_writing_paused or self._transport.is_closing():
+            self._transport.abort()
+        elif self._calls:
+            self._last = self._calls[0]
+            self._last.time_out()
+            self._go_on()
+        elif self._head and self._arriving is None:
+            self._end(408, f"the headers did not arrive in {idle:g} s")
+        else:
+            self._transport.abort()
+
+    def finish(self) -> None:
+        """It closes once it has answered what it has accepted."""
+        if self._calls:
+            self._last = self._last or self._calls[-1]
+        else:
+            self._transport.close()
+
+    # Answers
+
+    def _go_on(self) -> None:
+        calls = self._calls
+        while calls and not (
+            self._is_busy or self._is_writing_paused or self._transport.is_closing()
+        ):
+            if (call := calls[0]) is self._arriving:
+                awaits_leave = call.headers.pop(b"expect", b"").lower() == b"100-continue"
+                if call.refusal is None:
+                    if awaits_leave:
+                        self._transport.write(_FIRST_LINES[100] + b"\r\n")
+                    break
+                self._last = call if awaits_leave else self._last  # Its body may never come.
+            self._is_busy, self._task = True, None
+            self._task = start_task(self._answer(call))
+        if (len(calls) > 1) != self._is_reading_paused and not self._transport.is_closing():
+            # A short request is still read, so that a client that leaves is noticed.
+            if self._is_reading_paused:
+                self._transport.resume_reading()
+                self._is_reading_paused = False
+            elif sum(own.size for own in calls) > LONGEST_HEAD:
+                self._transport.pause_reading()
+                self._is_reading_paused = True
+
+    async def _answer(self, call: HttpCall) -> None:
+        reply = await call.reply()
+        call.close(reply.status)
+        if self._calls:
+            self._calls.popleft()
+            self._write(reply, has_body=call.method != "HEAD", is_last=call is self._last)
+        self._is_busy, self._since = False, time.monotonic()
+        if self._task is not None:  # Otherwise it ended as it began, within `_go_on`.
+            self._task = None
+            self._go_on()
+
+    def _write(self, reply: Reply, *, has_body: bool, is_last: bool) -> None:
+        if self._transport.is_closing():
+            return
+        head = [_FIRST_LINES.get(reply.status) or b"HTTP/1.1 %d Error\r\n" % reply.status]
+        head += [b"%s: %s\r\n" % pair for pair in headers_of(reply)]
+        head.append(b"connection: close\r\n\r\n" if is_last else b"\r\n")
+        self._transport.writelines([b"".join(head), *reply.body * has_body])
+        if is_last:
+            self._transport.close()
 
     def _end(self, status: int, message: str) -> None:
-        [body] = refuse(Refusal(status, message)).body
-        head = (
-            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
-            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
-        )
-        if not self.transport.is_closing():
-            self.transport.write(head.encode() + body)
-            self.transport.close()
+        self._write(refuse(Refusal(status, message)), has_body=True, is_last=True)
 
 
 def _end_of_head(data: bytes) -> int:

@@ -9,6 +9,7 @@ from asynctrt.server.calls import TEXT, Answer, framed
 from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, Claim, Limits
 from asynctrt.server.protocol import values
 from asynctrt.server.protocol.requests import (
+    Data,
     Exchange,
     Input,
     Output,
@@ -62,7 +63,7 @@ def decode(message: Any, regions: Regions, limits: Limits, claim: Claim) -> Exch
     if raw and len(raw) != len(sent):
         raise Refusal(400, f"{len(sent)} inputs need raw_input_contents, but there are {len(raw)}")
 
-    def contents(place: int, given: Input) -> bytes | memoryview:
+    def contents(place: int, given: Input) -> Data:
         if raw:
             return raw[place]  # type: ignore[no-any-return]
         if (field := _FIELDS.get(given.datatype)) is None:

@@ -13,14 +13,14 @@ from google.protobuf import json_format
 from google.protobuf.wrappers_pb2 import Int32Value
 
 from asynctrt.server import schema
-from asynctrt.server.calls import Answer, Service
-from asynctrt.server.limits import Allowance, Claim, Limits
+from asynctrt.server.calls import Answer
+from asynctrt.server.limits import Claim
 from asynctrt.server.protocol import access, grpc_bodies
 from asynctrt.server.protocol.grpc_streams import Streams
 from asynctrt.server.protocol.grpc_waits import uninterrupted
+from asynctrt.server.protocol.http_calls import Served
 from asynctrt.server.protocol.requests import Exchange
 from asynctrt.server.refusals import Refusal, refusal_for
-from asynctrt.server.regions import Regions
 
 _Handler: TypeAlias = Callable[[bytes, Any], Awaitable[Any]]
 
@@ -61,13 +61,11 @@ _METHODS = {
 
 
 class Methods:
-    def __init__(
-        self, service: Service, regions: Regions, limits: Limits, allowance: Allowance, key: bytes
-    ) -> None:
-        self._key, self._is_logged = key, access.is_logged()
-        self._service, self._regions = service, regions
-        self._limits, self._allowance = limits, allowance
-        self.streams = Streams(self._infer, service, limits)
+    def __init__(self, served: Served) -> None:
+        self._service, self._regions, self._key = served.service, served.regions, served.key
+        self._limits, self._allowance = served.limits, served.allowance
+        self._is_logged = served.is_logged
+        self.streams = Streams(self._infer, served.service, served.limits)
 
     def handlers(self) -> list[Any]:
         """Messages arrive as bytes, so that one that does not parse gets our error."""

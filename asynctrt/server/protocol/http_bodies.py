@@ -11,6 +11,7 @@ from asynctrt.server.protocol import values
 from asynctrt.server.protocol.json_text import PIECE, checked, parse
 from asynctrt.server.protocol.requests import (
     NO_TENSOR_PARAMETERS,
+    Data,
     Exchange,
     Input,
     Request,
@@ -67,7 +68,7 @@ async def decode(
             400, f"Inference-Header-Content-Length is {end}, but the body has {len(body)} bytes"
         )
 
-    def contents(_: int, given: Input) -> bytes | memoryview:
+    def contents(_: int, given: Input) -> Data:
         nonlocal end
         size = (given.parameters or NO_TENSOR_PARAMETERS).binary_data_size
         if size is None:

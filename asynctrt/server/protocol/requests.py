@@ -74,7 +74,8 @@ NO_PARAMETERS, NO_TENSOR_PARAMETERS = Parameters(), TensorParameters()
 _RESERVED = set(Parameters.__struct_fields__)
 
 T = TypeVar("T")
-Contents: TypeAlias = Callable[[int, Input], bytes | memoryview]
+Data: TypeAlias = bytes | memoryview
+Contents: TypeAlias = Callable[[int, Input], Data]
 """Gives the bytes of an input that came with the request, by its place among those that did."""
 
 

@@ -1,6 +1,7 @@
 """Tensors that are spelled out as numbers, in JSON or in gRPC's typed contents."""
 
 import asyncio
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -51,17 +52,23 @@ async def from_json(given: Input) -> bytes | memoryview:
 
 
 def _from_strings(given: Input) -> bytes:
-    nested: Any = str
-    for _ in given.shape or (1,):
-        nested = list[nested]
-    for kind in (list[str], nested):
+    for depth in (1, len(given.shape)):
         try:
-            texts = np.array(msgspec.json.decode(given.data, type=kind), object).ravel()
+            texts = _strings(depth).decode(given.data)
+            texts = np.array(texts, object).ravel() if depth > 1 else texts
             check_count(given, len(texts))
             return framed(map(str.encode, texts))
         except (msgspec.DecodeError, TypeError, ValueError):
             continue
     raise Refusal(400, f"input {given.name!r} is {TEXT}, so its data must be strings, in UTF-8")
+
+
+@functools.cache
+def _strings(depth: int) -> Any:
+    nested: Any = list[str]
+    for _ in range(depth - 1):
+        nested = list[nested]
+    return msgspec.json.Decoder(nested)
 
 
 def _numbers(given: Input, text: bytes) -> list[Any]:

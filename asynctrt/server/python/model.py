@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +53,9 @@ class PythonModel(Hosted):
 
     @property
     def queued(self) -> int:
-        return self._shared.count + sum(own.own.count for own in self._processes)
+        if self.memory.sequences:
+            return sum(own.own.count for own in self._processes)
+        return self._shared.count
 
     # Instances
 
@@ -149,13 +151,13 @@ class PythonModel(Hosted):
             raise OverloadedError(f"{self._max_queue:,} requests are waiting already (--max-queue)")
 
     def _check_health(self) -> None:
-        if not self.health:
+        if not (self._processes or self.health):
             raise Refusal(503, self.health.reason)
 
-    async def _run(self, call: Call, rows: int, sequence: Any) -> Answer:
+    def _run(self, call: Call, rows: int, sequence: Any) -> Awaitable[Answer]:
         if sequence is not None:
-            return await self._step(call, rows, sequence)
-        return await self._answer(call, rows, self._shared, 0)
+            return self._step(call, rows, sequence)
+        return self._answer(call, rows, self._shared, 0)
 
     async def _answer(self, call: Call, rows: int, queue: Queue, slot: int) -> Answer:
         queue.add(pending := Pending(call, rows, self._rules.key(call), queue, slot))

@@ -109,8 +109,8 @@ class Process(link.Link):
             if isinstance(own, Pending):
                 own.process, own.number, self._open[number] = self, number, own
                 own = own.call
-            inputs = list(map(Tensor.packed, own.inputs))
-            tickets.append(link.Infer(number, replace(own, inputs=inputs, more=None)))
+            own.inputs = list(map(Tensor.packed, own.inputs))
+            tickets.append(link.Infer(number, replace(own, more=None) if own.more else own))
         self.batches.append(batch)
         self.write(link.frame(tickets))
 

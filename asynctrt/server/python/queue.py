@@ -53,21 +53,21 @@ class Rules:
     def key(self, call: Call) -> Hashable:
         if not self.most:
             return None
-        return frozenset((t.name, t.name in self._ragged or t.shape[1:]) for t in call.inputs)
+        return frozenset([(t.name, t.name in self._ragged or t.shape[1:]) for t in call.inputs])
 
 
 class Queue:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._levels: dict[float, OrderedDict[Pending, None]] = {}
-        self._alike: dict[Hashable, OrderedDict[Pending, None]] = {}
+        self._levels: dict[Any, OrderedDict[Pending, None]] = {}
+        self._alike: dict[Any, OrderedDict[Pending, None]] = {}
         self.count = 0
 
     def all(self) -> list[Pending]:
         return [pending for level in self._levels.values() for pending in level]
 
     def add(self, pending: Pending, *, is_first: bool = False) -> None:
-        for lanes, key in self._lanes_of(pending):
+        for lanes, key in (self._levels, pending.level), (self._alike, pending.key):
             if (lane := lanes.get(key)) is None:
                 lane = lanes[key] = OrderedDict()
             lane[pending] = None
@@ -77,11 +77,7 @@ class Queue:
 
     def discard(self, pending: Pending) -> None:
         if pending in self._alike.get(pending.key, ()):
-            for lanes, key in self._lanes_of(pending):
-                del lanes[key][pending]
-                if not lanes[key]:
-                    del lanes[key]
-            self.count -= 1
+            self._remove([pending])
 
     def take(self, now: float, *, only_if_full: bool) -> list[Pending] | float:
         """A batch, or else the time until which the oldest request waits for company."""
@@ -101,11 +97,14 @@ class Queue:
             return leader.arrived + rules.delay
         if only_if_full and not (is_full or rows >= rules.most):
             return math.inf
-        for pending in batch:
-            self.discard(pending)
+        self._remove(batch)
         return batch
 
-    def _lanes_of(
-        self, pending: Pending
-    ) -> tuple[tuple[dict[Any, OrderedDict[Pending, None]], Any], ...]:
-        return (self._levels, pending.level), (self._alike, pending.key)
+    def _remove(self, alike: list[Pending]) -> None:
+        for lanes, key in (self._levels, alike[0].level), (self._alike, alike[0].key):
+            lane = lanes[key]
+            for pending in alike:
+                del lane[pending]
+            if not lane:
+                del lanes[key]
+        self.count -= len(alike)
