@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asynctrt.cuda.device import get_device
-from asynctrt.cuda.driver import api, call
+from asynctrt.cuda.driver import api, call, check
 from asynctrt.errors import InputError
 from asynctrt.memory import reclaim
 from asynctrt.memory.blocks import Block, OnRelease
@@ -32,7 +32,8 @@ class SharedMemory:
             address = int(call("cuIpcOpenMemHandle", own, _LAZY_PEER_ACCESS))
             close = partial(call, "cuIpcCloseMemHandle", address)
             owner = OnRelease(reclaim.free_when_quiet, device, close)
-            base, length = call("cuMemGetAddressRange", address)
+            status, base, length = api().cuMemGetAddressRange(address)
+            check("cuMemGetAddressRange", status)
         if size > (room := int(base) + length - address):
             raise InputError(f"the handle's memory has {room} bytes, not {size}")
         self._block = Block(address, size, owner, device)

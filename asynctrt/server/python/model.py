@@ -45,7 +45,7 @@ class PythonModel(Hosted):
         self._shared, self._processes = Queue(self._rules), list[Process]()
         self._loop = asyncio.get_running_loop()
         self._due: asyncio.Handle | None = None
-        self._due_at = math.inf
+        self._due_at, self._was_alone = math.inf, False
         self._changed = asyncio.Event()
 
     def __repr__(self) -> str:
@@ -161,7 +161,11 @@ class PythonModel(Hosted):
 
     async def _answer(self, call: Call, rows: int, queue: Queue, slot: int) -> Answer:
         queue.add(pending := Pending(call, rows, self._rules.key(call), queue, slot))
-        self._dispatch_by(0)
+        if self._was_alone and self._open == 1 and self._due is None:
+            self._dispatch()
+        else:
+            self._dispatch_by(0)
+        self._was_alone = self._open == 1
         left = call.time_left()
         timer = None if left is None else self._loop.call_later(left, pending.fail, TimeoutError())
         try:
