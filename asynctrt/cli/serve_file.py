@@ -74,7 +74,7 @@ def _defaults(context: Any, content: dict[str, Any], path: Path, where: str) -> 
             raise typer.BadParameter(f"{path}: {where}{key} is no option{like}")
         flag = known[name]
         if isinstance(value, dict):
-            texts = [text for own in value.items() for text in _pairs(name, *own)]
+            texts = [text for own in value.items() for text in _pairs(name, *own, path)]
         else:
             texts = list(map(_text, value if isinstance(value, list) else [value]))
         if name in _PATHS:
@@ -89,10 +89,10 @@ def _defaults(context: Any, content: dict[str, Any], path: Path, where: str) -> 
     return defaults
 
 
-def _pairs(flag: str, name: str, value: Any) -> list[str]:
+def _pairs(flag: str, name: str, value: Any, path: Path) -> list[str]:
     parts = list(map(_text, value if isinstance(value, list) else [value]))
     if flag in _WITH_EQUALS:
-        return [f"{name}={own}" for own in parts]
+        return [f"{name}={path.parent / own if own.endswith('.onnx') else own}" for own in parts]
     return [f"'{name}':{('x' if flag.endswith('shapes') else ':').join(parts)}"]
 
 

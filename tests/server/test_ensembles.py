@@ -5,7 +5,7 @@ from tests import models
 from tests.sequences.models import COUNTER
 from tests.server.conftest import STATEFUL, scaled
 from tests.server.scripts import DECOUPLED, each, ensemble, floats, ports, python, stream, tensors
-from tests.server.servers import Server, as_json, infer, inputs_for, put, same
+from tests.server.servers import Server, as_json, infer, inputs_for, put, same, until
 from tests.server.test_python import REPEAT
 
 ROWS = f"max_batch_size: 4 {ports('FP32 4', 'FP32 4')}"
@@ -141,3 +141,11 @@ def test_tensors_between_engines_stay_on_the_gpu(tmp_path, root, target):
         for count in 1, 3:
             same(infer(server.client(), "all", x := models.rows(1, count)), -6 * x)
         assert "<Ensemble of double, triple, negate; on the GPU: a>" in server.log
+
+
+def test_an_ensemble_loads_once_the_model_that_it_lacked_has_come(tmp_path, root):
+    ensemble(root, "whole", ROWS, "triple x=x y=y")
+    with Server(tmp_path, "--model-repository", root, "--poll", 0.05) as server:
+        put(root, "triple", scaled(3))
+        until(lambda: server.client().is_model_ready("whole"))
+        same(infer(server.client(), "whole", models.rows(1)), 3 * models.rows(1))

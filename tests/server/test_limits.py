@@ -146,3 +146,19 @@ def test_a_grpc_call_whose_message_never_comes(strict):
         with pytest.raises(grpc.RpcError, match="did not arrive in 1 s"):
             method(iter(ended.wait, True))
         ended.set()
+
+
+def test_the_corners_of_http(strict):
+    body = json.dumps(as_json(rows(0))).encode()
+    (connection := strict.connect()).sendall(
+        HEAD + b"expect: 100-continue\r\ntransfer-encoding: chunked\r\n\r\n"
+    )
+    assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    connection.sendall(b"%x\r\n%s\r\n0\r\nhost: other.example\r\n\r\n" % (len(body), body))
+    assert reply_on(connection)[0] == 200
+    connection.sendall(b"HEAD /v2/health/live?a=b HTTP/1.1\r\nconnection: close\r\n\r\nGET / ")
+    with connection.makefile("rb") as file:
+        assert file.read().endswith(b"content-length: 13\r\nconnection: close\r\n\r\n")
+    for sent, status in (b"GET /v2 HTTP/1.0\r\n\r\n", 200), (b"\x16\x03\x01 hello", 400):
+        (connection := strict.connect()).sendall(sent)
+        assert (reply_on(connection)[0], connection.recv(1)) == (status, b"")

@@ -272,7 +272,8 @@ def test_a_timeout_and_a_full_queue_are_refused(tmp_path, root):
 def test_instances_warm_up_finalize_and_say_why_they_do_not_load(tmp_path, root):
     body = """
     def initialize(self, args):
-        self.name = args["model_instance_name"]
+        name = args["model_instance_name"]
+        __import__("atexit").register(lambda: time.sleep(0.2) or print("exit of", name))
 
     def execute(self, requests):
         print("given", get(requests[0]).shape)
@@ -296,3 +297,4 @@ def test_instances_warm_up_finalize_and_say_why_they_do_not_load(tmp_path, root)
     assert "ended with status 3, in initialize" in reasons["unready"]
     assert "No module named 'missing'" in reasons["broken"]
     assert sorted(re.findall(r"INFO (\w+): finalized", server.log)) == ["fine_0_0", "fine_0_1"]
+    assert server.log.count("exit of") == 2

@@ -18,6 +18,7 @@ import anyio
 
 from asynctrt import InputError, ModelError
 from asynctrt.server.logs import news
+from asynctrt.server.models.flow import members_of
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.records import Entry, Found, Host
 from asynctrt.server.models.sources import Sources, Version
@@ -95,6 +96,7 @@ class Loads:
                     entry.config = before
                     raise
             entry.failure = ""
+            self._give_another_try(entry.name)
             return None
         except Exception as error:
             refusal = refusal_for(error)
@@ -107,6 +109,13 @@ class Loads:
                 entry.loading = None
             entry.goes_back &= not entry.versions
             await self.remember(entry)
+
+    def _give_another_try(self, member: str) -> None:
+        """To ensembles that failed without it, as if their files had changed."""
+        for entry in self._entries.values():
+            tried = entry.tried if entry.has_failed and isinstance(entry.tried, list) else []
+            if any(member in dict(members_of(own.config.message)) for own in tried):
+                entry.tried = None
 
     async def _load(self, entry: Entry, deadline: float) -> None:
         if entry.goes_back and entry.previous:

@@ -23,7 +23,7 @@ from asynctrt import ModelError
 from asynctrt.server.calls import Call, Service, Tensor
 from asynctrt.server.logs import Logs
 from asynctrt.server.processes import link
-from asynctrt.server.processes.children import Child
+from asynctrt.server.processes.children import PATIENCE, Child
 from asynctrt.server.processes.spinner import SingleClient
 from asynctrt.server.processes.tickets import TicketHandler
 from asynctrt.server.python import worker
@@ -144,11 +144,15 @@ class Process(link.Link):
         return begun, later
 
     async def stop(self) -> None:
+        """One that has served gets time to exit by itself, which closes its files."""
         self.is_up = False
         self.close()
         if self._transport is None:
             self._end.close()
-        self.ending.cancel()
+        try:
+            await asyncio.wait([self.ending], timeout=PATIENCE * self._has_served)
+        finally:
+            self.ending.cancel()
         await asyncio.wait([self.ending])
 
     async def _run(self) -> str:
