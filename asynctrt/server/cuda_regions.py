@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import asynctrt
 from asynctrt.server.calls import DTYPES, TEXT, Answer, Call, Place, Tensor
 from asynctrt.server.refusals import LostAnswer, Outage, Refusal
+from asynctrt.server.regions import check_room
 
 _MOST = 4096
 _BYTE = np.dtype(np.uint8)
@@ -113,12 +114,7 @@ class CudaRegions:
             memory, place = targets[tensor.name]
             is_direct = tensor.is_on_a_gpu() and not place.offset % tensor.data.dtype.itemsize
             array = tensor.data if is_direct else np.frombuffer(tensor.packed().data, _BYTE)
-            if array.nbytes > place.size:
-                raise Refusal(
-                    400,
-                    f"output {tensor.name!r} has {array.nbytes} bytes, but its "
-                    f"shared_memory_byte_size is {place.size}",
-                )
+            check_room(tensor.name, array.nbytes, place.size)
             copies.append(
                 (memory.tensor(place.offset, array.nbytes, array.shape, array.dtype), array)
             )

@@ -134,6 +134,13 @@ class Regions:
                 region.close()
 
 
+def check_room(name: str, size: int, room: int) -> None:
+    if size > room:
+        raise Refusal(
+            400, f"output {name!r} has {size} bytes, but its shared_memory_byte_size is {room}"
+        )
+
+
 def _open(key: str) -> int:
     if "/" in (name := key.lstrip("/")):
         raise Refusal(400, f"the shared memory key {key!r} must be one name, such as '/images'")

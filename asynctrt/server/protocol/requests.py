@@ -22,7 +22,7 @@ from asynctrt.server.calls import (
 )
 from asynctrt.server.limits import MOST_AXES, MOST_TENSORS, MOST_TEXTS, Claim, Limits
 from asynctrt.server.refusals import LostAnswer, Refusal
-from asynctrt.server.regions import Region, Regions
+from asynctrt.server.regions import Region, Regions, check_room
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Unsigned: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -173,12 +173,7 @@ class Exchange:
         """None is written unless each has room."""
         due = [(o, *self.places[o.name]) for o in answer.outputs if o.name in self.places]
         for output, _, _, room in due:
-            if len(output.data) > room:
-                raise Refusal(
-                    400,
-                    f"output {output.name!r} has {len(output.data)} bytes, but its "
-                    f"shared_memory_byte_size is {room}",
-                )
+            check_room(output.name, len(output.data), room)
         for output, region, offset, _ in due:
             region.write(offset, output.data)
             output.place = Place(region.registration.name, offset, len(output.data))
