@@ -186,7 +186,8 @@ def test_a_result_is_written_while_a_later_file_is_awaited(tmp_path, script):
     options = SMALL_ENGINES if script == "read_text.py" and pytest.importorskip("rapidocr") else []
     page(NOTE).save(first := tmp_path / "first.png")
     os.mkfifo(slow := tmp_path / "slow.png")  # Opening it waits for a writer.
-    command = [sys.executable, EXAMPLES / script, first, slow, "--device", "cpu", *options]
+    firsts = [first] * (1 if options else 64)  # Photos are read 32 at a time.
+    command = [sys.executable, EXAMPLES / script, *firsts, slow, "--device", "cpu", *options]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=os.environ | {"PYTHONUNBUFFERED": ""}, **pipes) as process:
         try:

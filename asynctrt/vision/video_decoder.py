@@ -50,7 +50,7 @@ class Decoder:
             raise InputError(f"cannot use {self.name}: it has no video")
         self._stream = stream
         if not stream.codec_context.is_hwaccel:
-            stream.thread_type = "SLICE" if is_live else "AUTO"
+            stream.codec_context.thread_type = "SLICE" if is_live else "AUTO"
 
     def bursts(self, most: int) -> Generator[list[Frame], None, None]:
         """About this many frames at a time, ready to be read. It closes when they end."""

@@ -26,7 +26,7 @@ def write_video(path):
     scene = cv2.resize(photos()[0], np.add(FRAME, 4 * GROUP))
     with av.open(path, "w") as file:
         stream = file.add_stream("libx264", RATE, {"preset": "veryfast"}, bit_rate=5_000_000)
-        stream.width, stream.height = FRAME
+        stream.codec_context.width, stream.codec_context.height = FRAME
         views = (scene[4 * n :, 2 * n :][: FRAME[1], : FRAME[0]] for n in range(GROUP))
         frames = (av.VideoFrame.from_ndarray(view.copy(), "rgb24") for view in views)
         packets = [packet for frame in (*frames, None) for packet in stream.encode(frame)]

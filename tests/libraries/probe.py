@@ -63,6 +63,8 @@ def names(library):
     for name, thing in inspect.getmembers(simulation, inspect.isclass):
         if not thing.__module__.startswith(simulation.__name__) or name in excused:
             continue
+        if thing.__module__.endswith(".operators"):  # They are ONNX's.
+            continue
         members = thing.__members__ if issubclass(thing, enum.Enum) else vars(thing)
         for member in members:
             if not member.startswith("_") and f"{name}.{member}" not in excused:
@@ -143,9 +145,10 @@ def builds(library):
     assert (s.shape, s.opt_values) == ((2,), (2, 3))
     image = ((1, 3, 48, 192), (4, 3, 48, 192))
     assert build(models.UNNAMED_AXES, x=image)[1][0].max_shape == (4, 3, 48, 192)
-    message = refusal(lambda: asynctrt.build(UNEVENLY_QUANTISED, progress=False))
-    assert re.search(r"operator (De)?[Qq]uantizeLinear", message), message
-    assert ("precision='fp16'" in message, "Cuda Runtime" in message) == (True, False), message
+    asynctrt.build(UNEVENLY_QUANTISED, progress=False)
+    unknown = models.model("(float[n, 2, 2] x) => (float[n] y)", "y = Det(x)")
+    message = refusal(lambda: asynctrt.build(unknown, progress=False))
+    assert ("Det" in message, "Cuda Runtime" in message) == (True, False), message
     for model, _ in CASES.values():
         asynctrt.build(model, precision="fp16", progress=False)
     for model in (*FREEABLE.values(), models.recurrent_step()):

@@ -29,11 +29,11 @@ def scene(number):
 
 def write(path, codec="libx264", pixels="yuv420p", standard=1, full=False, turn=0, **options):
     with av.open(path, "w") as file:
-        stream = file.add_stream(
-            codec, 25, {"crf": "10", "x265-params": "log-level=none", **options}
-        )
-        (stream.width, stream.height), stream.pix_fmt = SIZE, pixels
-        stream.codec_context.colorspace, stream.codec_context.color_range = standard, 1 + full
+        quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
+        stream = file.add_stream(codec, 25, {"crf": "10", **quiet, **options})
+        own = stream.codec_context
+        (own.width, own.height), own.pix_fmt = SIZE, pixels
+        own.colorspace, own.color_range = standard, 1 + full
         if turn:
             stream.set_display_rotation(turn)
         for number in range(COUNT):
