@@ -35,6 +35,7 @@ def test_a_snippet_prints_what_it_says(code, tmp_path, monkeypatch):
     """A `print(...)  # text` line promises that text."""
     if "import torch" in code:
         pytest.importorskip("torch")
+        pytest.importorskip("onnxscript")
     for address in re.findall(r'"(hf://.*?)"', code):
         try:
             Files.at(address).need("onnx/model.onnx")

@@ -22,7 +22,7 @@ TEXTS = list(map(text, range(60)))
 
 
 def assert_near(found, wanted):
-    np.testing.assert_allclose(found, wanted, atol=1e-2, strict=False)  # A GPU has TF32.
+    np.testing.assert_allclose(found, wanted, atol=1e-2)  # A GPU has TF32.
     assert found.shape == np.shape(wanted)
 
 

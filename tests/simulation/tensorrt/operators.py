@@ -32,6 +32,16 @@ class Gather(OpRun):
         return (np.take(np.pad(table, np.int64(zeros)), indices, axis),)
 
 
+class GatherElements(OpRun):
+    """Older releases take only one element from a long axis."""
+
+    def _run(self, data, indices, axis=0):
+        within = [
+            slice(None if n == axis % data.ndim else own) for n, own in enumerate(indices.shape)
+        ]
+        return (np.take_along_axis(data[tuple(within)], indices % data.shape[axis], axis),)
+
+
 class Loop(op_loop.Loop):
     """With no condition, it takes all its turns."""
 

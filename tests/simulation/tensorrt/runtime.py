@@ -26,7 +26,7 @@ from tests.simulation.tensorrt.common import (
     state,
     succeeds,
 )
-from tests.simulation.tensorrt.operators import LSTM, Gather, Loop
+from tests.simulation.tensorrt.operators import LSTM, Gather, GatherElements, Loop
 
 
 class Runtime:
@@ -152,7 +152,7 @@ class ICudaEngine:
 
     def _use(self, model):
         self._model = model
-        self._evaluator = ReferenceEvaluator(model, new_ops=[LSTM, Gather, Loop])
+        self._evaluator = ReferenceEvaluator(model, new_ops=[LSTM, Gather, GatherElements, Loop])
 
     @property
     def device_memory_size_v2(self):
