@@ -127,8 +127,9 @@ def command(
     is_one = model_repository is None and len(named) == 1
 
     with explaining_failure(False, takes_cpu=True):
-        if sys.platform != "linux":
-            raise InputError("asynctrt serve needs Linux; elsewhere, mount asynctrt.server.app")
+        if sys.platform != "linux" or sys.version_info < (3, 11):
+            problem = "asynctrt serve needs Linux, and Python 3.11 or later"
+            raise InputError(f"{problem}; elsewhere, mount asynctrt.server.app")
         try:
             from asynctrt.server import run
             from asynctrt.server.limits import Limits

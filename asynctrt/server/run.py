@@ -45,5 +45,5 @@ def run(network: Network, for_models: models.Settings) -> None:
         is_guarded = http.is_loopback or network.allowed_hosts
         sites = Sites(network.host, network.allowed_hosts) if is_guarded else None
         own = sites, for_models.policy.logs, network.key, network.tls
-        for_fronts = front.Settings(str(grpc), network.limits, network.grace, *own)
-        uvloop.run(Supervisor(count, http, for_fronts, for_models).run())
+        for_fronts = front.Settings(network.limits, network.grace, *own)
+        uvloop.run(Supervisor(count, (http, grpc), for_fronts, for_models).run())

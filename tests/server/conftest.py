@@ -13,6 +13,7 @@ from tests.sequences.models import COUNTER
 if sys.platform != "linux" or not importlib.util.find_spec("tritonclient"):
     collect_ignore_glob = ["*"]
 
+NEEDS_THE_COMMAND = pytest.mark.skipif(sys.version_info < (3, 11), reason="it needs Python 3.11")
 ONNX_TYPES = {
     "BOOL": "bool",
     "FP16": "float16",

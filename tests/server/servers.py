@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
@@ -50,6 +51,8 @@ def has_ended(process):
 class Server:
     def __init__(self, folder, *flags, target="cpu", workers=1, inside=(), raises=False):
         """`inside` is a command that runs the server. With `raises`, a model's code will."""
+        if sys.version_info < (3, 11):
+            pytest.skip("asynctrt serve needs Python 3.11")
         self._faults = "Violations|inside the server" if raises else "Traceback|Violations"
         self.folder, self._clients = folder, ExitStack()
         own = ["--http-port", 0, "--grpc-port", 0, "--workers", workers]

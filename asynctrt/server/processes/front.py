@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-import grpc
 import msgspec
 import uvloop
 
 from asynctrt.server.calls import Operations
-from asynctrt.server.limits import LONGEST_HEAD, MOST_REQUESTS, Allowance, Limits
+from asynctrt.server.limits import MOST_REQUESTS, Allowance, Limits
 from asynctrt.server.logs import Logs
-from asynctrt.server.processes import arena
+from asynctrt.server.processes import arena, http2
 from asynctrt.server.processes.children import inherited_socket, listen_for_signals
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.remote import Remote
@@ -33,12 +32,10 @@ _MOST_ABANDONED = 16 << 20
 _TO_REFUSE = 1.0  # Seconds after the grace, in which to tell the clients that still wait.
 _BETWEEN_LOOKS = 0.02
 _C_LIBRARY = ctypes.CDLL(None)
-_LARGEST_OPTION = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Settings:
-    grpc_address: str
     limits: Limits
     grace: float
     sites: Sites | None
@@ -62,16 +59,17 @@ class _Follower(Operations):
         self.regions.unregister(name)
 
 
-def main(settings: Settings, memory: int, door: int, listener: int, link: int) -> None:
+def main(settings: Settings, memory: int, *sockets: int) -> None:
     settings.logs.start()
-    uvloop.run(_serve(settings, memory, *map(inherited_socket, (door, listener, link))))
+    uvloop.run(_serve(settings, memory, *map(inherited_socket, sockets)))
 
 
 async def _serve(
     settings: Settings,
     memory: int,
     door: socket.socket,
-    listener: socket.socket,
+    for_http: socket.socket,
+    for_grpc: socket.socket,
     link: socket.socket,
 ) -> None:
     limits, follower, stopping = settings.limits, _Follower(), asyncio.Event()
@@ -88,24 +86,25 @@ async def _serve(
 
     guards = settings.sites, settings.key, settings.logs.has_access
     served = Served(remote, follower.regions, limits, Allowance(limits), *guards)
-    over_grpc, connections = _grpc_server(methods := Methods(served), settings), set[Connection]()
-    await over_grpc.start()
-    over_http = await (loop := asyncio.get_running_loop()).create_server(
-        partial(Connection, served, connections),
-        sock=listener,
-        backlog=socket.SOMAXCONN,
-        **_tls_options(settings),
-    )
-    sweeping = asyncio.create_task(_sweep(connections, limits, served.allowance))
-    gc.freeze()
-    supervisor.tell("front_is_listening")
+    methods, connections, patience = Methods(served), set[Connection](), settings.grace + _TO_REFUSE
+    own = limits, patience, settings.tls, settings.logs.as_json
+    async with http2.serving(methods, for_grpc, *own) as over_grpc:
+        over_http = await (loop := asyncio.get_running_loop()).create_server(
+            partial(Connection, served, connections),
+            sock=for_http,
+            backlog=socket.SOMAXCONN,
+            **_tls_options(settings),
+        )
+        sweeping = asyncio.create_task(_sweep(connections, limits, served.allowance))
+        gc.freeze()
+        supervisor.tell("front_is_listening")
 
-    await asyncio.wait([sweeping, *ends], return_when=asyncio.FIRST_COMPLETED)
-    over_http.close()
-    methods.streams.stop_reading()
-    loop.call_later(settings.grace, remote.give_up)
-    patience = settings.grace + _TO_REFUSE
-    await asyncio.gather(_finish(connections, patience), over_grpc.stop(patience))
+        await asyncio.wait([sweeping, *ends], return_when=asyncio.FIRST_COMPLETED)
+        over_http.close()
+        over_grpc.shutdown()
+        methods.streams.stop_reading()
+        loop.call_later(settings.grace, remote.give_up)
+        await _finish(connections, patience)
 
 
 def _tls_options(settings: Settings) -> dict[str, Any]:
@@ -131,38 +130,9 @@ async def _sweep(connections: set[Connection], limits: Limits, allowance: Allowa
         now = time.monotonic()
         for connection in list(connections):
             connection.end_if_idle(now)
-        # grpcio keeps a cancelled call's tensors in a cycle, and the collector counts no bytes.
+        # An error keeps its request's tensors in a cycle, and the collector counts no bytes.
         if allowance.abandoned > (0 if allowance.requests == MOST_REQUESTS else _MOST_ABANDONED):
             allowance.abandoned = 0
             gc.collect()
             if trim := getattr(_C_LIBRARY, "malloc_trim", None):  # Only glibc has it, or needs it.
                 trim(0)
-
-
-def _grpc_server(methods: Methods, settings: Settings) -> Any:
-    limits = settings.limits
-    idle = max(round(limits.idle * 1000), 1)
-    options = {
-        "grpc.so_reuseport": 1,
-        "grpc.max_receive_message_length": limits.body,
-        "grpc.max_send_message_length": -1,
-        "grpc.absolute_max_metadata_size": LONGEST_HEAD,
-        "grpc.max_allowed_incoming_connections": limits.connections,
-        "grpc.max_concurrent_streams": MOST_REQUESTS // 4,
-        "grpc.server_handshake_timeout_ms": idle,
-        "grpc.max_connection_idle_ms": idle,
-        "grpc.keepalive_time_ms": idle,
-        "grpc.http2.max_ping_strikes": 0,
-    }
-    server = grpc.aio.server(
-        handlers=methods.handlers(),
-        options=[(name, min(value, _LARGEST_OPTION)) for name, value in options.items()],
-        maximum_concurrent_rpcs=2 * MOST_REQUESTS,
-    )
-    if settings.tls:
-        certificate, key = (path.read_bytes() for path in settings.tls)
-        credentials = grpc.ssl_server_credentials([(key, certificate)])
-        server.add_secure_port(settings.grpc_address, credentials)
-    else:
-        server.add_insecure_port(settings.grpc_address)
-    return server

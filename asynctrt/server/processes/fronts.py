@@ -16,7 +16,6 @@ from asynctrt.server.regions import Regions
 
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
-    "GRPC_VERBOSITY": "ERROR",
     # Otherwise glibc hands each request's buffers back, and the next one faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
@@ -26,21 +25,23 @@ _ENVIRONMENT = {
 class Front:
     """A front's memory and its sockets outlast a process, so no waiting connection is lost."""
 
-    def __init__(self, http: Port, settings: front.Settings) -> None:
-        self.memory, self.listener, self._settings = arena.create(), http.listener(), settings
+    def __init__(self, ports: tuple[Port, Port], settings: front.Settings) -> None:
+        self.memory, self._settings = arena.create(), settings
+        self._listeners = [own.listener() for own in ports]
         self._own_door, self.door = socket.socketpair(type=socket.SOCK_SEQPACKET)
         """The front sends a new link through it, for the models' process to take."""
         self.child: Child | None = None
 
     def start(self, answer: Callable[..., Awaitable[Any]]) -> Child:
-        inherited = self.memory, self._own_door.fileno(), self.listener.fileno()
+        inherited = self.memory, *(own.fileno() for own in (self._own_door, *self._listeners))
         main = partial(front.main, self._settings, *inherited)
         self.child = Child("front", main, Peer(answer), inherited, _ENVIRONMENT)
         return self.child
 
     def stop(self) -> None:
         """The front finishes what it has accepted, within the grace."""
-        self.listener.close()
+        for listener in self._listeners:
+            listener.close()
         if self.child:
             self.child.process.terminate()
 

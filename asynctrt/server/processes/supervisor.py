@@ -25,14 +25,17 @@ logger = logging.getLogger(__name__)
 
 class Supervisor(Operations):
     def __init__(
-        self, count: int, http: Port, for_fronts: front.Settings, for_models: models.Settings
+        self,
+        count: int,
+        ports: tuple[Port, Port],
+        for_fronts: front.Settings,
+        for_models: models.Settings,
     ) -> None:
         self._for_fronts, self._for_models = for_fronts, for_models
         self._greeting = (
-            f"Listening for HTTP on {http} and gRPC on {for_fronts.grpc_address}, "
-            f"with --workers {count}"
+            f"Listening for HTTP on {ports[0]} and gRPC on {ports[1]}, with --workers {count}"
         )
-        self._fronts = [Front(http, for_fronts) for _ in range(count)]
+        self._fronts = [Front(ports, for_fronts) for _ in range(count)]
         self._shared = SharedRegions(self._fronts)
         self._records: dict[str, bytes] = {}
         self._on_gpus: list[Any] = []

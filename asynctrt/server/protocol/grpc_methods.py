@@ -1,4 +1,4 @@
-"""The gRPC side: every method's handler."""
+"""The gRPC side: an ASGI app with every method's handler."""
 
 import asyncio
 import time
@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
-import anyio
-import grpc
 from google.protobuf import json_format
 from google.protobuf.wrappers_pb2 import Int32Value
 
@@ -16,30 +14,18 @@ from asynctrt.server import schema
 from asynctrt.server.calls import Answer
 from asynctrt.server.limits import Claim
 from asynctrt.server.protocol import access, grpc_bodies
+from asynctrt.server.protocol.asgi import Message, Receive, Send
+from asynctrt.server.protocol.grpc_calls import GrpcCall
 from asynctrt.server.protocol.grpc_streams import Streams
-from asynctrt.server.protocol.grpc_waits import uninterrupted
 from asynctrt.server.protocol.http_calls import Served
 from asynctrt.server.protocol.requests import Exchange
 from asynctrt.server.refusals import Refusal, refusal_for
 
-_Handler: TypeAlias = Callable[[bytes, Any], Awaitable[Any]]
+_Handler: TypeAlias = Callable[[GrpcCall], Awaitable[None]]
 
 _SERVING, _NOT_SERVING = 1, 2
 _UNLOGGED = nullcontext()
-_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    403: grpc.StatusCode.PERMISSION_DENIED,
-    404: grpc.StatusCode.NOT_FOUND,
-    408: grpc.StatusCode.DEADLINE_EXCEEDED,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    499: grpc.StatusCode.CANCELLED,
-    501: grpc.StatusCode.UNIMPLEMENTED,
-    503: grpc.StatusCode.UNAVAILABLE,
-    504: grpc.StatusCode.DEADLINE_EXCEEDED,
-    507: grpc.StatusCode.RESOURCE_EXHAUSTED,
-}
+_HEALTH = "/grpc.health.v1.Health/Check"
 # Each method's operation, the request's fields that it takes, and the field that its result fills.
 _METHODS = {
     "ServerLive": ("live", "", "live"),
@@ -66,40 +52,52 @@ class Methods:
         self._service, self._regions, self._key = served.service, served.regions, served.key
         self._limits, self._allowance = served.limits, served.allowance
         self._is_logged = served.is_logged
-        self.streams = Streams(self._infer, served.service, served.limits)
-
-    def handlers(self) -> list[Any]:
-        """Messages arrive as bytes, so that one that does not parse gets our error."""
-        own = {
-            name: self._unary(self._asking(name), is_open=operation in access.OPEN)
-            for name, (operation, *_) in _METHODS.items()
+        self.streams = Streams(self._infer, served.service)
+        own = f"/{schema.SERVICE.full_name}/"
+        self._handlers: dict[str, _Handler] = {
+            **{own + name: self._asking(name) for name in _METHODS},
+            f"{own}ModelInfer": self._infer_once,
+            f"{own}ModelStreamInfer": self.streams.serve,
+            _HEALTH: self._check_health,
         }
-        own["ModelInfer"] = self._unary(self._infer_once)
-        own["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
-        health = {"Check": self._unary(self._check_health, is_open=True)}
-        services = {schema.SERVICE.full_name: own, "grpc.health.v1.Health": health}
-        return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
+        self._open = {_HEALTH, *(own + n for n in _METHODS if _METHODS[n][0] in access.OPEN)}
 
-    async def _check_health(self, _: bytes, context: Any) -> Any:
-        """The reply's one field is an enumeration, which is written as this message's is."""
-        return Int32Value(value=_SERVING if await self._service.ask("ready") else _NOT_SERVING)
-
-    async def _stream(self, _: object, context: Any) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        call, path, refusal = GrpcCall(scope, receive, send, self._limits), scope["path"], None
         try:
-            self._check_key(context)
-        except Refusal as refusal:
-            await _abort(context, refusal)
-        await self.streams.serve(context)
+            call.check()
+            if (handler := self._handlers.get(path)) is None:
+                raise Refusal(501, f"there is no method {path!r}")
+            if self._key and path not in self._open:
+                self._check_key(call)
+            if (seconds := call.time_allowed()) is None:
+                await handler(call)
+            else:
+                async with asyncio.timeout(seconds):
+                    await handler(call)
+        except Exception as error:
+            refusal = refusal_for(error).with_traceback(None)
+        await call.end(refusal)
 
-    async def _infer_once(self, data: bytes, context: Any) -> Any:
-        message = grpc_bodies.parse(data, schema.InferRequest)
-        return grpc_bodies.encode(*await self._infer(message, len(data), context, None))
+    async def _check_health(self, call: GrpcCall) -> None:
+        """The reply's one field is an enumeration, which is written as this message's is."""
+        await self._only_message(call, None)
+        reply = Int32Value(value=_SERVING if await self._service.ask("ready") else _NOT_SERVING)
+        await call.write([reply.SerializeToString()])
+
+    async def _infer_once(self, call: GrpcCall) -> None:
+        with Claim(self._allowance) as claim:
+            data = await self._only_message(call, claim)
+        message, size = grpc_bodies.parse(data, schema.InferRequest), len(data)
+        del data
+        reply = grpc_bodies.encode(*await self._infer(message, size, call, None))
+        await call.write([reply.SerializeToString()])
 
     async def _infer(
-        self, message: Any, size: int, context: Any, more: Any
+        self, message: Any, size: int, call: GrpcCall, more: Any
     ) -> tuple[Exchange, Answer]:
         route = f"infer {message.model_name}"
-        with self._logged(route, message.id, context), Claim(self._allowance) as claim:
+        with self._logged(route, message.id, call), Claim(self._allowance) as claim:
             claim.grow_to(size)
             exchange = grpc_bodies.decode(message, self._regions, self._limits, claim)
             return exchange, await exchange.run(self._service, more and partial(more, exchange))
@@ -108,59 +106,47 @@ class Methods:
         operation, fields, target = _METHODS[method]
         takes, gives = schema.messages_of(method)
 
-        async def ask(data: bytes, context: Any) -> Any:
-            request = grpc_bodies.parse(data, takes)
+        async def ask(call: GrpcCall) -> None:
+            request = grpc_bodies.parse(await self._only_message(call, None), takes)
             arguments = [
                 grpc_bodies.parameters_of(request) if n == "parameters" else getattr(request, n)
                 for n in fields.split()
             ]
-            with self._logged(method, "", context):
+            with self._logged(method, "", call):
                 result = await self._service.ask(operation, *arguments)
             if target == "regions":
                 result = {region["name"]: region for region in result}
-            return json_format.ParseDict({target: result} if target else result or {}, gives())
+            reply = json_format.ParseDict({target: result} if target else result or {}, gives())
+            await call.write([reply.SerializeToString()])
 
         return ask
 
-    def _unary(self, handler: _Handler, *, is_open: bool = False) -> Any:
-        """The method is declared as a stream, or grpcio would wait for its message for ever."""
-        patience = self._limits.idle
+    async def _only_message(self, call: GrpcCall, claim: Claim | None) -> bytes:
+        try:
+            async with asyncio.timeout(idle := self._limits.idle):
+                data = await call.read(claim)
+        except TimeoutError:
+            problem = f"the message did not arrive in {idle:g} s (--idle-timeout)"
+            raise Refusal(408, problem) from None
+        if data is None:
+            raise Refusal(400, "the call has no message")
+        return data
 
-        async def handle(_: object, context: Any) -> Any:
-            try:
-                if not is_open:
-                    self._check_key(context)
-                with anyio.move_on_after(patience) as waiting:
-                    data = await uninterrupted(context.read())
-                if waiting.cancelled_caught:
-                    raise Refusal(
-                        408, f"the message did not arrive in {patience:g} s (--idle-timeout)"
-                    )
-                if data is grpc.aio.EOF:
-                    raise Refusal(400, "the call has no message")
-                return (await handler(data, context)).SerializeToString()
-            except Exception as error:
-                refusal = refusal_for(error)
-            return await _abort(context, refusal)
+    def _check_key(self, call: GrpcCall) -> None:
+        try:
+            access.check_key(self._key, call.headers.get(b"authorization", b""))
+        except Refusal as refusal:
+            access.log(time.monotonic(), refusal.status, client=call.client)
+            raise
 
-        return grpc.stream_unary_rpc_method_handler(handle)
-
-    def _check_key(self, context: Any) -> None:
-        if self._key:
-            try:
-                access.check_key(self._key, _header(context, "authorization").encode())
-            except Refusal as refusal:
-                access.log(time.monotonic(), refusal.status, client=context.peer())
-                raise
-
-    def _logged(self, route: str, id_: str, context: Any) -> AbstractContextManager[None]:
-        return _logged(route, id_, context) if self._is_logged else _UNLOGGED
+    def _logged(self, route: str, id_: str, call: GrpcCall) -> AbstractContextManager[None]:
+        return _logged(route, id_, call) if self._is_logged else _UNLOGGED
 
 
 @contextmanager
-def _logged(route: str, id_: str, context: Any) -> Iterator[None]:
-    started, status, client = time.monotonic(), access.GONE, context.peer()
-    id_ = id_ or _header(context, "x-request-id")
+def _logged(route: str, id_: str, call: GrpcCall) -> Iterator[None]:
+    started, status = time.monotonic(), access.GONE
+    id_ = id_ or call.headers.get(b"x-request-id", b"").decode("latin-1")
     try:
         yield
         status = 200
@@ -168,15 +154,4 @@ def _logged(route: str, id_: str, context: Any) -> Iterator[None]:
         status = (refusal := refusal_for(error)).status
         raise refusal from None
     finally:
-        access.log(started, status, route=route, id=id_, client=client)
-
-
-def _header(context: Any, name: str) -> str:
-    return next((value for key, value in context.invocation_metadata() if key == name), "")
-
-
-async def _abort(context: Any, refusal: Refusal) -> None:
-    try:
-        await context.abort(_CODES.get(refusal.status, grpc.StatusCode.INTERNAL), refusal.message)
-    except grpc.aio.InternalError:  # The call has ended already, as one that is too large does.
-        raise asyncio.CancelledError from None
+        access.log(started, status, route=route, id=id_, client=call.client)

@@ -12,35 +12,34 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import anyio
-import grpc
-from anyio.abc import TaskGroup
 
 from asynctrt.server import schema
 from asynctrt.server.calls import Answer, Service
-from asynctrt.server.limits import Limits
 from asynctrt.server.protocol import grpc_bodies
-from asynctrt.server.protocol.grpc_waits import uninterrupted
+from asynctrt.server.protocol.grpc_calls import GrpcCall
 from asynctrt.server.protocol.requests import Exchange
-from asynctrt.server.refusals import Outage, refusal_for
+from asynctrt.server.refusals import Outage, Refusal, refusal_for
+from asynctrt.server.tasks import start_task
 
-_Infer: TypeAlias = Callable[[Any, int, Any, Any], Awaitable[tuple[Exchange, Answer]]]
+_Infer: TypeAlias = Callable[[Any, int, GrpcCall, Any], Awaitable[tuple[Exchange, Answer]]]
 _Lane: TypeAlias = tuple[str, Any, Any]
 """A model, and a sequence or else a priority."""
 
 # With this many unanswered, or this many bytes of them, a stream is not read.
 _MOST_AHEAD = 1024
 _MOST_BYTES_AHEAD = 128 << 20
-_STOPPING = "the server is stopping"
+_READ_IN_A_ROW = 64
+_STOPPING = Refusal(503, "the server is stopping")
 _STANDSTILL = 1.0  # Seconds with no answer.
 
 
 class Streams:
-    def __init__(self, infer: _Infer, service: Service, limits: Limits) -> None:
-        self._infer, self._service, self._limits = infer, service, limits
+    def __init__(self, infer: _Infer, service: Service) -> None:
+        self._infer, self._service = infer, service
         self._open: set[_Stream] = set()
         self._is_stopping = False
 
@@ -49,44 +48,85 @@ class Streams:
         for stream in self._open:
             stream.end(_STOPPING)
 
-    async def serve(self, context: Any) -> None:
-        self._open.add(stream := _Stream(self._infer, self._service, context, self._limits.idle))
+    async def serve(self, call: GrpcCall) -> None:
+        self._open.add(stream := _Stream(self._infer, self._service, call))
         if self._is_stopping:
             stream.end(_STOPPING)
         try:
-            async with anyio.create_task_group() as tasks:
-                await stream.read(tasks)
+            await stream.write()
         finally:
             self._open.discard(stream)
-        if stream.why_it_ends:
-            context.set_code(grpc.StatusCode.UNAVAILABLE)
-            context.set_details(stream.why_it_ends)
+            stream.cancel()
+        if why := stream.why_it_ends:
+            raise Refusal(why.status, why.message)
+
+
+@dataclass(slots=True, eq=False)
+class _Due:
+    """A request that has been read, until its last answer is written."""
+
+    size: int
+    answers: list[bytes] | None = None
 
 
 class _Stream:
-    def __init__(self, infer: _Infer, service: Service, context: Any, patience: float) -> None:
-        self._infer, self._service = infer, service
-        self._context, self._patience = context, patience
-        self._last: dict[_Lane | None, asyncio.Event] = {}
-        self._writing, self._has_room = asyncio.Lock(), asyncio.Event()
+    def __init__(self, infer: _Infer, service: Service, call: GrpcCall) -> None:
+        self._infer, self._service, self._call = infer, service, call
+        self._lanes: dict[_Lane, deque[_Due]] = {}
+        self._running: dict[_Due, asyncio.Task[None]] = {}
+        self._unsent: list[bytes] = []
+        self._answered: list[_Due] = []
         self._ahead = self._bytes_ahead = self._bytes_unsent = 0
-        self._unsent: deque[bytes] = deque()
-        self._flushing: asyncio.Task[None] | None = None
-        self._reading, self.why_it_ends = anyio.CancelScope(), ""
+        self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
+        self.why_it_ends: Refusal | None = None
+        self._writing = asyncio.current_task()
+        self._reading = asyncio.create_task(self._read())
+        self._reading.add_done_callback(self._has_read)
 
-    def end(self, why: str) -> None:
+    def end(self, why: Refusal) -> None:
         """Once it has answered what it has read."""
         self.why_it_ends = self.why_it_ends or why
         self._reading.cancel()
 
-    async def read(self, tasks: TaskGroup) -> None:
-        with self._reading:
-            while (data := await uninterrupted(self._context.read())) is not grpc.aio.EOF:
-                self._ahead += 1
-                self._bytes_ahead += len(data)
-                tasks.start_soon(self._answer, data, tasks)
-                while self._ahead >= _MOST_AHEAD or self._bytes_ahead >= _MOST_BYTES_AHEAD:
-                    await self._wait_for_an_answer()
+    def cancel(self) -> None:
+        self._reading.remove_done_callback(self._has_read)
+        for task in self._reading, *self._running.values():
+            task.cancel()
+
+    async def write(self) -> None:
+        """All the answers that are ready go in one write."""
+        while self._ahead or not self._reading.done():
+            await self._has_news.wait()
+            self._has_news.clear()
+            unsent, answered = self._unsent, self._answered
+            self._unsent, self._answered, self._bytes_unsent = [], [], 0
+            if unsent:
+                await self._call.write(unsent)
+            if answered:
+                self._ahead -= len(answered)
+                self._bytes_ahead -= sum(own.size for own in answered)
+                self._has_room.set()
+
+    async def _read(self) -> None:
+        count = 0
+        while (data := await self._call.read()) is not None:
+            self._ahead += 1
+            self._bytes_ahead += len(data)
+            task = start_task(self._answer(due := _Due(len(data)), data))
+            if due.answers is None:
+                self._running[due] = task
+            if not (count := count + 1) % _READ_IN_A_ROW:
+                await asyncio.sleep(0)
+            while self._ahead >= _MOST_AHEAD or self._bytes_ahead >= _MOST_BYTES_AHEAD:
+                await self._wait_for_an_answer()
+
+    def _has_read(self, reading: asyncio.Task[None]) -> None:
+        if not reading.cancelled():
+            if isinstance(error := reading.exception(), Exception):
+                self.end(refusal_for(error))
+        elif self.why_it_ends is None:  # The client has left.
+            self._give_up()
+        self._has_news.set()
 
     async def _wait_for_an_answer(self) -> None:
         self._has_room.clear()
@@ -94,64 +134,65 @@ class _Stream:
             await self._has_room.wait()
         if not self._has_room.is_set():
             with suppress(Outage):
-                await self._service.ask("turn_away", [lane[:2] for lane in self._last if lane])
+                await self._service.ask("turn_away", [lane[:2] for lane in self._lanes])
 
-    async def _answer(self, data: bytes, tasks: TaskGroup) -> None:
-        reply = schema.StreamResponse()
-        lane, before, sent = None, None, asyncio.Event()
+    async def _answer(self, due: _Due, data: bytes) -> None:
+        lane, id_, is_in_order = None, "", True
         try:
             message = grpc_bodies.parse(data, schema.InferRequest)
-            reply.infer_response.id = message.id
-            lane = _lane_of(message)
-            before, self._last[lane] = self._last.get(lane), sent
-            more = partial(self._answer_early, tasks)
-            exchange, answer = await self._infer(message, len(data), self._context, more)
-            reply = _reply_for(exchange, answer)
+            del data
+            lane, id_ = _lane_of(message), message.id
+            self._lanes.setdefault(lane, deque()).append(due)
+            exchange, answer = await self._infer(message, due.size, self._call, self._answer_early)
+            answers = [_written(_reply_for(exchange, answer), is_final=True)]
             if answer.decoupled:
-                before, is_wanted = None, exchange.parameters.triton_enable_empty_final_response
-                reply = None if answer.decoupled.is_blank and not is_wanted else reply
+                is_in_order, is_wanted = (
+                    False,
+                    exchange.parameters.triton_enable_empty_final_response,
+                )
+                answers *= is_wanted or not answer.decoupled.is_blank
         except Exception as error:
-            reply.error_message = refusal_for(error).message
+            reply = schema.StreamResponse(error_message=refusal_for(error).message)
+            reply.infer_response.id = id_
+            answers = [_written(reply, is_final=True)]
             if isinstance(error, Outage):  # An answer has no status, so only the stream's can say.
-                self.end(error.message)
-        if before is not None:
-            await before.wait()
-        if reply is not None:
-            self._put(reply, is_final=True)
-        await self._flush(tasks)
-        sent.set()
-        if self._last.get(lane) is sent:
-            del self._last[lane]
-        self._ahead -= 1
-        self._bytes_ahead -= len(data)
-        self._has_room.set()
+                self.end(Outage())
+        self._running.pop(due, None)
+        due.answers = answers
+        if lane is None:
+            return self._release(due)
+        waiting = self._lanes[lane]
+        if not is_in_order:
+            waiting.remove(due)
+            self._release(due)
+        while waiting and waiting[0].answers is not None:
+            self._release(waiting.popleft())
+        if not waiting:
+            del self._lanes[lane]
+        return None
 
-    def _answer_early(self, tasks: TaskGroup, exchange: Exchange, answer: Answer) -> None:
-        if self._bytes_unsent > _MOST_BYTES_AHEAD:
-            return self._give_up(tasks)
-        if self._flushing is None or self._flushing.done():  # A task group starts none from here.
-            self._flushing = asyncio.create_task(self._flush(tasks))
-        return self._put(_reply_for(exchange, answer), is_final=False)
+    def _answer_early(self, exchange: Exchange, answer: Answer) -> None:
+        if self._bytes_unsent > _MOST_BYTES_AHEAD:  # The client does not read them.
+            return self._give_up()
+        return self._put([_written(_reply_for(exchange, answer), is_final=False)])
 
-    def _put(self, reply: Any, *, is_final: bool) -> None:
-        reply.infer_response.parameters["triton_final_response"].bool_param = is_final
-        self._unsent.append(data := reply.SerializeToString())
-        self._bytes_unsent += len(data)
+    def _release(self, due: _Due) -> None:
+        self._answered.append(due)
+        self._put(due.answers or [])
 
-    async def _flush(self, tasks: TaskGroup) -> None:
-        async with self._writing:
-            try:
-                while self._unsent:
-                    self._bytes_unsent -= len(data := self._unsent.popleft())
-                    with anyio.fail_after(self._patience):
-                        await uninterrupted(self._context.write(data))
-            except (TimeoutError, grpc.aio.BaseError, asyncio.InvalidStateError):
-                self._unsent.clear()
-                self._give_up(tasks)
+    def _put(self, answers: list[bytes]) -> None:
+        self._unsent += answers
+        self._bytes_unsent += sum(map(len, answers))
+        self._has_news.set()
 
-    def _give_up(self, tasks: TaskGroup) -> None:
-        self.end("the answers were not read")
-        tasks.cancel_scope.cancel()
+    def _give_up(self) -> None:
+        assert self._writing is not None
+        self._writing.cancel()
+
+
+def _written(reply: Any, *, is_final: bool) -> bytes:
+    reply.infer_response.parameters["triton_final_response"].bool_param = is_final
+    return reply.SerializeToString()  # type: ignore[no-any-return]
 
 
 def _reply_for(exchange: Exchange, answer: Answer) -> Any:

@@ -37,7 +37,7 @@ class _Shapes(msgspec.Struct):
 
 def inflate(body: bytes, encoding: bytes, limits: Limits) -> bytes:
     if encoding not in (b"gzip", b"deflate"):
-        raise Refusal(415, "the Content-Encoding must be gzip or deflate")
+        raise Refusal(415, "the encoding must be gzip or deflate")
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
         inflated = inflater.decompress(body, limits.body + 1)

@@ -1,0 +1,90 @@
+"""A front's server of HTTP/2, which is h2corn. It reads and writes in native code, on a thread."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h2corn
+
+from asynctrt.server.limits import LONGEST_HEAD, MOST_REQUESTS, Limits
+
+_STDERR = 2
+_LONGEST_WAIT = 10**8  # Its clock has no infinity.
+_LONGEST_KEEPALIVE, _PROBES, _BETWEEN_PROBES = 32767, 4, 5
+
+
+@asynccontextmanager
+async def serving(
+    app: Any,
+    listener: socket.socket,
+    limits: Limits,
+    patience: float,
+    tls: tuple[Path, Path] | None,
+    as_json: bool,
+) -> AsyncIterator[h2corn.Server]:
+    """After its `shutdown`, calls under way have `patience` seconds. The exit waits for them."""
+    idle, (certificate, key) = min(limits.idle, _LONGEST_WAIT), tls or (None, None)
+    _find_vanished_clients(listener, idle)
+    config = h2corn.Config(
+        bind=(f"fd://{listener.fileno()}",),
+        backlog=socket.SOMAXCONN,
+        certfile=certificate,
+        keyfile=key,
+        grpc=True,
+        http1=False,
+        lifespan="off",
+        access_log=False,
+        date_header=False,
+        log_format="json" if as_json else "text",
+        runtime_threads=1,
+        max_concurrent_streams=MOST_REQUESTS // 4,
+        limit_concurrency=2 * MOST_REQUESTS,
+        limit_connections=limits.connections,
+        limit_request_fields=0,
+        h2_max_header_list_size=LONGEST_HEAD,
+        h2_max_inbound_frame_size=1 << 20,
+        timeout_handshake=idle,
+        timeout_keep_alive=idle,
+        timeout_request_header=idle,
+        h2_timeout_response_stall=idle,
+        h2_timeout_write=idle,
+        timeout_graceful_shutdown=min(patience, _LONGEST_WAIT),
+    )
+    server = h2corn.Server(app, config)
+    with _without_its_banner():
+        running = asyncio.create_task(server.serve())
+        await server.wait_started()
+    listener.close()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        await running
+
+
+def _find_vanished_clients(listener: socket.socket, idle: float) -> None:
+    """A stream may be silent for ever, so the system asks. Each connection inherits this."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_KEEPIDLE, min(max(round(idle), 1), _LONGEST_KEEPALIVE)),
+        (socket.TCP_KEEPINTVL, _BETWEEN_PROBES),
+        (socket.TCP_KEEPCNT, _PROBES),
+    ):
+        listener.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+@contextmanager
+def _without_its_banner() -> Iterator[None]:
+    """It has no setting for that, and writes straight to the descriptor."""
+    kept = os.dup(_STDERR)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), _STDERR)
+    try:
+        yield
+    finally:
+        os.dup2(kept, _STDERR)
+        os.close(kept)

@@ -1,0 +1,115 @@
+"""One gRPC call over ASGI: the framing of its messages, its deadline and its status."""
+
+import asyncio
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from urllib.parse import quote
+
+from asynctrt.server.limits import Claim, Limits
+from asynctrt.server.protocol.asgi import Message, Receive, Send
+from asynctrt.server.protocol.http_bodies import inflate
+from asynctrt.server.refusals import Refusal
+
+_PREFIX = 5  # Whether a message is compressed, and then its length.
+_CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?(;.*)?")
+_TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
+_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"gzip,deflate")]
+_START = {"type": "http.response.start", "status": 200, "headers": _HEADERS, "trailers": True}
+_OK = [(b"grpc-status", b"0")]
+_INTERNAL = 13
+_CODES = {
+    400: 3,  # INVALID_ARGUMENT
+    401: 16,  # UNAUTHENTICATED
+    403: 7,  # PERMISSION_DENIED
+    404: 5,  # NOT_FOUND
+    499: 1,  # CANCELLED
+    503: 14,  # UNAVAILABLE
+    **dict.fromkeys((408, 504), 4),  # DEADLINE_EXCEEDED
+    **dict.fromkeys((413, 429, 507), 8),  # RESOURCE_EXHAUSTED
+    **dict.fromkeys((415, 501), 12),  # UNIMPLEMENTED
+}
+
+
+class GrpcCall:
+    """If its client leaves, its task is cancelled: by the server, or else by `read` or `write`."""
+
+    __slots__ = (
+        *("_has_begun", "_has_more", "_limits", "_receive", "_scope", "_send", "_unread"),
+        "headers",
+    )
+
+    def __init__(self, scope: Message, receive: Receive, send: Send, limits: Limits) -> None:
+        self._scope, self._receive, self._send, self._limits = scope, receive, send, limits
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._unread, self._has_more, self._has_begun = memoryview(b""), True, False
+
+    @property
+    def client(self) -> str:
+        return str((self._scope["client"] or [""])[0])
+
+    def check(self) -> None:
+        """No page can send this type to another site, unless that site agrees."""
+        kind = self.headers.get(b"content-type", b"")
+        if self._scope["method"] != "POST" or not _CONTENT_TYPE.fullmatch(kind):
+            raise Refusal(415, "this port takes only gRPC, as a POST of application/grpc")
+
+    def time_allowed(self) -> float | None:
+        if (text := self.headers.get(b"grpc-timeout")) is None:
+            return None
+        if not (found := _TIMEOUT.fullmatch(text)):
+            raise Refusal(400, "grpc-timeout must be a number and its unit")
+        return int(found[1]) * _SECONDS[found[2]]
+
+    async def read(self, claim: Claim | None = None) -> bytes | None:
+        """The next message, if there is one. The claim grows as its bytes come."""
+        unread = self._unread
+        while len(unread) < _PREFIX:
+            if not (unread or self._has_more):
+                return None
+            unread = memoryview(bytes(unread) + await self._next(is_due=bool(unread)))
+        is_compressed, size = unread[0], int.from_bytes(unread[1:_PREFIX], "big")
+        self._limits.check_size(size, "the message")
+        pieces, missing, unread = [], size, unread[_PREFIX:]
+        while len(unread) < missing:
+            pieces.append(unread)
+            missing -= len(unread)
+            if claim is not None:
+                claim.grow_to(size - missing)
+            unread = memoryview(await self._next(is_due=True))
+        data, self._unread = b"".join([*pieces, unread[:missing]]), unread[missing:]
+        if is_compressed:
+            return inflate(data, self.headers.get(b"grpc-encoding", b""), self._limits)
+        return data
+
+    async def write(self, messages: Iterable[bytes]) -> None:
+        pieces = [piece for own in messages for piece in (len(own).to_bytes(_PREFIX, "big"), own)]
+        body = {"type": "http.response.body", "body": b"".join(pieces), "more_body": True}
+        try:
+            if not self._has_begun:
+                self._has_begun = True
+                await self._send(_START)
+            await self._send(body)
+        except OSError:
+            raise asyncio.CancelledError from None
+
+    async def end(self, refusal: Refusal | None) -> None:
+        status = _OK
+        if refusal is not None:
+            code, message = _CODES.get(refusal.status, _INTERNAL), quote(refusal.message)
+            status = [(b"grpc-status", b"%d" % code), (b"grpc-message", message.encode())]
+        with suppress(OSError):
+            if not self._has_begun:  # A client tries again only if the status comes in the headers.
+                await self._send({**_START, "headers": _HEADERS + status, "trailers": False})
+            await self._send({"type": "http.response.body"})
+            if self._has_begun:
+                await self._send({"type": "http.response.trailers", "headers": status})
+
+    async def _next(self, *, is_due: bool) -> bytes:
+        if is_due and not self._has_more:
+            raise Refusal(400, "the call ends within a message")
+        if (event := await self._receive())["type"] != "http.request":
+            raise asyncio.CancelledError
+        self._has_more = event.get("more_body", False)
+        return event.get("body", b"")  # type: ignore[no-any-return]
