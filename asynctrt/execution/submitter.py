@@ -69,6 +69,7 @@ class Submitter:
         return request.caller
 
     def _find_room(self, make_room: Callback) -> None:
-        self._table.report_arrivals()
-        if self._scheduler.is_full():
-            make_room()
+        if self._scheduler.is_full(len(self._table.arrivals)):
+            self._table.report_arrivals()
+            if self._scheduler.is_full():  # A map's items do not count.
+                make_room()

@@ -119,8 +119,8 @@ class Scheduler(Generic[T, M]):
         """Whether nothing more can happen unless a stuck launch ends."""
         return 0 < len(self.stuck) == len(self._running) and self._choose() is None
 
-    def is_full(self) -> bool:
-        return self._max_queue is not None and len(self._limited) >= self._max_queue
+    def is_full(self, more: int = 0) -> bool:
+        return self._max_queue is not None and len(self._limited) + more >= self._max_queue
 
     def has_idle_stream(self) -> bool:
         streams = self._current.streams if self._current in self._serving else ()

@@ -5,7 +5,7 @@ from inspect import iscoroutinefunction
 
 from asynctrt import InputError, ModelError
 from asynctrt.server.limits import Allowance, Limits
-from asynctrt.server.models.catalog import Catalog, no_such_model
+from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.config import Config
 from asynctrt.server.models.served import ServedModel
 from asynctrt.server.protocol.asgi import App
@@ -43,10 +43,8 @@ class _GivenPools(Catalog):
         self._pools = pools
         self._models: dict[str, ServedModel] = {}
 
-    async def find(self, name: str, version: str, timeout: float | None = None) -> ServedModel:
-        if name not in self._pools or version not in ("", _VERSION):
-            raise no_such_model(name, version)
-        return self._model(name)
+    def in_service(self, name: str, version: str) -> ServedModel | None:
+        return self._model(name) if name in self._pools and version in ("", _VERSION) else None
 
     def loaded(self) -> list[ServedModel]:
         models = []

@@ -9,6 +9,7 @@ from asynctrt import (
     ModelError,
     OverloadedError,
     PoolClosedError,
+    RequestCancelledError,
 )
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ _LONGEST = 2000
 _STATUSES = (
     ((InputError, ModelError), 400),
     (OverloadedError, 429),
+    (RequestCancelledError, 499),
     ((DeviceError, PoolClosedError), 503),
     (TimeoutError, 504),
     (AsyncTRTError, 500),

@@ -1,15 +1,18 @@
 """What each of the protocol's routes does, in the process that has the pools."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib import metadata
 from typing import Any, Protocol
 
 from asynctrt.server.calls import Answer, Call, Operations
 from asynctrt.server.cuda_regions import CudaRegions
+from asynctrt.server.jobs import Done, Job, answer_of, job_for
 from asynctrt.server.metrics import CustomMetrics, report
 from asynctrt.server.models import reports
 from asynctrt.server.models.catalog import Catalog
 from asynctrt.server.models.sequences import Sequences
+from asynctrt.server.models.served import ServedModel
 from asynctrt.server.refusals import Refusal
 
 _EXTENSIONS = (
@@ -25,8 +28,8 @@ class Loader(Protocol):
 
 
 class LocalService(Operations):
-    """A `Service`. `shared` asks the keeper of the regions. Without it or a `loader`, their routes
-    are refused.
+    """These are `Models`. `shared` asks the keeper of the regions. Without it or a `loader`, their
+    routes are refused.
     """
 
     def __init__(
@@ -41,15 +44,21 @@ class LocalService(Operations):
         self._sequences, self._on_gpus = Sequences(catalog, idle), on_gpus
         self._custom = CustomMetrics()
 
-    async def infer(self, call: Call) -> Answer:
+    def begin(self, call: Call, done: Done) -> Job:
         if call.places is not None and self._on_gpus is not None:
-            return await self._on_gpus.infer(call, self)
+            return job_for(self._on_gpus.infer(call, self), done)
         if call.step is not None:
-            return await self._sequences.step(call, call.step)
-        with await self._catalog.find(call.model, call.version, call.time_left()) as model:
-            if model.interface.needs_a_sequence:
-                raise Refusal(400, f"model {call.model!r} keeps state, so it needs a sequence_id")
-            return await model.infer(call)
+            return job_for(self._sequences.step(call, call.step), done)
+        if (model := self._catalog.in_service(call.model, call.version)) is None:
+            return job_for(self._once_found(call), done)
+        return _begin_on(model, call, done)
+
+    async def infer(self, call: Call) -> Answer:
+        return await answer_of(partial(self.begin, call))
+
+    async def _once_found(self, call: Call) -> Answer:
+        model = await self._catalog.find(call.model, call.version, call.time_left())
+        return await answer_of(partial(_begin_on, model, call))
 
     async def close(self) -> None:
         await self._sequences.close()
@@ -166,6 +175,12 @@ class LocalService(Operations):
                 403, "loading and unloading are off; `asynctrt serve --loading` turns them on"
             )
         return self._loader
+
+
+def _begin_on(model: ServedModel, call: Call, done: Done) -> Job:
+    if model.interface.needs_a_sequence:
+        raise Refusal(400, f"model {call.model!r} keeps state, so it needs a sequence_id")
+    return model.begin(call, None, done)
 
 
 def _named(regions: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:

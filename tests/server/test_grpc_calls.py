@@ -95,7 +95,9 @@ def test_the_server_keeps_a_deadline_itself_and_takes_only_grpc(headers, code):
     app, sent = Methods(Served(Silent(), Regions(), Limits(), Allowance(Limits()))), []
     scope = {"method": "POST", "path": f"{SERVICE}/ServerLive", "headers": headers.items()}
     asyncio.run(app(scope, receiving([framed(b"")]), send))
-    assert dict(sent[0]["headers"])[b"grpc-status"] == code
+    status = dict(sent[0]["headers"])
+    assert status[b"grpc-status"] == code
+    assert (status[b"grpc-message"] == b"Deadline%20Exceeded") == (code == b"4")
 
 
 @pytest.fixture(scope="module")

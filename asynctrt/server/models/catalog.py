@@ -8,8 +8,14 @@ from asynctrt.server.refusals import Refusal
 
 class Catalog(ABC):
     @abstractmethod
-    async def find(self, name: str, version: str, timeout: float | None = None) -> ServedModel:
+    def in_service(self, name: str, version: str) -> ServedModel | None:
         """The newest, with no version. It stays open if its `with` block begins at once."""
+
+    async def find(self, name: str, version: str, timeout: float | None = None) -> ServedModel:
+        """The same, but it may wait for a load."""
+        if (model := self.in_service(name, version)) is None:
+            raise no_such_model(name, version)
+        return model
 
     @abstractmethod
     def loaded(self) -> list[ServedModel]:

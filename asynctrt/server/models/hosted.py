@@ -1,10 +1,10 @@
 """A model that is no pool: Python code, or an ensemble. Its tensors are those of its config."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 
 from asynctrt import (
@@ -13,12 +13,12 @@ from asynctrt import (
     InputSpec,
     MemoryPlan,
     ModelError,
-    RequestCancelledError,
     Statistics,
     Timing,
 )
 from asynctrt.execution.metrics import Metrics
-from asynctrt.server.calls import DTYPES, Answer, Call
+from asynctrt.server.calls import DTYPES, Call
+from asynctrt.server.jobs import Done, Job, Outcome
 from asynctrt.server.models.config import FILE_NAME, datatype_of
 from asynctrt.server.refusals import Refusal
 from asynctrt.server.schema import Control
@@ -57,7 +57,7 @@ class Hosted(ABC):
     def queued(self) -> int:
         return 0
 
-    async def run(self, call: Call, sequence: Any) -> Answer:
+    def begin(self, call: Call, sequence: Any, done: Done) -> Job:
         tally = self._metrics.tally
         try:
             rows = self._rows_of(call)
@@ -68,15 +68,10 @@ class Hosted(ABC):
         tally.requests += 1
         self._open += 1
         try:
-            answer = await self._run(call, rows, sequence)
-        except BaseException as error:
-            is_cancelled = isinstance(error, asyncio.CancelledError)
-            tally.count_failure(RequestCancelledError() if is_cancelled else error)
+            return self._begin(call, rows, sequence, partial(self._ended, done))
+        except Exception as error:
+            self._ended(lambda _: None, error)
             raise
-        finally:
-            self._open -= 1
-        tally.answered += 1
-        return answer
 
     def statistics(self) -> Statistics:
         timings = {name: Timing(**own) for name, own in self._metrics.timings().items()}
@@ -88,7 +83,15 @@ class Hosted(ABC):
         raise Refusal(400, f"model {self.name!r} has no sequences")
 
     @abstractmethod
-    def _run(self, call: Call, rows: int, sequence: Any) -> Awaitable[Answer]: ...
+    def _begin(self, call: Call, rows: int, sequence: Any, done: Done) -> Job: ...
+
+    def _ended(self, done: Done, outcome: Outcome) -> None:
+        self._open -= 1
+        if isinstance(outcome, Exception):
+            self._metrics.tally.count_failure(outcome)
+        else:
+            self._metrics.tally.answered += 1
+        done(outcome)
 
     def _admit(self) -> None:  # noqa: B027 - An ensemble has no queue of its own.
         pass

@@ -46,6 +46,12 @@ class Repository(Catalog):
             self._host.end("no model could be loaded again")
         self._has_started = True
 
+    def in_service(self, name: str, version: str) -> ServedModel | None:
+        if (entry := self._entries.get(name)) is None or not entry.versions:
+            return None
+        found = entry.versions.get(version or next(reversed(entry.versions)))
+        return None if found is None else found.model
+
     async def find(self, name: str, version: str, timeout: float | None = None) -> ServedModel:
         entry = self._entries.get(name)
         if not (entry and entry.versions) and (entry := await self._look_up(name)) is None:
@@ -60,8 +66,8 @@ class Repository(Catalog):
                 self._open.notify()
             if refusal and not (entry.failure or entry.versions):
                 raise Refusal(refusal.status, refusal.message)
-        if found := entry.versions.get(version or next(reversed(entry.versions), "")):
-            return found.model
+        if model := self.in_service(name, version):
+            return model
         why = f"its versions are {list(entry.versions)}" if entry.versions else entry.failure
         raise no_such_model(name, version, why or "it is not loaded")
 

@@ -9,8 +9,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from asynctrt import State
+from asynctrt import Pool, State
+from asynctrt.pool.request import state_of
 from asynctrt.server.calls import Answer, Call, Decoupled, Tensor
+from asynctrt.server.jobs import Done, Endings, Job, Outcome, answer_of, job_for
 from asynctrt.server.models.classes import classify
 from asynctrt.server.models.config import Config
 from asynctrt.server.models.controls import Controls
@@ -25,7 +27,7 @@ _MOST_RANKED_ON_THE_LOOP = 8192
 
 
 class ServedModel:
-    """The model is in use, and so is not closed, during a `with` block."""
+    """The model is in use, and so is not closed, during a job or a `with` block."""
 
     def __init__(
         self,
@@ -41,6 +43,8 @@ class ServedModel:
         self.interface = Interface(servable, config.message, state, config.is_in_a_repository)
         self._all_outputs = dict.fromkeys(self.interface.outputs, 0)
         self._hosted = servable if isinstance(servable, Hosted) else None
+        self._pool = servable if type(servable) is Pool else None
+        self._endings = Endings()
         self.controls = Controls(servable, config)
         first, *others = servable.devices
         self.gpu = "" if others or first == "cpu" else first
@@ -69,7 +73,7 @@ class ServedModel:
     def has_faulted(self) -> bool:
         return self.servable.health.state in ("broken", "stuck")
 
-    async def infer(self, call: Call, sequence: Any = None) -> Answer:
+    def begin(self, call: Call, sequence: Any, done: Done) -> Job:
         interface = self.interface
         inputs = interface.checked(call)
         if call.step is not None:
@@ -77,32 +81,67 @@ class ServedModel:
             inputs += self.controls.inputs(call.step)
         if call.outputs:
             interface.check_outputs(call.outputs)
+        ended = partial(self._ended, call, sequence, done)
         if call.keeps is not None and not self.gpu and any(map(Tensor.is_on_a_gpu, inputs)):
-            inputs = await asyncio.to_thread(list, map(Tensor.packed, inputs))
+            job = job_for(self._once_downloaded(call, inputs, sequence), ended)
+        else:
+            job = self._run(call, inputs, sequence, ended)
+        self.users += 1
+        return job
+
+    async def infer(self, call: Call, sequence: Any = None) -> Answer:
+        return await answer_of(partial(self.begin, call, sequence))
+
+    async def _once_downloaded(self, call: Call, inputs: list[Tensor], sequence: Any) -> Answer:
+        inputs = await asyncio.to_thread(list, map(Tensor.packed, inputs))
+        return await answer_of(partial(self._run, call, inputs, sequence))
+
+    def _run(self, call: Call, inputs: list[Tensor], sequence: Any, done: Done) -> Job:
         self.last_inference = time.time()
         if self._hosted is not None:
-            answer = await self._hosted.run(self._for_hosted(call, inputs), sequence)
+            return self._hosted.begin(self._for_hosted(call, inputs), sequence, done)
+        names, pool = self._wanted(call, sequence), self._pool if sequence is None else None
+        model: Any = sequence or self.servable
+        begun = (model.infer if pool is None else model.submit)(
+            {own.name: own.array() for own in inputs},
+            timeout=self._timeout_of(call),
+            priority=call.priority and (self._default_level or _LOWEST_LEVEL) - call.priority,
+            outputs=names,
+            on_device=(self.gpu and call.keeps) or False,
+        )
+        if pool is None:
+            return job_for(begun, partial(self._found, names, done))
+        state = state_of(begun)
+        state.on_end = partial(self._endings.add, partial(self._pool_ended, names, done), state)
+        if state.ended:
+            state.tell()
+        return begun  # type: ignore[no-any-return]
+
+    def _pool_ended(self, names: list[str] | None, done: Done, state: Any) -> None:
+        self._found(names, done, state.outputs if state.error is None else state.error)
+
+    def _found(self, names: list[str] | None, done: Done, found: Any) -> None:
+        if type(found) is dict:  # A mounted pool's state is not in it, since a sequence keeps that.
+            wanted = names or self.interface.outputs
+            found = Answer("", [Tensor.of(name, found[name]) for name in wanted if name in found])
+        done(found)
+
+    def _ended(self, call: Call, sequence: Any, done: Done, outcome: Outcome) -> None:
+        self.__exit__()
+        if isinstance(outcome, Exception):
+            done(outcome)
+        elif any(call.outputs.values()) and _size_of(outcome) > _MOST_RANKED_ON_THE_LOOP:
+            loop = asyncio.get_running_loop()
+            ranking = loop.run_in_executor(None, self._outcome, call, sequence, outcome)
+            ranking.add_done_callback(lambda own: done(own.result()))
         else:
-            names = self._wanted(call, sequence)
-            model: Any = sequence or self.servable
-            found = await model.infer(
-                {own.name: own.array() for own in inputs},
-                timeout=self._timeout_of(call),
-                priority=call.priority and (self._default_level or _LOWEST_LEVEL) - call.priority,
-                outputs=names,
-                on_device=(self.gpu and call.keeps) or False,
-            )
-            # A mounted pool's state is not found, since a sequence keeps it.
-            tensors = [Tensor.of(n, found[n]) for n in names or interface.outputs if n in found]
-            answer = Answer("", tensors)
+            done(self._outcome(call, sequence, outcome))
+
+    def _outcome(self, call: Call, sequence: Any, answer: Answer) -> Outcome:
         try:
-            if any(call.outputs.values()) and _size_of(answer) > _MOST_RANKED_ON_THE_LOOP:
-                return await asyncio.to_thread(self._presented, call, answer)
             return self._presented(call, answer)
         except Exception as error:
-            if sequence is None:
-                raise
-            raise LostAnswer(error) from None
+            return error if sequence is None else LostAnswer(error)
 
     def _wanted(self, call: Call, sequence: Any) -> list[str] | None:
         interface, wanted = self.interface, list(call.outputs)

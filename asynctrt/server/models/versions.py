@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import asynctrt
-from asynctrt.server.calls import DTYPES, Service
+from asynctrt.server.calls import DTYPES
+from asynctrt.server.jobs import Models
 from asynctrt.server.models.config import ENSEMBLE, FILE_NAME, PYTHON, TORCH, datatype_of
 from asynctrt.server.models.ensemble import Ensemble
 from asynctrt.server.models.flow import members_of
@@ -23,7 +24,7 @@ from asynctrt.server.servable import Described
 
 class Surroundings(Protocol):
     @property
-    def service(self) -> Service: ...
+    def service(self) -> Models: ...
 
     async def prepare(self, servable: Described) -> None: ...
 

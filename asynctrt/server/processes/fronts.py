@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ class Front:
         """The front sends a new link through it, for the models' process to take."""
         self.child: Child | None = None
 
-    def start(self, answer: Callable[..., Awaitable[Any]]) -> Child:
+    def start(self, answer: Callable[..., Coroutine[Any, Any, Any]]) -> Child:
         inherited = self.memory, *(own.fileno() for own in (self._own_door, *self._listeners))
         main = partial(front.main, self._settings, *inherited)
         self.child = Child("front", main, Peer(answer), inherited, _ENVIRONMENT)

@@ -32,7 +32,6 @@ class Cancel(_Ticket):
 
 class Answered(_Ticket):
     answer: Answer
-    expects_more: bool = False
 
 
 class Early(_Ticket):
@@ -94,9 +93,11 @@ class Link(asyncio.Protocol):
     def send(self, ticket: Ticket, others: int = 0) -> None:
         """With few `others` under way, there is little to gain by waiting for their tickets."""
         self._outgoing.append(ticket)
+        if len(self._outgoing) > 1:
+            return
         if others < _FEW:
             self._flush()
-        elif len(self._outgoing) == 1:
+        else:
             self._loop.call_soon(self._flush)
 
     async def connect(self, end: socket.socket) -> Self:

@@ -17,8 +17,9 @@ import numpy as np
 import uvloop
 
 import asynctrt
-from asynctrt.server.calls import Operations, Service
+from asynctrt.server.calls import Operations
 from asynctrt.server.cuda_regions import CudaRegions
+from asynctrt.server.jobs import Models
 from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.records import Record
 from asynctrt.server.models.repository import Repository
@@ -30,7 +31,6 @@ from asynctrt.server.processes.children import (
     listen_for_signals,
 )
 from asynctrt.server.processes.peer import Peer
-from asynctrt.server.processes.spinner import SingleClient
 from asynctrt.server.processes.tickets import TicketHandler
 from asynctrt.server.servable import Described
 from asynctrt.server.service import LocalService
@@ -71,11 +71,11 @@ class _Door:
         self._door = inherited_socket(door)
         self.has_linked = asyncio.Event()
 
-    async def serve(self, service: Service, single_client: SingleClient) -> NoReturn:
+    async def serve(self, service: Models) -> NoReturn:
         while True:
             await anyio.wait_readable(self._door)
             [descriptor] = socket.recv_fds(self._door, 1, 1)[1]
-            link = TicketHandler(service, self.inputs, self._outputs, single_client)
+            link = TicketHandler(service, self.inputs, self._outputs)
             await link.connect(inherited_socket(descriptor))
             try:
                 await link.tell("greeting")
@@ -89,7 +89,7 @@ class _Door:
 class _Process(Operations):
     """The repository's `Host`."""
 
-    service: Service
+    service: Models
 
     def __init__(
         self, settings: Settings, records: dict[str, Record], fronts: Sequence[tuple[int, int]]
@@ -114,10 +114,10 @@ class _Process(Operations):
         )
         await on_gpus.restore()
         self._supervisor.tell("models_are_up")
-        starting, single_client = repository.start(), SingleClient()
+        starting = repository.start()
         async with anyio.create_task_group() as tasks:
             for door in self._doors:
-                tasks.start_soon(door.serve, service, single_client)
+                tasks.start_soon(door.serve, service)
             tasks.start_soon(self._start_and_poll, starting)
             tasks.start_soon(self._watch_for_faults)
             await self._supervisor.lost.wait()

@@ -1,23 +1,25 @@
-"""One end of a link, which asks the other end, and runs a task for each thing that it is asked."""
+"""One end of a link, which asks the other end, and runs a job for each thing that it is asked."""
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
+from asynctrt.server.jobs import Job, job_for
 from asynctrt.server.processes import link
 from asynctrt.server.refusals import Outage, Refusal, refusal_for
-from asynctrt.server.tasks import start_task
 
 
 class Peer(link.Link):
     """Each question gets exactly one reply. Once the link is lost, that is an `Outage`."""
 
-    def __init__(self, answer: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(self, answer: Callable[..., Coroutine[Any, Any, Any]]) -> None:
         super().__init__()
         self._answer, self._numbers = answer, itertools.count()
         self._replies: dict[int, asyncio.Future[Any]] = {}
-        self._tasks: dict[int, asyncio.Task[None] | None] = {}
+        self._jobs: dict[int, Job] = {}
+        self._has_ended = asyncio.Event()
 
     async def ask(self, operation: str, *arguments: Any) -> Any:
         return await self._reply_to(link.Ask(next(self._numbers), operation, arguments))
@@ -34,21 +36,23 @@ class Peer(link.Link):
     async def ended(self) -> None:
         """Wait until the link is lost, and nothing that it asked for still runs."""
         await self.lost.wait()
-        if tasks := list(filter(None, self._tasks.values())):
-            await asyncio.wait(tasks)
+        if self._jobs:
+            await self._has_ended.wait()
 
     def received(self, ticket: link.Ticket) -> None:
         if type(ticket) is link.Ask:
-            self._begin(ticket.number, self._respond(ticket))
+            work = self._answer(ticket.operation, *ticket.arguments)
+            self._jobs[ticket.number] = job_for(work, partial(self._told, ticket.number))
         elif type(ticket) is link.Cancel:
-            self._cancel(ticket.number)
+            if job := self._jobs.get(ticket.number):
+                job.cancel()
         else:
             self._settle(ticket.number, ticket.result if type(ticket) is link.Told else ticket)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        for number in list(self._tasks):
-            self._cancel(number)
+        for job in self._jobs.values():
+            job.cancel()
         for number in list(self._replies):
             self._settle(number, Outage)
 
@@ -77,33 +81,17 @@ class Peer(link.Link):
         if not (reply := self._replies.pop(number)).done():
             reply.set_result(result)
 
-    def _begin(self, number: int, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks[number] = None
-        task = start_task(work)
-        if number in self._tasks:
-            self._tasks[number] = task
-
-    def _cancel(self, number: int) -> None:
-        if task := self._tasks.get(number):
-            task.cancel()  # If it has not begun, none of its code will run.
-            task.add_done_callback(lambda _: self._reply(link.Refused(number, 499, "cancelled")))
-
-    async def _respond(self, ticket: link.Ask) -> None:
-        try:
-            result = await self._answer(ticket.operation, *ticket.arguments)
-        except Exception as error:
-            self._refuse(ticket.number, error)
-        else:
-            self._reply(link.Told(ticket.number, result))
+    def _told(self, number: int, result: Any) -> None:
+        if isinstance(result, Exception):
+            return self._refuse(number, result)
+        return self._reply(link.Told(number, result))
 
     def _refuse(self, number: int, error: Exception) -> None:
         refusal = refusal_for(error)
         self._reply(link.Refused(number, refusal.status, refusal.message))
 
     def _reply(self, reply: link.Reply) -> None:
-        if reply.number in self._tasks:
-            del self._tasks[reply.number]
-            self._finish(reply)
-
-    def _finish(self, reply: link.Reply) -> None:
-        self.send(reply, len(self._tasks))
+        self._jobs.pop(reply.number, None)
+        self.send(reply, len(self._jobs))
+        if self._transport is None and not self._jobs:
+            self._has_ended.set()

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,6 @@ from asynctrt.server.calls import Answer, Call
 from asynctrt.server.processes import link
 from asynctrt.server.processes.arena import Arena, Spot, look_up
 from asynctrt.server.processes.peer import Peer
-from asynctrt.server.processes.spinner import SingleClient, Spinner
 from asynctrt.server.refusals import Outage
 
 _DURING_AN_OUTAGE = {"ready": False, "model_ready": False, "metrics": b""}
@@ -62,10 +61,13 @@ class Remote:
 
 class _ModelsLink(Peer):
     def __init__(
-        self, answer: Callable[..., Awaitable[Any]], inputs: memoryview, outputs: memoryview
+        self,
+        answer: Callable[..., Coroutine[Any, Any, Any]],
+        inputs: memoryview,
+        outputs: memoryview,
     ) -> None:
         super().__init__(answer)
-        self._inputs, self._outputs, self._spinner = Arena(inputs), outputs, Spinner()
+        self._inputs, self._outputs = Arena(inputs), outputs
         self._held: dict[int, list[Spot]] = {}
         self._more: dict[int, Callable[[Answer], None]] = {}
 
@@ -87,8 +89,6 @@ class _ModelsLink(Peer):
             return more(ticket.answer) if (more := self._more.get(ticket.number)) else None
         if type(ticket) is not link.Answered:
             return super().received(ticket)
-        if ticket.expects_more:
-            self._spinner.spin(SingleClient.FRONT_SPINS_FOR)
         if spots := look_up(ticket.answer.outputs, self._outputs):
             for tensor in ticket.answer.outputs:
                 tensor.data = bytes(tensor.data)

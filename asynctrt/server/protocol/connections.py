@@ -13,11 +13,11 @@ from urllib.parse import unquote
 
 import httptools
 
+from asynctrt.server.jobs import start_task
 from asynctrt.server.limits import LONGEST_HEAD
 from asynctrt.server.protocol.http_calls import LONG_HEAD, HttpCall, Served, headers_of
 from asynctrt.server.protocol.http_routes import Reply, refuse
 from asynctrt.server.refusals import Refusal
-from asynctrt.server.tasks import start_task
 
 _MOST_PIPELINED = 1024
 _UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)

@@ -73,8 +73,7 @@ class Methods:
             if (seconds := call.time_allowed()) is None:
                 await handler(call)
             else:
-                async with asyncio.timeout(seconds):
-                    await handler(call)
+                await _within(seconds, handler(call))
         except Exception as error:
             refusal = refusal_for(error).with_traceback(None)
         await call.end(refusal)
@@ -141,6 +140,16 @@ class Methods:
 
     def _logged(self, route: str, id_: str, call: GrpcCall) -> AbstractContextManager[None]:
         return _logged(route, id_, call) if self._is_logged else _UNLOGGED
+
+
+async def _within(seconds: float, work: Awaitable[None]) -> None:
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            await work
+    except TimeoutError:
+        if deadline.expired():  # The client may notice first, and these are its words then.
+            raise Refusal(504, "Deadline Exceeded") from None
+        raise
 
 
 @contextmanager

@@ -19,11 +19,11 @@ import anyio
 
 from asynctrt.server import schema
 from asynctrt.server.calls import Answer, Service
+from asynctrt.server.jobs import start_task
 from asynctrt.server.protocol import grpc_bodies
 from asynctrt.server.protocol.grpc_calls import GrpcCall
 from asynctrt.server.protocol.requests import Exchange
 from asynctrt.server.refusals import Outage, Refusal, refusal_for
-from asynctrt.server.tasks import start_task
 
 _Infer: TypeAlias = Callable[[Any, int, GrpcCall, Any], Awaitable[tuple[Exchange, Answer]]]
 _Lane: TypeAlias = tuple[str, Any, Any]

@@ -3,9 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from asynctrt import Health, OverloadedError, State
 from asynctrt.server.calls import Answer, Call, Tensor
+from asynctrt.server.jobs import Done, Endings, Job, Outcome
 from asynctrt.server.models.config import datatype_of
 from asynctrt.server.models.hosted import Hosted
 from asynctrt.server.python.process import Process
@@ -46,7 +48,7 @@ class PythonModel(Hosted):
         self._loop = asyncio.get_running_loop()
         self._due: asyncio.Handle | None = None
         self._due_at, self._was_alone = math.inf, False
-        self._changed = asyncio.Event()
+        self._changed, self._endings = asyncio.Event(), Endings()
 
     def __repr__(self) -> str:
         return f"<Python model: {self.streams} instances, max_batch={self.max_batch}>"
@@ -103,7 +105,7 @@ class PythonModel(Hosted):
             process.slots.remove(slot)
             self._notify()
 
-    async def _step(self, call: Call, rows: int, sequence: _Sequence) -> Answer:
+    def _step(self, call: Call, rows: int, sequence: _Sequence, done: Done) -> Job:
         """A step that may have reached the model cannot be taken back, so its sequence ends."""
         if not sequence.process.is_up:
             raise LostAnswer(Refusal(400, f"instance {sequence.process.name!r} has been replaced"))
@@ -113,17 +115,18 @@ class PythonModel(Hosted):
         call.inputs = [own for own in call.inputs if own.name not in sequence.state]
         call.inputs += sequence.state.values()
         call.outputs = wanted | dict.fromkeys(links, 0)
-        try:
-            answer = await self._answer(call, rows, sequence.process.own, sequence.slot)
-        except (Refusal, TimeoutError) as error:
-            if isinstance(error, TimeoutError) or not sequence.process.is_up:
-                raise LostAnswer(error) from None
-            raise
-        for tensor in answer.outputs:
-            if name := links.get(tensor.name):
-                sequence.state[name] = replace(tensor, name=name)
-        answer.outputs = [own for own in answer.outputs if own.name in wanted]
-        return answer
+
+        def ended(outcome: Outcome) -> None:
+            if isinstance(outcome, Answer):
+                for tensor in outcome.outputs:
+                    if name := links.get(tensor.name):
+                        sequence.state[name] = replace(tensor, name=name)
+                outcome.outputs = [own for own in outcome.outputs if own.name in wanted]
+            elif isinstance(outcome, TimeoutError) or not sequence.process.is_up:
+                outcome = LostAnswer(outcome)
+            done(outcome)
+
+        return self._enter(call, rows, sequence.process.own, sequence.slot, ended)
 
     def _in_slots(self, batch: list[Pending]) -> list[Call | Pending]:
         """A slot with no step gets a request of zeros, whose controls are all false."""
@@ -154,32 +157,27 @@ class PythonModel(Hosted):
         if not (self._processes or self.health):
             raise Refusal(503, self.health.reason)
 
-    def _run(self, call: Call, rows: int, sequence: Any) -> Awaitable[Answer]:
+    def _begin(self, call: Call, rows: int, sequence: Any, done: Done) -> Job:
         if sequence is not None:
-            return self._step(call, rows, sequence)
-        return self._answer(call, rows, self._shared, 0)
+            return self._step(call, rows, sequence, done)
+        return self._enter(call, rows, self._shared, 0, done)
 
-    async def _answer(self, call: Call, rows: int, queue: Queue, slot: int) -> Answer:
-        queue.add(pending := Pending(call, rows, self._rules.key(call), queue, slot))
+    def _enter(self, call: Call, rows: int, queue: Queue, slot: int, done: Done) -> Job:
+        key, left = self._rules.key(call), call.time_left()
+        queue.add(pending := Pending(call, rows, key, queue, slot, partial(self._left, done)))
+        if left is not None:
+            pending.timer = self._loop.call_later(left, pending.fail, TimeoutError())
         if self._was_alone and self._open == 1 and self._due is None:
             self._dispatch()
         else:
             self._dispatch_by(0)
         self._was_alone = self._open == 1
-        left = call.time_left()
-        timer = None if left is None else self._loop.call_later(left, pending.fail, TimeoutError())
-        try:
-            answer = await pending.reply
-        except BaseException:
-            queue.discard(pending)
-            if pending.process is not None:
-                pending.process.cancel(pending)
-            raise
-        finally:
-            if timer is not None:
-                timer.cancel()
-        self._answered(pending.arrived, pending.started)
-        return answer
+        return pending
+
+    def _left(self, done: Done, pending: Pending, outcome: Outcome) -> None:
+        if type(outcome) is Answer:
+            self._answered(pending.arrived, pending.started)
+        self._endings.add(done, outcome)
 
     def _dispatch_by(self, when: float) -> None:
         """Not at once, so that the requests that have arrived together share a batch."""
@@ -206,11 +204,10 @@ class PythonModel(Hosted):
         if not isinstance(batch := queue.take(now, only_if_full=bool(process.batches)), list):
             self._dispatch_by(batch)
             return False
-        if batch := [own for own in batch if not own.reply.done()]:
-            for pending in batch:
-                pending.started = now
-            process.start(batch, self._in_slots(batch) if self._rules.has_slots else list(batch))
-            self._metrics.launched(sum(own.rows for own in batch), now)
+        for pending in batch:
+            pending.started = now
+        process.start(batch, self._in_slots(batch) if self._rules.has_slots else list(batch))
+        self._metrics.launched(sum(own.rows for own in batch), now)
         return True
 
     def _ran(self, seconds: float) -> None:

@@ -20,11 +20,11 @@ import anyio
 from msgspec.structs import replace
 
 from asynctrt import ModelError
-from asynctrt.server.calls import Call, Service, Tensor
+from asynctrt.server.calls import Call, Tensor
+from asynctrt.server.jobs import Models
 from asynctrt.server.logs import Logs
 from asynctrt.server.processes import link
 from asynctrt.server.processes.children import PATIENCE, Child
-from asynctrt.server.processes.spinner import SingleClient
 from asynctrt.server.processes.tickets import TicketHandler
 from asynctrt.server.python import worker
 from asynctrt.server.python.queue import Pending, Queue, Rules
@@ -41,7 +41,7 @@ _NO_ARENA = memoryview(b"")
 
 @dataclass(frozen=True)
 class Setting:
-    service: Service
+    service: Models
     note_restart: Callable[[], None]
     logs: Logs
     timeout: float
@@ -71,7 +71,7 @@ class Process(link.Link):
         self._open: dict[int, Pending] = {}
         self._numbers, self._asked = itertools.count(1), self._loop.create_future()
         self._last_heard, self._usual = time.monotonic(), _LEAD
-        self._calls = _Calls(setting.service, _NO_ARENA, _NO_ARENA, SingleClient(may_spin=False))
+        self._calls = _Calls(setting.service, _NO_ARENA, _NO_ARENA)
         self._end, theirs = socket.socketpair()
         with theirs:
             main = partial(worker.main, setting.logs, theirs.fileno())
@@ -127,14 +127,13 @@ class Process(link.Link):
             self._usual = max(ticket.result, 0.9 * self._usual, 1e-6)
             self.on_batch(ticket.result)
         elif type(ticket) is link.Early:
-            if (pending := self._open.get(ticket.number)) and not pending.reply.done():
+            if pending := self._open.get(ticket.number):
                 pending.call.more(ticket.answer)
-        elif (pending := self._open.pop(ticket.number, None)) and not pending.reply.done():
-            pending.process = None
+        elif pending := self._open.pop(ticket.number, None):
             if type(ticket) is link.Answered:
-                pending.reply.set_result(ticket.answer)
+                pending.end(ticket.answer)
             elif type(ticket) is link.Refused:
-                pending.fail(Refusal(ticket.status, ticket.message))
+                pending.end(Refusal(ticket.status, ticket.message))
 
     def unanswered(self) -> tuple[list[Pending], list[Pending]]:
         """Once it has ended: those that it had begun, and those that it had not."""

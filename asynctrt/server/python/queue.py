@@ -4,31 +4,57 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from asynctrt.server.calls import Answer, Call
+from asynctrt import RequestCancelledError
+from asynctrt.server.calls import Call
+from asynctrt.server.jobs import Outcome
 
 
 class Pending:
+    """This is a `Job`."""
+
     __slots__ = (
-        *("arrived", "call", "key", "level", "number", "process"),
-        *("queue", "reply", "rows", "slot", "started"),
+        *("_on_end", "arrived", "call", "key", "level", "number", "process"),
+        *("queue", "rows", "slot", "started", "timer"),
     )
 
-    def __init__(self, call: Call, rows: int, key: Hashable, queue: "Queue", slot: int) -> None:
+    def __init__(
+        self,
+        call: Call,
+        rows: int,
+        key: Hashable,
+        queue: "Queue",
+        slot: int,
+        on_end: Callable[["Pending", Outcome], None],
+    ) -> None:
         """Only requests with equal keys share a batch."""
         self.call, self.rows, self.queue, self.slot = call, rows, queue, slot
         self.level: float = call.priority or math.inf
         self.key = self.level, key
-        self.reply: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._on_end: Callable[[Pending, Outcome], None] | None = on_end
         self.arrived = self.started = time.monotonic()
+        self.timer: asyncio.TimerHandle | None = None
         self.process: Any = None
         self.number = 0
 
-    def fail(self, error: BaseException) -> None:
-        if not self.reply.done():
-            self.reply.set_exception(error)
+    def cancel(self) -> None:
+        self.fail(RequestCancelledError())
+
+    def fail(self, error: Exception) -> None:
+        self.queue.discard(self)
+        if self.process is not None:
+            self.process.cancel(self)
+        self.end(error)
+
+    def end(self, outcome: Outcome) -> None:
+        """For one that no queue or process has any longer."""
+        on_end, self._on_end, self.process = self._on_end, None, None
+        if self.timer is not None:
+            self.timer.cancel()
+        if on_end is not None:
+            on_end(self, outcome)
 
 
 class Rules:
