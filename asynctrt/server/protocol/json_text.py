@@ -18,6 +18,7 @@ PIECE = 1 << 16
 # that is not UTF-8, so no client's string is taken for one, and no field of text takes one.
 NOT_FINITE = {b"NaN": b'"\xff"', b"-Infinity": b'"\xffminus_"', b"Infinity": b'"\xffplus_"'}
 _STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
+_NOT_BRACKETS = bytes(set(range(256)).difference(b"[]{}"))
 _COMMA = re.compile(b",")
 
 
@@ -39,6 +40,9 @@ async def checked(text: bytes) -> bytes | bytearray:
     for piece in pieces(text):
         if start:
             await asyncio.sleep(0)
+        if not any(byte in piece for byte in b'"[]{}:NI'):  # Each of these searches is very quick.
+            start += len(piece)
+            continue
         bare, whole = piece, np.frombuffer(piece, np.uint8)
         is_quoted: Any = False
         if in_a_string or b'"' in piece:  # A regular expression would take 70 bytes an escape.
@@ -47,13 +51,13 @@ async def checked(text: bytes) -> bytes | bytearray:
             in_a_string = bool(is_quoted[-1])
             bare = np.where(is_quoted, np.uint8(0), whole).tobytes()
         # The sum moves by one at a time, so it passes the limit before a byte could overflow.
-        depths = np.frombuffer(bare.translate(_STEPS), np.int8).cumsum(dtype=np.int8)
+        depths = np.frombuffer(bare.translate(_STEPS, _NOT_BRACKETS), np.int8).cumsum(dtype=np.int8)
         if depth + int(depths.max(initial=0)) > DEEPEST_JSON:
             raise Refusal(400, f"the request's JSON is nested more than {DEEPEST_JSON} deep")
         depth += int(depths[-1:].sum())
         if (keys := keys + bare.count(b":")) > MOST_KEYS:
             raise Refusal(400, f"the request's JSON has more than {MOST_KEYS:,} keys")
-        if b"NaN" in bare or b"Infinity" in bare:
+        if any(word[:1] in bare and word in bare for word in (b"NaN", b"Infinity")):
             for word, string in NOT_FINITE.items():
                 bare = bare.replace(word, string)
             masked = masked or bytearray(text)

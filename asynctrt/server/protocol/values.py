@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import re
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,12 +37,15 @@ async def from_json(given: Input) -> bytes | memoryview:
     for piece in pieces(given.data):
         if structure:
             await asyncio.sleep(0)
-        structure += piece.translate(None, _NOT_STRUCTURE)
-        flat = piece.translate(None, b"[]")
+        if b"[" in piece or b"]" in piece:
+            marks, flat = piece.translate(None, _NOT_STRUCTURE), piece.translate(None, b"[]")
+        else:
+            marks, flat = b"," * piece.count(b","), piece
+        structure += marks
         if done or flat.strip(b", \t\r\n"):
-            flat = flat[1:] if done else flat
-            if (done := done + flat.count(b",") + 1) <= size:
-                found += from_numbers(given, _numbers(given, flat))
+            flat, count = (flat[1:], marks.count(b",")) if done else (flat, marks.count(b",") + 1)
+            if (done := done + count) <= size:
+                found += _packed(given, _numbers(given, flat))
     check_count(given, done)
     if size and not (_is_nested_as(structure, (size,)) or _is_nested_as(structure, given.shape)):
         raise Refusal(
@@ -94,19 +98,24 @@ def _is_nested_as(structure: bytearray, shape: Sequence[int]) -> bool:
     return expected == structure
 
 
-def from_numbers(given: Input, values: Sequence[Any]) -> bytes | memoryview:
+def from_numbers(given: Input, values: Sequence[Any]) -> bytes:
+    starts = range(0, len(values), _AT_ONCE)
+    return b"".join([_packed(given, values[start : start + _AT_ONCE]) for start in starts])
+
+
+def _packed(given: Input, values: Sequence[Any]) -> bytes | memoryview:
     """A float may round. Any other value that would change is refused."""
     dtype, lost = DTYPES[given.datatype], None
-    if dtype.kind in "iu" and len(values):
-        limits = np.iinfo(dtype)
-        lost = next(
-            (n for n in (min(values), max(values)) if not limits.min <= n <= limits.max), None
-        )
-    if lost is None:
+    if dtype.kind in "biu" or dtype == np.float64:
+        try:
+            return struct.pack(f"{len(values)}{dtype.char}", *values)
+        except struct.error:
+            lost = min(values) if min(values) < np.iinfo(dtype).min else max(values)
+    else:
+        exact = np.frombuffer(struct.pack(f"{len(values)}d", *values))
         with np.errstate(over="ignore"):
-            exact = np.fromiter(values, dtype if dtype.kind in "biu" else np.float64, len(values))
-            array = exact.astype(dtype, copy=False)
-        if array is exact or not np.count_nonzero(wrong := np.isinf(array) != np.isinf(exact)):
+            array = exact.astype(dtype)
+        if not np.count_nonzero(wrong := np.isinf(array) != np.isinf(exact)):
             return bytes_of(array)
         lost = exact[wrong][0]
     raise Refusal(400, f"input {given.name!r}: {lost} cannot be held in {given.datatype}")
