@@ -4,8 +4,10 @@ import asyncio
 import gzip
 import itertools
 import json
+import random
 import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import grpc
@@ -198,11 +200,21 @@ def test_a_stream_whose_answers_are_not_read_is_ended(strict):
     until(lambda: not strict.accepted("wide"))
 
 
-def test_what_is_not_http_2_is_closed_and_the_log_stays_json(strict):
+def test_clients_that_leave_at_any_moment_put_nothing_in_the_log(strict):
+    chance, message = random.Random(0), request("m", models.rows(0))
+    for _ in range(300):
+        with streaming(strict, [message] * chance.randrange(8)) as answers:
+            time.sleep(chance.random() * 0.004)
+            answers.cancel()
+    until(lambda: not strict.accepted("m"))
+    assert {json.loads(line)["level"] for line in strict.log.splitlines()} == {"INFO"}
+
+
+def test_what_is_not_http_2_is_closed_and_not_logged(strict):
     for sent in b"", b"GET / HTTP/1.1\r\n\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\xff" * 99:
         with socket.create_connection(("127.0.0.1", strict.ports["grpc"]), 60) as connection:
             connection.sendall(sent)
             while connection.recv(1000):
                 pass
     same(infer(strict.client("grpc"), "m", models.rows(1)), 2 * models.rows(1) + 1)
-    assert {json.loads(line).get("version") for line in strict.log.splitlines()} == {1}
+    assert {json.loads(line)["level"] for line in strict.log.splitlines()} == {"INFO"}

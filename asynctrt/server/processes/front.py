@@ -60,8 +60,9 @@ class _Follower(Operations):
 
 
 def main(settings: Settings, memory: int, *sockets: int) -> None:
-    settings.logs.start()
-    uvloop.run(_serve(settings, memory, *map(inherited_socket, sockets)))
+    with http2.logged():
+        settings.logs.start()
+        uvloop.run(_serve(settings, memory, *map(inherited_socket, sockets)))
 
 
 async def _serve(
@@ -87,8 +88,7 @@ async def _serve(
     guards = settings.sites, settings.key, settings.logs.has_access
     served = Served(remote, follower.regions, limits, Allowance(limits), *guards)
     methods, connections, patience = Methods(served), set[Connection](), settings.grace + _TO_REFUSE
-    own = limits, patience, settings.tls, settings.logs.as_json
-    async with http2.serving(methods, for_grpc, *own) as over_grpc:
+    async with http2.serving(methods, for_grpc, limits, patience, settings.tls) as over_grpc:
         over_http = await (loop := asyncio.get_running_loop()).create_server(
             partial(Connection, served, connections),
             sock=for_http,

@@ -1,8 +1,12 @@
 """A front's server of HTTP/2, which is h2corn. It reads and writes in native code, on a thread."""
 
 import asyncio
+import logging
 import os
+import re
 import socket
+import sys
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -12,7 +16,11 @@ import h2corn
 
 from asynctrt.server.limits import LONGEST_HEAD, MOST_REQUESTS, Limits
 
+logger = logging.getLogger(__name__)
+
 _STDERR = 2
+# Its banner, and what a client causes by leaving or by sending nonsense.
+_ROUTINE = re.compile(r'{"level":"info"|.*"subject":"(request|connection)"')
 _LONGEST_WAIT = 10**8  # Its clock has no infinity.
 _LONGEST_KEEPALIVE, _PROBES, _BETWEEN_PROBES = 32767, 4, 5
 
@@ -24,7 +32,6 @@ async def serving(
     limits: Limits,
     patience: float,
     tls: tuple[Path, Path] | None,
-    as_json: bool,
 ) -> AsyncIterator[h2corn.Server]:
     """After its `shutdown`, calls under way have `patience` seconds. The exit waits for them."""
     idle, (certificate, key) = min(limits.idle, _LONGEST_WAIT), tls or (None, None)
@@ -39,7 +46,7 @@ async def serving(
         lifespan="off",
         access_log=False,
         date_header=False,
-        log_format="json" if as_json else "text",
+        log_format="json",
         runtime_threads=1,
         max_concurrent_streams=MOST_REQUESTS // 4,
         limit_concurrency=2 * MOST_REQUESTS,
@@ -55,9 +62,8 @@ async def serving(
         timeout_graceful_shutdown=min(patience, _LONGEST_WAIT),
     )
     server = h2corn.Server(app, config)
-    with _without_its_banner():
-        running = asyncio.create_task(server.serve())
-        await server.wait_started()
+    running = asyncio.create_task(server.serve())
+    await server.wait_started()
     listener.close()
     try:
         yield server
@@ -78,13 +84,22 @@ def _find_vanished_clients(listener: socket.socket, idle: float) -> None:
 
 
 @contextmanager
-def _without_its_banner() -> Iterator[None]:
-    """It has no setting for that, and writes straight to the descriptor."""
-    kept = os.dup(_STDERR)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), _STDERR)
+def logged() -> Iterator[None]:
+    """It writes straight to standard error's descriptor. Start the log inside this block."""
+
+    def pass_on() -> None:
+        with open(reading, encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                level = logging.DEBUG if _ROUTINE.match(line) else logging.WARNING
+                logger.log(level, "%s", line.rstrip())
+
+    reading, writing = os.pipe()
+    sys.stderr = open(os.dup(_STDERR), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
+    os.dup2(writing, _STDERR)
+    os.close(writing)
+    (thread := threading.Thread(target=pass_on, daemon=True)).start()
     try:
         yield
     finally:
-        os.dup2(kept, _STDERR)
-        os.close(kept)
+        os.dup2(sys.stderr.fileno(), _STDERR)
+        thread.join()

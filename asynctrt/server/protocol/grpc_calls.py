@@ -1,12 +1,12 @@
 """One gRPC call over ASGI: the framing of its messages, its deadline and its status."""
 
-import asyncio
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import quote
 
 from asynctrt.server.limits import Claim, Limits
+from asynctrt.server.protocol.access import GONE
 from asynctrt.server.protocol.asgi import Message, Receive, Send
 from asynctrt.server.protocol.http_bodies import inflate
 from asynctrt.server.refusals import Refusal
@@ -18,6 +18,7 @@ _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"gzip,deflate")]
 _START = {"type": "http.response.start", "status": 200, "headers": _HEADERS, "trailers": True}
 _OK = [(b"grpc-status", b"0")]
+_LEFT = "the client has left"
 _INTERNAL = 13
 _CODES = {
     400: 3,  # INVALID_ARGUMENT
@@ -33,7 +34,7 @@ _CODES = {
 
 
 class GrpcCall:
-    """If its client leaves, its task is cancelled: by the server, or else by `read` or `write`."""
+    """If its client leaves, `read` or `write` raises. If neither waits, its task is cancelled."""
 
     __slots__ = (
         *("_has_begun", "_has_more", "_limits", "_receive", "_scope", "_send", "_unread"),
@@ -92,7 +93,7 @@ class GrpcCall:
                 await self._send(_START)
             await self._send(body)
         except OSError:
-            raise asyncio.CancelledError from None
+            raise Refusal(GONE, _LEFT) from None
 
     async def end(self, refusal: Refusal | None) -> None:
         status = _OK
@@ -110,6 +111,6 @@ class GrpcCall:
         if is_due and not self._has_more:
             raise Refusal(400, "the call ends within a message")
         if (event := await self._receive())["type"] != "http.request":
-            raise asyncio.CancelledError
+            raise Refusal(GONE, _LEFT)
         self._has_more = event.get("more_body", False)
         return event.get("body", b"")  # type: ignore[no-any-return]

@@ -21,6 +21,7 @@ from asynctrt.server import schema
 from asynctrt.server.calls import Answer, Service
 from asynctrt.server.jobs import start_task
 from asynctrt.server.protocol import grpc_bodies
+from asynctrt.server.protocol.access import GONE
 from asynctrt.server.protocol.grpc_calls import GrpcCall
 from asynctrt.server.protocol.requests import Exchange
 from asynctrt.server.refusals import Outage, Refusal, refusal_for
@@ -53,7 +54,8 @@ class Streams:
         if self._is_stopping:
             stream.end(_STOPPING)
         try:
-            await stream.write()
+            with stream.writing:
+                await stream.write()
         finally:
             self._open.discard(stream)
             stream.cancel()
@@ -79,7 +81,7 @@ class _Stream:
         self._ahead = self._bytes_ahead = self._bytes_unsent = 0
         self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
         self.why_it_ends: Refusal | None = None
-        self._writing = asyncio.current_task()
+        self.writing = anyio.CancelScope()
         self._reading = asyncio.create_task(self._read())
         self._reading.add_done_callback(self._has_read)
 
@@ -121,11 +123,9 @@ class _Stream:
                 await self._wait_for_an_answer()
 
     def _has_read(self, reading: asyncio.Task[None]) -> None:
-        if not reading.cancelled():
-            if isinstance(error := reading.exception(), Exception):
-                self.end(refusal_for(error))
-        elif self.why_it_ends is None:  # The client has left.
-            self._give_up()
+        if not reading.cancelled() and isinstance(error := reading.exception(), Exception):
+            refusal = refusal_for(error)
+            (self._give_up if refusal.status == GONE else self.end)(refusal)
         self._has_news.set()
 
     async def _wait_for_an_answer(self) -> None:
@@ -172,8 +172,8 @@ class _Stream:
         return None
 
     def _answer_early(self, exchange: Exchange, answer: Answer) -> None:
-        if self._bytes_unsent > _MOST_BYTES_AHEAD:  # The client does not read them.
-            return self._give_up()
+        if self._bytes_unsent > _MOST_BYTES_AHEAD:
+            return self._give_up(Refusal(503, "the answers were not read"))
         return self._put([_written(_reply_for(exchange, answer), is_final=False)])
 
     def _release(self, due: _Due) -> None:
@@ -185,9 +185,9 @@ class _Stream:
         self._bytes_unsent += sum(map(len, answers))
         self._has_news.set()
 
-    def _give_up(self) -> None:
-        assert self._writing is not None
-        self._writing.cancel()
+    def _give_up(self, why: Refusal) -> None:
+        self.end(why)
+        self.writing.cancel()
 
 
 def _written(reply: Any, *, is_final: bool) -> bytes:
