@@ -98,7 +98,7 @@ def test_sigterm_finishes_what_was_accepted_and_leaves_nothing(tmp_path, path):
             )
             until(lambda: server.accepted("m") == 3)
             server.process.terminate()
-            until(lambda: all(map(is_refused, server.ports.values())))
+            until(lambda: all(map(is_refused, server.ports.values())), 30)
         assert reply_on(connection)[1]["outputs"][0]["data"] == [1, 3, 5, 7]
         found = [results.get(timeout=60) for _ in range(3)]
         [error] = [own for own in found if isinstance(own, Exception)]
@@ -108,6 +108,15 @@ def test_sigterm_finishes_what_was_accepted_and_leaves_nothing(tmp_path, path):
             same(result.as_numpy("y"), 2 * rows(1) + 1)
         assert server.process.wait(60) == 0
         assert all(map(has_ended, children))
+
+
+def test_a_front_that_is_told_to_stop_is_replaced_on_both_ports(tmp_path, path, protocol):
+    with Server(tmp_path, path) as server:
+        [front] = server.fronts()
+        front.terminate()
+        until(lambda: has_ended(front) and not is_refused(server.ports[protocol]))
+        same(infer(server.client(protocol), "m", rows(1)), 2 * rows(1) + 1)
+        assert server.log.count("WARNING") == 1
 
 
 def test_every_process_ends_with_a_server_that_is_killed(tmp_path, path):

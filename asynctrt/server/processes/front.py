@@ -88,7 +88,7 @@ async def _serve(
     guards = settings.sites, settings.key, settings.logs.has_access
     served = Served(remote, follower.regions, limits, Allowance(limits), *guards)
     methods, connections, patience = Methods(served), set[Connection](), settings.grace + _TO_REFUSE
-    async with http2.serving(methods, for_grpc, limits, patience, settings.tls) as over_grpc:
+    async with http2.serving(methods, for_grpc, limits, patience, settings.tls) as stop_grpc:
         over_http = await (loop := asyncio.get_running_loop()).create_server(
             partial(Connection, served, connections),
             sock=for_http,
@@ -101,7 +101,7 @@ async def _serve(
 
         await asyncio.wait([sweeping, *ends], return_when=asyncio.FIRST_COMPLETED)
         over_http.close()
-        over_grpc.shutdown()
+        stop_grpc()
         methods.streams.stop_reading()
         loop.call_later(settings.grace, remote.give_up)
         await _finish(connections, patience)

@@ -7,7 +7,7 @@ import re
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,10 +32,11 @@ async def serving(
     limits: Limits,
     patience: float,
     tls: tuple[Path, Path] | None,
-) -> AsyncIterator[h2corn.Server]:
-    """After its `shutdown`, calls under way have `patience` seconds. The exit waits for them."""
+) -> AsyncIterator[Callable[[], None]]:
+    """Gives what stops it. Calls under way then have `patience` seconds, and the exit waits."""
     idle, (certificate, key) = min(limits.idle, _LONGEST_WAIT), tls or (None, None)
     _find_vanished_clients(listener, idle)
+    listener.listen(socket.SOMAXCONN)  # The last front may have stopped it.
     config = h2corn.Config(
         bind=(f"fd://{listener.fileno()}",),
         backlog=socket.SOMAXCONN,
@@ -61,12 +62,16 @@ async def serving(
         h2_timeout_write=idle,
         timeout_graceful_shutdown=min(patience, _LONGEST_WAIT),
     )
+
+    def stop() -> None:
+        server.shutdown()
+        listener.shutdown(socket.SHUT_RD)  # It keeps a copy, in whose queue new clients would wait.
+
     server = h2corn.Server(app, config)
     running = asyncio.create_task(server.serve())
     await server.wait_started()
-    listener.close()
     try:
-        yield server
+        yield stop
     finally:
         server.shutdown()
         await running
