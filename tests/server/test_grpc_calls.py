@@ -76,12 +76,21 @@ def test_a_bad_frame_gets_its_cause(data, cause):
         asyncio.run(all_of([data]))
 
 
+@pytest.mark.parametrize(
+    ("text", "seconds"), [(b"1M", 58.197), (b"100m", 0.094), (b"5000u", 0.004)]
+)
+def test_a_call_ends_a_little_before_its_client_would_reset_it(text, seconds):
+    call = GrpcCall({"headers": [(b"grpc-timeout", text)]}, None, None, Limits())
+    assert call.time_allowed() == pytest.approx(seconds)
+
+
 @NEEDS_THE_COMMAND
 @pytest.mark.parametrize(
     ("headers", "code"),
     [
         ({**GRPC, b"grpc-timeout": b"1m"}, b"4"),
         ({**GRPC, b"grpc-timeout": b"soon"}, b"3"),
+        ({**GRPC, b"a": bytes(70_000)}, b"8"),
         ({b"content-type": b"text/plain"}, b"12"),
         ({b"content-type": b"application/grpc-web"}, b"12"),
     ],

@@ -53,7 +53,7 @@ async def serving(
         limit_concurrency=2 * MOST_REQUESTS,
         limit_connections=limits.connections,
         limit_request_fields=0,
-        h2_max_header_list_size=LONGEST_HEAD,
+        h2_max_header_list_size=2 * LONGEST_HEAD,  # Its own refusal has no gRPC status.
         h2_max_inbound_frame_size=1 << 20,
         timeout_handshake=idle,
         timeout_keep_alive=idle,

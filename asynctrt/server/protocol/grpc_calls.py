@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import quote
 
-from asynctrt.server.limits import Claim, Limits
+from asynctrt.server.limits import LONGEST_HEAD, Claim, Limits
 from asynctrt.server.protocol.access import GONE
 from asynctrt.server.protocol.asgi import Message, Receive, Send
 from asynctrt.server.protocol.http_bodies import inflate
+from asynctrt.server.protocol.http_calls import LONG_HEAD
 from asynctrt.server.refusals import Refusal
 
 _PREFIX = 5  # Whether a message is compressed, and then its length.
 _CONTENT_TYPE = re.compile(rb"application/grpc(\+proto)?(;.*)?")
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_USUAL_SHARE, _ON_THE_WAY, _LEAST_SHARE = 0.97, 0.003, 0.8
 _HEADERS = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b"gzip,deflate")]
 _START = {"type": "http.response.start", "status": 200, "headers": _HEADERS, "trailers": True}
 _OK = [(b"grpc-status", b"0")]
@@ -28,7 +30,7 @@ _CODES = {
     499: 1,  # CANCELLED
     503: 14,  # UNAVAILABLE
     **dict.fromkeys((408, 504), 4),  # DEADLINE_EXCEEDED
-    **dict.fromkeys((413, 429, 507), 8),  # RESOURCE_EXHAUSTED
+    **dict.fromkeys((413, 429, 431, 507), 8),  # RESOURCE_EXHAUSTED
     **dict.fromkeys((415, 501), 12),  # UNIMPLEMENTED
 }
 
@@ -51,17 +53,24 @@ class GrpcCall:
         return str((self._scope["client"] or [""])[0])
 
     def check(self) -> None:
-        """No page can send this type to another site, unless that site agrees."""
+        if sum(map(len, self.headers.values())) > LONGEST_HEAD:
+            raise Refusal(431, LONG_HEAD)
+        # No web page can send this type to another site, unless that site agrees.
         kind = self.headers.get(b"content-type", b"")
         if self._scope["method"] != "POST" or not _CONTENT_TYPE.fullmatch(kind):
             raise Refusal(415, "this port takes only gRPC, as a POST of application/grpc")
 
     def time_allowed(self) -> float | None:
+        """A little less than the client allows, so that the call ends before the client resets it.
+
+        h2corn closes a connection on which 200 open calls are reset within ten seconds.
+        """
         if (text := self.headers.get(b"grpc-timeout")) is None:
             return None
         if not (found := _TIMEOUT.fullmatch(text)):
             raise Refusal(400, "grpc-timeout must be a number and its unit")
-        return int(found[1]) * _SECONDS[found[2]]
+        seconds = int(found[1]) * _SECONDS[found[2]]
+        return max(seconds * _USUAL_SHARE - _ON_THE_WAY, seconds * _LEAST_SHARE)
 
     async def read(self, claim: Claim | None = None) -> bytes | None:
         """The next message, if there is one. The claim grows as its bytes come."""
