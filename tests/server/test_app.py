@@ -10,6 +10,7 @@ import asynctrt
 import asynctrt.server
 from tests.models import TRIPLE, D, rows
 from tests.sequences.models import COUNTER, LINK, state_after, step
+from tests.server.conftest import NEEDS_THE_COMMAND
 from tests.server.servers import as_json
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -98,10 +99,11 @@ async def test_what_is_not_a_mapping_of_pools_is_refused():
             asynctrt.server.app(pools)
 
 
+@NEEDS_THE_COMMAND
 async def test_the_core_loads_none_of_the_server_and_a_missing_extra_is_named():
     program = (
         "import sys, asynctrt.cli.main\n"
-        "assert not {'asynctrt.server', 'grpc', 'uvicorn', 'msgspec'} & set(sys.modules)\n"
+        "assert not {'asynctrt.server', 'h2corn', 'httptools', 'msgspec'} & set(sys.modules)\n"
         "sys.modules['msgspec'] = None\n"
         "asynctrt.cli.main.app(['serve', 'model.onnx'])"
     )

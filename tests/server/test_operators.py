@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from asynctrt.cli.main import app
 from tests import models
-from tests.server.conftest import scaled
+from tests.server.conftest import NEEDS_THE_COMMAND, scaled
 from tests.server.scripts import stream
 from tests.server.servers import Server, as_json, infer, inputs_for, put, same, until
 
@@ -71,6 +71,7 @@ def test_each_model_has_its_own_name_and_options(tmp_path, root, encoding, newli
         ("# caf\xe9", "is not UTF-8"),
     ],
 )
+@NEEDS_THE_COMMAND
 def test_a_mistake_in_the_file_is_named(tmp_path, text, cause):
     (path := tmp_path / "serve.toml").write_text(text, "cp1252")
     result = CliRunner().invoke(app, ["serve", "m.onnx", "--config", str(path)])

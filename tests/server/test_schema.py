@@ -9,6 +9,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from tritonclient.grpc import service_pb2
 
 from asynctrt.server import schema
+from tests.server.conftest import NEEDS_THE_COMMAND
 
 THEIRS = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
@@ -52,10 +53,11 @@ def test_the_descriptors_are_what_the_schema_compiles_to(tmp_path):
     assert kept == FileDescriptorSet.FromString(compiled.read_bytes())
 
 
+@NEEDS_THE_COMMAND
 def test_the_server_needs_no_tritonclient_and_may_share_its_process():
     program = (
         "import sys, asynctrt.server.run, asynctrt.server.processes.front\n"
-        "assert 'tritonclient' not in sys.modules\n"
+        "assert not {'tritonclient', 'grpc'} & set(sys.modules)\n"
         "import tritonclient.grpc"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
