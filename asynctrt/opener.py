@@ -69,6 +69,8 @@ async def open_pool(
     exception or a cancellation fails them with `PoolClosedError`. Either way, everything is then
     freed, unless a launch never ends: that raises `DeviceError`.
 
+    A cancelled open returns at once, and its build stops in the background.
+
     Args:
         model: An ONNX model or a TensorRT engine, as a path or bytes; a `ModelProto`; a file on
             the hub, as "hf://org/name/file.onnx"; or a torch module, export or .pt2 file. A
@@ -89,6 +91,8 @@ async def open_pool(
         memory_limit: Bytes, or text such as "2 GiB". The default `streams` is lowered to fit.
         profiles: Several sets of `shapes`, each tuned by itself. A batch takes the best that fits.
         axes: `(min, max)` or `(min, opt, max)` lengths by ONNX's axis names. `shapes` wins over it.
+            A name such as "past + length" follows from its terms. To allow an empty axis, begin
+            its range at 0.
         batch_axes: A tensor's batch axis, or None for an input that a batch shares. By default
             they are found from the graph.
         buckets: How free axes are padded. None pads where that keeps the answer, and False never.

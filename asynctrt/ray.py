@@ -59,13 +59,20 @@ class _Replica:
 PoolDeployment = serve.deployment(
     _Replica, name="PoolDeployment", max_ongoing_requests=_MAX_ONGOING_REQUESTS
 )
-"""`PoolDeployment.bind(model, **options)` takes the arguments of `open_pool`."""
+"""`PoolDeployment.bind(model, **options)` takes the arguments of `open_pool`.
+
+Its handle has `infer.remote(inputs, *, timeout, priority, outputs)` and `statistics.remote()`. A
+replica takes 256 requests at once. Further ones wait in Serve, where `max_queued_requests` limits
+them. Serve replaces a replica whose pool stays unhealthy.
+"""
 
 
 class PoolStage:
     """A class for `Dataset.map_batches`, which adds a column for each of a model's outputs.
 
     A row of the dataset holds one row of each input, with no batch axis.
+
+    If the model does not batch, each row runs alone, and its column holds the whole output.
 
     Args:
         model: An ONNX model or a TensorRT engine, as bytes or a path that each node can read.

@@ -68,7 +68,21 @@ class InputSpec(TensorSpec):
 
 @dataclass(frozen=True)
 class Buckets:
-    """Pad free axes up to a few lengths, so that more requests share a batch."""
+    """Pad free axes up to a few lengths, so that more requests share a batch.
+
+    An output's own length comes from the graph, or else from the engine's shape inference. If an
+    engine cannot infer it for a length outside its range, the request is an `InputError`, with two
+    exceptions. An axis that is as long as the input's wherever the engine can tell is taken to be
+    so always. And for an engine that takes the buckets alone, an axis that `trim` names is cut in
+    proportion, rounding up.
+
+    Most masks add a large negative number to the scores, which a score could outweigh. So the pool
+    marks its own padding in one input, and rewrites the graph to hide that exactly. An input can
+    carry the mark if it holds 32-bit or 64-bit numbers that are not indices, and the pool has no
+    `state`. Without one, the pool pads by itself only under a mask that adds an infinity or the
+    type's least number. In the last case, a request whose mask hides its first position is not
+    padded. If that mask is on the GPU, this is found after the launch, and the request runs again.
+    """
 
     lengths: Sequence[int] | Sequence[Sequence[int]] | None = None
     """For every axis, or a list for each. By default they are chosen from the inputs' range."""

@@ -88,6 +88,9 @@ def photo(
     Each is stretched over the input, cropped to it, or set in a "letterbox". The first two keep
     the middle `share` of each side. `size` is (width, height), for an input that leaves it free.
     The model gets `(pixel - mean) * scale`.
+
+    Up to 32 files are read together. For an input `x`, `outputs=` can ask for `x.size`, each
+    picture's width and height. This step is not in the graph, so `build` cannot take it.
     """
     if fit not in _FITS:
         raise InputError(f"photo's fit must be one of {_FITS}, not {fit!r}")
@@ -106,6 +109,9 @@ def pixels(mean: float | Sequence[float] = 0, scale: float | Sequence[float] = 1
 
     The model gets `(pixel - mean) * scale`, in its own dtype and layout. Each of the two is one
     number, or one for each channel.
+
+    The layout is taken to be NCHW if a convolution reads the input, and otherwise follows from its
+    shape. Options such as `shapes=` refer to the new input, with its channels last.
     """
     step = Pixels(_numbers("mean", mean), _numbers("scale", scale))
     if len({len(step.mean), len(step.scale)} - {1}) > 1:
@@ -116,7 +122,8 @@ def pixels(mean: float | Sequence[float] = 0, scale: float | Sequence[float] = 1
 def top_k(k: int, axis: int = -1) -> TopK:
     """After an output `y`: keep its `k` largest values, largest first.
 
-    Their places along `axis` are the further output `y.indices`.
+    Their places along `axis` are the further output `y.indices`. That axis cannot be padded, and
+    `k` is at most 3,840.
     """
     step = TopK(_integer("top_k's k", k), _integer("top_k's axis", axis))
     if not 1 <= step.k <= _MOST_KEPT:
@@ -144,6 +151,8 @@ def detections(score: float = 0.25, iou: float = 0.45, most: int = 300) -> Detec
     over `score`. One that overlaps a better box of its class by more than `iou` is dropped.
     `y` becomes (rows, most, 6): left, top, right, bottom, score and class, the best first and then
     zeros. The further output `y.count` says how many boxes each row has.
+
+    The boxes are those that torchvision's `batched_nms` would keep. The time grows with `most`.
     """
     for name, share in (("score", score), ("iou", iou)):
         if isinstance(share, bool) or not (isinstance(share, Real) and 0 <= float(share) <= 1):

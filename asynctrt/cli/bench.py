@@ -55,6 +55,14 @@ def command(
     """Measure latency and throughput over streams and batch sizes, and recommend a setting.
 
     With no usable GPU, ONNX is measured on the CPU.
+
+    Each setting is a pool of its own, so ONNX is built once for each batch size, and cached.
+
+    The JSON has `floor_ms`, `ceiling`, the measured `points`, the `recommended` one and the
+    `limit`; the last two may be null. Each point has its settings, `throughput`, `p50_ms`,
+    `p99_ms`, `memory` in bytes, and `cores`, which includes the load generator. The limit's
+    `verdict` is gpu or cpu for the model's computation, bus or host_copies for moving data, loop
+    for Python's work, callers or arrivals for too light a load, or unclear.
     """
     stream_counts, sizes = _counts("--streams", streams), _counts("--batches", batches)
     caller_counts, rates = _counts("--callers", callers), _rates(rate)

@@ -22,7 +22,7 @@ def command(
     pool: flags.PoolFlags,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Build an engine from ONNX. With TensorRT-RTX this needs no GPU."""
+    """Build an engine from ONNX. With TensorRT-RTX this needs no GPU, unless it is refittable."""
     with explaining_failure(as_json):
         start = time.perf_counter()
         size = len(build(model, output, **pool))

@@ -46,7 +46,15 @@ def command(
         typer.Option(min=1, max=86_400, help=f"Seconds for each check. By default, {_TIMEOUT}."),
     ] = None,
 ) -> None:
-    """Check the driver, the GPUs, cuda-python and TensorRT, and say how to fix a mismatch."""
+    """Check the driver, the GPUs, cuda-python and TensorRT, and say how to fix a mismatch.
+
+    It fails if there is no usable GPU, although the CPU still works then.
+
+    --self-test checks batching, graphs, profiles, buckets, cancellation, GPU inputs, sequences and
+    overlapped convolutions, and downloads nothing. Each check has its own process, so a crash or a
+    hang is reported and the others still run. Use --jobs 1 on a small GPU, and --device cpu for the
+    checks that need none.
+    """
     if not self_test and (device or jobs or timeout):
         raise typer.BadParameter("--device, --jobs and --timeout go with --self-test")
     with explaining_failure(as_json):

@@ -37,6 +37,9 @@ def command(model: flags.Model, pool: flags.PoolFlags, as_json: flags.AsJson = F
 
     The plan for ONNX needs no device. The rest is as on the CPU, unless --device says otherwise.
     An engine needs a GPU.
+
+    Only a GPU shows the stages. In the JSON, `plan` lists each `name`, `choice` and `reason`, and
+    `not_opened` says why the CPU could not open the model.
     """
     with explaining_failure(as_json):
         source = read(model)

@@ -46,6 +46,11 @@ def command(
     """Check a model's answers: against ONNX Runtime, batched, on many streams, and by graph.
 
     It needs a GPU, unless --device cpu asks for the checks that apply there.
+
+    It examines the plan that a pool would serve, or with --no-check the first plan. Integers must
+    match exactly. If an ONNX model does not match ONNX Runtime, it names the first inner tensor
+    that goes wrong. In the JSON that is `first_wrong_tensor`, and `not_run` lists the random
+    samples that the model refused.
     """
     if math.isnan(tolerance):
         raise typer.BadParameter("--tolerance must be a number")

@@ -36,6 +36,10 @@ class pinned(Generic[A]):
 
     Leaving waits until the requests and copies that were given any part of it have read it.
     Plain `with` does the same, blocking.
+
+    Only contiguous parts with the model's dtype are uploaded directly, and memory that another
+    library has pinned is treated as ordinary. With no GPU, or if the system refuses to pin, the
+    array stays ordinary.
     """
 
     def __init__(self, array: A) -> None:

@@ -104,7 +104,10 @@ class Stream:
 
 
 def synchronize(device: str = "cuda") -> None:
-    """Block until a GPU is idle, release every lock, and give unused memory back to it."""
+    """Block until a GPU is idle, release every lock, and give unused memory back to it.
+
+    Some freed memory is kept for reuse, until this is called or a pool closes.
+    """
     gpu = parse_device(device)
     if gpu is not None:
         with gpu, disturbing(), between_captures():

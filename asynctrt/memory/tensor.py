@@ -23,6 +23,9 @@ class Tensor:
 
     Methods that take `stream=` block without one. With one they return at once, and later work
     on the same memory, by any stream or pool, waits its turn.
+
+    A copy into unpinned memory, or between two GPUs, always blocks. torch cannot read a view with a
+    negative stride.
     """
 
     __slots__ = ("__weakref__", "_loan", "_region")

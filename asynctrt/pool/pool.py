@@ -39,7 +39,11 @@ class Pool:
 
     @property
     def inputs(self) -> Mapping[str, InputSpec]:
-        """The model's inputs by name, in its order."""
+        """The model's inputs by name, in its order.
+
+        An axis whose range follows the requests shows -1 until the first request. After that, the
+        range at least doubles whenever it widens.
+        """
         return self._router.summary.inputs
 
     @property
@@ -94,18 +98,33 @@ class Pool:
 
     @property
     def graphs(self) -> Decision:
-        """Whether CUDA graphs are used, and for which shapes or why not."""
+        """Whether CUDA graphs are used, and for which shapes or why not.
+
+        This names the graphs that were captured at the open, at several batch sizes. Of those for
+        shapes that recur later, each stream keeps the 16 most recently used. Convolutions get no
+        later graphs on a stack whose kernels can race.
+        """
         main = self._router.summary.main
         return main.dispatcher.model.backend.graphs if main else UNDECIDED
 
     @property
     def memory(self) -> MemoryPlan:
-        """What the pool holds on each device. Print it for a table."""
+        """What the pool holds on each device. Print it for a table.
+
+        On a GPU the plan covers the weights, kernels, contexts, graphs, activations, buffers and
+        sequences' state. On the CPU it covers the weights, external ones included, the inputs'
+        buffers and the state. `map` may pin up to 256 MiB more host memory for each input.
+        """
         return self._router.summary.memory
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        """The parts of the model, in order: where each runs, whether it batches, and why."""
+        """The parts of the model, in order: where each runs, whether it batches, and why.
+
+        The stages on the GPU share `memory_limit`, and the pool's `max_batch`, `batching` and
+        `graphs` describe the first of them. The statistics count each request once, and the batches
+        of every stage.
+        """
         return self._router.summary.stages
 
     @property
@@ -161,6 +180,14 @@ class Pool:
         `outputs` names the outputs that are wanted, if not all are. With `on_device`, all or the
         named ones stay where the model runs, as `Tensor`s. Cancelling the caller cancels the
         request.
+
+        `timeout` is in seconds, for both waiting and running. A higher `priority` goes ahead of
+        waiting requests, but not of a batch that has been sent to the GPU. Equal priorities go in
+        order of arrival, and a very large request takes turns with others.
+
+        Two kinds of input can block the event loop. An `np.memmap` may wait for the disk, so read
+        it in a thread first. A JAX array of another dtype than the model's is downloaded and
+        converted.
         """
         way = self._router.direct
         try:
@@ -191,7 +218,11 @@ class Pool:
         outputs: Names | None = None,
         on_device: bool | Names = False,
     ) -> Request:
-        """Start a request without waiting. Leave the inputs alone until it has `consumed` them."""
+        """Start a request without waiting. Leave the inputs alone until it has `consumed` them.
+
+        Most input errors are raised here, but a bad index, or a bad value in a large input, comes
+        from the request's `result()`.
+        """
         way, request = self._router.choose(inputs)
         way.check_options(request, timeout, priority, outputs, on_device)
         way.submit(request)
@@ -254,6 +285,10 @@ class Pool:
         `prepare(item)` makes an item's inputs. Up to `workers` calls run side by side, in threads,
         or as tasks if it is async; an error of one is its item's. With `with_items=True`, results
         are `(item, outputs)`.
+
+        By default `workers` is a thread for each core, from 4 to 32, or 64 tasks. An error from the
+        source, or from a closed pool, is always raised. Leaving the block cancels the remaining
+        items, and closes the source if it is a generator.
         """
         self._router.check_open()
         if isinstance(items, Mapping | str | bytes) or not (
@@ -287,6 +322,13 @@ class Pool:
         `constants` are the inputs that are the same at every step. The state begins as zeros, or
         empty where it grows, unless `initial` gives it. Entering waits while `max_sequences` are
         open.
+
+        When a step raises, a projector's history goes back with the state. The sequence refuses
+        further steps if another request has seen the dropped frame already, or if Ctrl-C
+        interrupted a blocking call after its step had run.
+
+        Steps are not batched if some state has no batch axis. State that grows shares a batch only
+        at equal lengths, unless its mask hides the padding.
         """
         if (only := self._router.summary.only) is None or only.sequences is None:
             raise InputError(
@@ -299,6 +341,10 @@ class Pool:
 
         `weights` maps names to arrays, tensors or Python's numbers, or is the path of a safetensors
         file. The pool must have been opened, or its engine built, with `refittable=True`.
+
+        Python's numbers and lists are converted, but an array must have the weight's dtype. If the
+        new weights make batching or padding unsafe, the pool warns and turns it off. Open sequences
+        survive a refit. A cancelled one is applied wholly or not at all.
         """
         self._router.check_open()
         weights = borrowed_weights(weights)
@@ -314,6 +360,9 @@ class Pool:
         The new one is loaded beside the old, with the pool's options, and must take every request
         that the pool does. If that fails, the old one serves on. When this returns, the old one
         has finished its batches and has been freed.
+
+        A new ONNX model gets the pool's steps. While a sequence is open, the new model must have
+        the same state. A cancelled swap is applied wholly or not at all.
         """
         self._router.check_open()
         await swap(self._router, model)

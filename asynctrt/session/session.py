@@ -37,6 +37,9 @@ class InferenceSession:
 
     It closes by `close()`, when nothing refers to it any more, or at exit.
 
+    If a length is variable and has no range, the model opens at the first call. A pickled session
+    opens the model again, and one that has opened cannot be used across a fork.
+
     Args:
         model: An ONNX model, as a path or bytes. `path_or_bytes` is ONNX Runtime's name for it.
         sess_options: Ignored.

@@ -38,7 +38,12 @@ _RAW = (bytes, bytearray, memoryview, mmap.mmap)
 
 
 class Frame:
-    """8-bit pixels in host or GPU memory. Making one from pixels copies nothing."""
+    """8-bit pixels in host or GPU memory. Making one from pixels copies nothing.
+
+    Strides and offsets are in bytes. A frame belongs to no pool, so its upload is outside any
+    memory plan. Each GPU keeps up to 256 MiB for uploads. A running batch takes 32 MiB more, and up
+    to 256 MiB for decoded files.
+    """
 
     __slots__ = ("_buffer", "_encoded", "_first", "_format", "_geometry")
     _buffer: Buffer  # From the lowest byte of any pixel to the highest.
@@ -68,6 +73,8 @@ class Frame:
         """A luma plane, and `uv_offset` bytes after its start, U and V interleaved at half size.
 
         An array of shape (height * 3 / 2, width) needs no other argument.
+
+        `standard` is "bt601", "bt709" or "bt2020".
         """
         return _make(
             "nv12",
@@ -108,6 +115,25 @@ class Frame:
         """A JPEG, a PNG or the like, as a path or as its bytes. It is turned as its EXIF says.
 
         This reads the file and its header. The pixels are decoded when a request needs them.
+
+        Values of more than 8 bits are scaled by the first of these rules that fits. NaN is black.
+
+        - Grey floats that are all from 0 to 1, or integers from 0 to 255, span those bounds.
+        - Unsigned integers of up to 16 bits span all that their depth allows.
+        - Values from 0 to 255 or to 65,535 span that range, if they reach over a sixteenth of it.
+        - Any others span the picture's least and greatest.
+
+        A JPEG is refused if its data is cut short, lost, repeated or zeroed, or its restart markers
+        are out of order. It gives the same picture as a clean file if it has only a few spare bytes
+        before a marker, padding before its end, data after its end, no end marker, or stray bytes
+        in its header. Pillow's `MAX_IMAGE_PIXELS` is left alone, and applies only to WebP.
+
+        Above 2^25 pixels, each row gets only the part that its matrix reads. That part is shrunk by
+        averaging, as far as leaves three pixels a side for each of the input's, so a small crop
+        keeps its full detail. `size` and the matrices still refer to the whole picture. Such a JPEG
+        is decoded at down to an eighth of each side, and other formats are decoded whole. Large
+        decodes take turns across the process, and the latest pictures are kept, in up to 1 GiB, for
+        further crops of the same frame.
         """
         return of_file(Encoded(source))
 

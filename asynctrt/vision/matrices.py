@@ -41,7 +41,8 @@ def letterbox_matrix(frame_size: Size, input_size: Size) -> NDArray[np.float64]:
 def crop_matrix(box: ArrayLike, input_size: Size) -> NDArray[np.float64]:
     """Stretch the frame's box (left, top, right, bottom) over the input; or each of (n, 4) boxes.
 
-    A box with no area gets a matrix that leads outside any frame.
+    A box is measured from pixels' edges. One with no area gets a matrix that leads outside any
+    frame.
     """
     width, height = as_size("input_size", input_size)
     edges = real_array("box", box)

@@ -34,6 +34,15 @@ class Projector:
     The model is given `(pixel - mean) * scale`. With `history=n` it sees n frames, `step` calls
     apart, oldest first, on its time axis or else stacked on its channels. With `antialias`,
     shrinking averages as Pillow's bilinear resize does.
+
+    Without `antialias`, the four nearest pixels are blended, as in OpenCV. `mean` and `scale` are
+    each one number, or one for each channel. Integer dtypes are rounded and saturated. History
+    follows the order of the calls to `project`, each with one matrix, and reaches back at most
+    4,096 frames.
+
+    `channels="yuv420"` gives the six channels that openpilot's models take: Y[0::2, 0::2], Y[1::2,
+    0::2], Y[0::2, 1::2], Y[1::2, 1::2], U and V. The matrix and `size` then refer to Y, which is
+    twice the input's size.
     """
 
     def __init__(

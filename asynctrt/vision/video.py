@@ -127,6 +127,10 @@ async def open_video(
 ) -> AsyncIterator[Video]:
     """A file's or a stream's frames: `async with open_video(path) as video: async for ...`.
 
+    The GPU decodes what it can, and its 8-bit frames never reach the host. FFmpeg decodes the rest.
+    A frame stays valid while it is held. Its colours and rotation follow the stream, and one that
+    names no standard is BT.601. A damaged file gives its good frames, and then an `InputError`.
+
     Args:
         source: A path, or a URL such as "rtsp://camera/stream".
         device: Where the frames are decoded and kept: "cuda", "cuda:1", "cpu" or "auto".
