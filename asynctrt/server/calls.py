@@ -33,7 +33,7 @@ _QUICKER_TO_COPY = 16 << 10
 _ARRAYS = np.ndarray, asynctrt.Tensor
 
 
-class Place(Struct, array_like=True, gc=False):
+class Place(Struct, array_like=True, frozen=True, gc=False):
     """In a client's CUDA shared memory, which only the models' process can reach."""
 
     region: str
@@ -89,7 +89,7 @@ class Tensor(Struct, array_like=True, gc=False):
         return found
 
 
-class Step(Struct, array_like=True, gc=False):
+class Step(Struct, array_like=True, frozen=True, gc=False):
     sequence: int | str
     start: bool
     end: bool

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from asynctrt.server.arena import Arena, Spot
 from asynctrt.server.refusals import Refusal
 
 MOST_AXES = 16
@@ -30,7 +31,8 @@ class Limits(Struct, frozen=True):
 class Allowance:
     """Bounds the requests under way, so that overload is refused and does not pile up."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, arena: Arena | None = None) -> None:
+        self.arena = arena or Arena(memoryview(b""))
         self.requests, self.bytes = MOST_REQUESTS, max(_LEAST_ROOM, 4 * limits.body)
         self.abandoned = 0
         """The bytes of requests that ended without an answer."""
@@ -39,10 +41,11 @@ class Allowance:
 class Claim:
     """One request's part of an allowance, for as long as its `with` block lasts."""
 
-    __slots__ = ("_allowance", "_size")
+    __slots__ = ("_allowance", "_size", "_spots")
 
     def __init__(self, allowance: Allowance) -> None:
         self._allowance, self._size = allowance, 0
+        self._spots: tuple[Spot, ...] = ()
 
     def __enter__(self) -> "Claim":
         if not self._allowance.requests:
@@ -58,6 +61,15 @@ class Claim:
             self._allowance.abandoned += self._size
         self._allowance.requests += 1
         self._allowance.bytes += self._size
+        if self._spots:
+            self._allowance.arena.release(self._spots)
+
+    def room(self, size: int, aligned_at: int = 0) -> memoryview | None:
+        """Memory that the models read without a copy. It holds others' bytes until it is filled."""
+        if (lent := self._allowance.arena.lend(size, aligned_at)) is None:
+            return None
+        self._spots += (lent[0],)
+        return lent[1]
 
     def grow_to(self, size: int) -> None:
         if (more := size - self._size) > self._allowance.bytes:

@@ -44,8 +44,12 @@ class Region:
             )
         return self._descriptor
 
-    def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.check(offset, size), size, self.registration.offset + offset)
+    def read(self, offset: int, size: int, room: memoryview | None) -> bytes | memoryview:
+        """It is short if the region has just shrunk."""
+        descriptor, start = self.check(offset, size), self.registration.offset + offset
+        if room is None:
+            return os.pread(descriptor, size, start)
+        return room[: os.preadv(descriptor, [room], start)]
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         done = 0

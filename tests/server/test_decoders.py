@@ -3,19 +3,22 @@
 import asyncio
 import json
 import math
+import mmap
 import tracemalloc
 
 import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.grpc import service_pb2
 
+from asynctrt.server.arena import Arena
 from asynctrt.server.calls import DTYPES, RAW, Answer, Tensor, bytes_of
 from asynctrt.server.limits import Allowance, Claim, Limits
-from asynctrt.server.processes.arena import Arena
-from asynctrt.server.protocol import grpc_bodies, http_bodies
+from asynctrt.server.protocol import grpc_bodies, grpc_fields, http_bodies
+from asynctrt.server.protocol.requests import Forms
 from asynctrt.server.refusals import Refusal
 from asynctrt.server.regions import Regions
 from asynctrt.server.schema import InferRequest
@@ -30,7 +33,7 @@ def over_http(body, json_length=None):
 
 
 def over_grpc(data):
-    message = grpc_bodies.parse(data, InferRequest)
+    message = grpc_bodies.parse_inference(data)
     return grpc_bodies.decode(message, Regions(), LIMITS, Claim(Allowance(LIMITS))).call
 
 
@@ -193,6 +196,64 @@ def test_tensors_in_an_arena_never_overlap(sizes):
         assert all(memory[at : at + n].tobytes() == bytes([own]) * n for own, (at, n) in held)
     arena.release([spot for _, spot in held])
     assert arena.put([Tensor("", "", (), bytes(len(memory)))]) == [(0, len(memory))]
+
+
+def test_a_lent_tensor_stays_in_place_until_both_have_released_it():
+    arena = Arena(memory := memoryview(mmap.mmap(-1, 1 << 19)))
+    spot, room = arena.lend(100_000, 10)
+    room[:] = data = np.random.default_rng(0).bytes(100_000)
+    cuts = slice(0, 10), slice(10, 50_011), slice(50_011, None)
+    small, aligned, odd = tensors = [Tensor("", "", (), room[cut]) for cut in cuts]
+    spots = arena.put(tensors)
+    assert (type(small.data), aligned.data[0], odd.data[0] % 64) == (bytes, spot[0] + 10, 0)
+    arena.release([spot])
+    while arena.put([Tensor("", "", (), bytes(32 << 10))]):
+        pass
+    assert small.data + b"".join(memory[at : at + n] for at, n in spots) == data
+
+
+def test_bodies_that_never_come_leave_room_for_others():
+    arena = Arena(memoryview(bytearray(1 << 19)))
+    assert len(list(iter(lambda: arena.lend(1 << 16, 0), None))) == 4
+    assert arena.put([Tensor("", "", (), bytes(1 << 18))])
+
+
+@settings(max_examples=400)
+@given(damaged(MESSAGE + b"\x3a\x02ab\x3a\x81\x01" + bytes(129) + b"\x1a\x01c"))
+def test_splitting_a_message_agrees_with_protobuf(data):
+    try:
+        rest, raw = grpc_fields.split(data, 7)
+        (found := InferRequest.FromString(rest)).raw_input_contents.extend(map(bytes, raw))
+    except (Refusal, DecodeError) as error:
+        found = "groups" if "wire type" in str(error) else None
+    try:
+        assert found in ("groups", InferRequest.FromString(data))
+    except DecodeError:
+        assert found in ("groups", None)
+
+
+def test_requests_of_one_form_keep_their_own_ids_values_and_deadlines():
+    def calls(number):
+        request = json.loads(spelled("INT8", [1], [number]))
+        request |= {"id": str(number), "parameters": {"timeout": 10**9}}
+        message = InferRequest(id=str(number), raw_input_contents=[bytes([number])])
+        message.inputs.add(name="x", datatype="INT8", shape=[1])
+        message.parameters["timeout"].int64_param = 10**9
+        return over_http(json.dumps(request).encode()), over_grpc(message.SerializeToString())
+
+    for first, second in zip(calls(1), calls(2), strict=True):
+        assert [(c.id, c.inputs[0].array()[0]) for c in (first, second)] == [("1", 1), ("2", 2)]
+        assert first.deadline < second.deadline
+        assert first.outputs is second.outputs
+
+
+def test_few_forms_are_kept_and_no_long_one():
+    forms = Forms()
+    for number in range(5000):
+        forms.keep(number, 100, None)
+    assert len(forms) <= 1024
+    assert forms.keep("long", 5000, "made") == "made"
+    assert "long" not in forms
 
 
 def test_long_data_is_decoded_in_pieces_and_words_in_strings_are_left_alone():

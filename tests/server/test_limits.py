@@ -85,6 +85,24 @@ def test_a_large_request_is_refused_and_its_client_goes_on(strict, protocol):
     same(infer(client, "m", rows(1)), 2 * rows(1) + 1)
 
 
+@pytest.mark.parametrize(
+    ("path", "headers", "status"),
+    [
+        ("/v2/models/m/infer", {"connection": "close"}, 413),
+        ("/nowhere", {"connection": "close"}, 404),
+        ("/v2/models/m/infer", {"bad header": "1"}, 400),
+    ],
+)
+def test_a_client_that_is_still_sending_gets_its_last_reply(strict, path, headers, status):
+    assert strict.call(path, bytes(20 << 20), headers)[0] == status
+
+
+def test_a_refused_client_that_never_stops_sending_is_cut_off(strict):
+    connection = strict.connect()
+    with pytest.raises(ConnectionError):
+        until(lambda: connection.sendall(b"\x16 nonsense"))
+
+
 def test_a_message_that_does_not_parse(strict):
     with grpc.insecure_channel(strict.url("grpc"), OWN_CONNECTION) as channel:
         for method in ("ModelInfer", "ModelConfig"):

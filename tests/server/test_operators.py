@@ -8,6 +8,7 @@ import ssl
 import subprocess
 from contextlib import closing
 
+import numpy as np
 import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
@@ -15,7 +16,7 @@ from typer.testing import CliRunner
 
 from asynctrt.cli.main import app
 from tests import models
-from tests.server.conftest import NEEDS_THE_COMMAND, scaled
+from tests.server.conftest import NEEDS_THE_COMMAND, WIDTH, scaled
 from tests.server.scripts import stream
 from tests.server.servers import Server, as_json, infer, inputs_for, put, same, until
 
@@ -149,6 +150,7 @@ def test_both_protocols_speak_tls(tmp_path, root):
     subprocess.run([openssl, *making.split(), "-out", certificate, "-keyout", key], check=True)
     (tmp_path / "secret").write_text("s3cret\r\n", "utf-8-sig")
     put(root, "m", scaled(2))
+    put(root, "wide", models.double(f"n, {WIDTH}"))
     flags = "--tls-cert", certificate, "--tls-key", key, "--api-key-file", tmp_path / "secret"
     headers = {"authorization": "Bearer s3cret"}
     with Server(tmp_path, "--model-repository", root, *flags) as server:
@@ -157,6 +159,10 @@ def test_both_protocols_speak_tls(tmp_path, root):
         with closing(own):
             own.request("POST", "/v2/models/m/infer", json.dumps(as_json(X)), headers)
             assert json.load(own.getresponse())["outputs"][0]["data"] == (2 * X[0]).tolist()
+            raw = headers | {"inference-header-content-length": 0}
+            for x in np.arange(6 * WIDTH, dtype="f").reshape(6, 1, WIDTH):
+                own.request("POST", "/v2/models/wide/infer", x.tobytes(), raw)
+                assert own.getresponse().read().endswith((2 * x + 1).tobytes())
         with tritonclient.grpc.InferenceServerClient(
             server.url("grpc"), ssl=True, root_certificates=certificate
         ) as client:

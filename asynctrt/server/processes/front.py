@@ -15,10 +15,11 @@ import anyio
 import msgspec
 import uvloop
 
+from asynctrt.server import arena
 from asynctrt.server.calls import Operations
 from asynctrt.server.limits import MOST_REQUESTS, Allowance, Limits
 from asynctrt.server.logs import Logs
-from asynctrt.server.processes import arena, http2
+from asynctrt.server.processes import http2
 from asynctrt.server.processes.children import inherited_socket, listen_for_signals
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.remote import Remote
@@ -77,7 +78,9 @@ async def _serve(
     listen_for_signals(stopping.set)
     supervisor = await Peer(follower.ask).connect(link)
     await supervisor.tell("send_regions")
-    remote = Remote(supervisor, *arena.halves(memory))
+    inputs, outputs = arena.halves(memory)
+    allowance = Allowance(limits, arena.Arena(inputs))
+    remote = Remote(supervisor, allowance.arena, outputs)
     linking = asyncio.create_task(remote.keep_linked(door))
     ends = [linking, *(asyncio.create_task(own.wait()) for own in (stopping, supervisor.lost))]
     # No client is refused only because this front is quicker to start than its link.
@@ -86,7 +89,7 @@ async def _serve(
     await asyncio.wait([outage, linked, *ends], return_when=asyncio.FIRST_COMPLETED)
 
     guards = settings.sites, settings.key, settings.logs.has_access
-    served = Served(remote, follower.regions, limits, Allowance(limits), *guards)
+    served = Served(remote, follower.regions, limits, allowance, *guards)
     methods, connections, patience = Methods(served), set[Connection](), settings.grace + _TO_REFUSE
     async with http2.serving(methods, for_grpc, limits, patience, settings.tls) as stop_grpc:
         over_http = await (loop := asyncio.get_running_loop()).create_server(
@@ -95,7 +98,7 @@ async def _serve(
             backlog=socket.SOMAXCONN,
             **_tls_options(settings),
         )
-        sweeping = asyncio.create_task(_sweep(connections, limits, served.allowance))
+        sweeping = asyncio.create_task(_sweep(connections, methods, limits, allowance))
         gc.freeze()
         supervisor.tell("front_is_listening")
 
@@ -124,12 +127,15 @@ async def _finish(connections: set[Connection], patience: float) -> None:
                 connection.finish()
 
 
-async def _sweep(connections: set[Connection], limits: Limits, allowance: Allowance) -> None:
+async def _sweep(
+    connections: set[Connection], methods: Methods, limits: Limits, allowance: Allowance
+) -> None:
     while True:
         await asyncio.sleep(min(limits.idle / 4, 1))
         now = time.monotonic()
         for connection in list(connections):
             connection.end_if_idle(now)
+        methods.end_the_idle(now)
         # An error keeps its request's tensors in a cycle, and the collector counts no bytes.
         if allowance.abandoned > (0 if allowance.requests == MOST_REQUESTS else _MOST_ABANDONED):
             allowance.abandoned = 0

@@ -8,7 +8,8 @@ from typing import Any
 
 import anyio
 
-from asynctrt.server.processes import arena, front
+from asynctrt.server import arena
+from asynctrt.server.processes import front
 from asynctrt.server.processes.children import PATIENCE, Child
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.processes.ports import Port

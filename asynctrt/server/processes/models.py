@@ -17,6 +17,7 @@ import numpy as np
 import uvloop
 
 import asynctrt
+from asynctrt.server import arena
 from asynctrt.server.calls import Operations
 from asynctrt.server.cuda_regions import CudaRegions
 from asynctrt.server.jobs import Models
@@ -24,7 +25,6 @@ from asynctrt.server.models.policy import Policy
 from asynctrt.server.models.records import Record
 from asynctrt.server.models.repository import Repository
 from asynctrt.server.models.sources import Sources
-from asynctrt.server.processes import arena
 from asynctrt.server.processes.children import (
     end_with_the_parent,
     inherited_socket,

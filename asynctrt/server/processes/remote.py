@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from asynctrt.server.arena import Arena, Spot, look_up
 from asynctrt.server.calls import Answer, Call
 from asynctrt.server.processes import link
-from asynctrt.server.processes.arena import Arena, Spot, look_up
 from asynctrt.server.processes.peer import Peer
 from asynctrt.server.refusals import Outage
 
@@ -16,7 +16,7 @@ _DURING_AN_OUTAGE = {"ready": False, "model_ready": False, "metrics": b""}
 
 
 class Remote:
-    def __init__(self, supervisor: Peer, inputs: memoryview, outputs: memoryview) -> None:
+    def __init__(self, supervisor: Peer, inputs: Arena, outputs: memoryview) -> None:
         self._supervisor, self._inputs, self._outputs = supervisor, inputs, outputs
         self._link = _ModelsLink(self._greeted, inputs, outputs)  # With no socket, it refuses all.
         self._next = self._link
@@ -63,16 +63,16 @@ class _ModelsLink(Peer):
     def __init__(
         self,
         answer: Callable[..., Coroutine[Any, Any, Any]],
-        inputs: memoryview,
+        inputs: Arena,
         outputs: memoryview,
     ) -> None:
         super().__init__(answer)
-        self._inputs, self._outputs = Arena(inputs), outputs
+        self._inputs, self._outputs = inputs, outputs
         self._held: dict[int, list[Spot]] = {}
         self._more: dict[int, Callable[[Answer], None]] = {}
 
     async def infer(self, call: Call) -> Answer:
-        if self._transport is None:  # The memory may belong to a newer link by now.
+        if self._transport is None:
             raise Outage
         number = next(self._numbers)
         if spots := self._inputs.put(call.inputs):

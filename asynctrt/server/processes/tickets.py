@@ -2,10 +2,10 @@
 
 from functools import partial
 
+from asynctrt.server.arena import Arena, look_up
 from asynctrt.server.calls import Answer
 from asynctrt.server.jobs import Models, Outcome
 from asynctrt.server.processes import link
-from asynctrt.server.processes.arena import Arena, look_up
 from asynctrt.server.processes.peer import Peer
 
 

@@ -1,6 +1,7 @@
 """An HTTP/1.1 connection, on httptools' parser. An ASGI server would cost twice as much.
 
-Its requests are answered one at a time, in order, each with one write.
+Its requests are answered one at a time, in order, each with one write. The rest of a body that
+has room in the arena is read straight into that, and a new parser takes over after it.
 """
 
 import asyncio
@@ -20,11 +21,14 @@ from asynctrt.server.protocol.http_routes import Reply, refuse
 from asynctrt.server.refusals import Refusal
 
 _MOST_PIPELINED = 1024
+# All connections read into these, and parse at once. The short one leaves a body in the socket.
+_FOR_A_BODY = memoryview(bytearray(256 << 10))
+_FOR_A_HEAD = _FOR_A_BODY[: 8 << 10]
 _UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
 _FIRST_LINES = {own.value: f"HTTP/1.1 {own.value} {own.phrase}\r\n".encode() for own in HTTPStatus}
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     def __init__(self, served: Served, everyone: set["Connection"]) -> None:
         self._served, self._everyone = served, everyone
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
@@ -47,18 +51,28 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._everyone.discard(self)
-        if self._task is not None:
-            self._task.cancel()
-        while self._calls:
-            self._calls.pop().close()
-        self._parser = self._task = self._arriving = self._last = None
+        self._drop_all()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if (call := self._arriving) is None:
+            return _FOR_A_HEAD if self._parser else _FOR_A_BODY
+        return _FOR_A_BODY if call.room is None else call.room[call.size :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if (call := self._arriving) is None or call.room is None:
+            return self._parse(_FOR_A_BODY[:nbytes].tobytes())
+        call.size += nbytes
+        if call.size == len(call.room):
+            self._parser = httptools.HttpRequestParser(self)
+            self.on_message_complete()
+        return self._go_on()
+
+    def _parse(self, data: bytes) -> None:
+        if self._parser is None or (self._last is not None and self._arriving is None):
+            return None
         if self._is_surplus:  # Refusing before it has sent anything would lose the message.
             most = self._served.limits.connections
             return self._end(503, f"{most:,} connections are open already (--max-connections)")
-        if self._parser is None or (self._last is not None and self._arriving is None):
-            return None
         self._head += len(data)
         if self._arriving is None and (found := _UPGRADE.search(data, 0, _end_of_head(data))):
             # Java and curl offer HTTP/2 so, and the parser would then drop the request's body.
@@ -116,7 +130,7 @@ class Connection(asyncio.Protocol):
         """An answer may take any time."""
         if self._is_busy or now - self._since <= (idle := self._served.limits.idle):
             return
-        if self._is_writing_paused or self._transport.is_closing():
+        if self._is_writing_paused or self._parser is None or self._transport.is_closing():
             self._transport.abort()
         elif self._calls:
             self._last = self._calls[0]
@@ -177,11 +191,32 @@ class Connection(asyncio.Protocol):
         head += [b"%s: %s\r\n" % pair for pair in headers_of(reply)]
         head.append(b"connection: close\r\n\r\n" if is_last else b"\r\n")
         self._transport.writelines([b"".join(head), *reply.body * has_body])
-        if is_last:
+        if is_last and reply.status != 408 and (self._arriving or self._parser is None):
+            self._linger()
+        elif is_last:
             self._transport.close()
 
     def _end(self, status: int, message: str) -> None:
+        self._drop_all()
         self._write(refuse(Refusal(status, message)), has_body=True, is_last=True)
+
+    def _linger(self) -> None:
+        """To close on a client that is still sending would reset it, and lose it the reply."""
+        self._parser = self._arriving = None
+        self._since = time.monotonic()
+        if self._transport.can_write_eof():
+            self._transport.write_eof()
+        if self._is_reading_paused:
+            self._is_reading_paused = False
+            self._transport.resume_reading()
+
+    def _drop_all(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+        while self._calls:
+            self._calls.pop().close()
+        self._parser = self._task = self._arriving = self._last = None
+        self._is_busy = False
 
 
 def _end_of_head(data: bytes) -> int:

@@ -10,6 +10,7 @@ from asynctrt.server.protocol.access import GONE
 from asynctrt.server.protocol.asgi import Message, Receive, Send
 from asynctrt.server.protocol.http_bodies import inflate
 from asynctrt.server.protocol.http_calls import LONG_HEAD
+from asynctrt.server.protocol.requests import Data
 from asynctrt.server.refusals import Refusal
 
 _PREFIX = 5  # Whether a message is compressed, and then its length.
@@ -35,6 +36,11 @@ _CODES = {
 }
 
 
+def framed(pieces: list[Data]) -> list[Data]:
+    """One message's."""
+    return [sum(map(len, pieces)).to_bytes(_PREFIX, "big"), *pieces]
+
+
 class GrpcCall:
     """If its client leaves, `read` or `write` raises. If neither waits, its task is cancelled."""
 
@@ -57,7 +63,8 @@ class GrpcCall:
             raise Refusal(431, LONG_HEAD)
         # No web page can send this type to another site, unless that site agrees.
         kind = self.headers.get(b"content-type", b"")
-        if self._scope["method"] != "POST" or not _CONTENT_TYPE.fullmatch(kind):
+        is_grpc = kind == b"application/grpc" or _CONTENT_TYPE.fullmatch(kind)
+        if self._scope["method"] != "POST" or not is_grpc:
             raise Refusal(415, "this port takes only gRPC, as a POST of application/grpc")
 
     def time_allowed(self) -> float | None:
@@ -72,29 +79,43 @@ class GrpcCall:
         seconds = int(found[1]) * _SECONDS[found[2]]
         return max(seconds * _USUAL_SHARE - _ON_THE_WAY, seconds * _LEAST_SHARE)
 
-    async def read(self, claim: Claim | None = None) -> bytes | None:
-        """The next message, if there is one. The claim grows as its bytes come."""
+    async def read(self, claim: Claim | None = None) -> Data | None:
+        """The next message, if there is one. The claim counts its bytes, and may hold them."""
         unread = self._unread
         while len(unread) < _PREFIX:
             if not (unread or self._has_more):
                 return None
-            unread = memoryview(bytes(unread) + await self._next(is_due=bool(unread)))
+            more = await self._next(is_due=bool(unread))
+            unread = memoryview(bytes(unread) + more if unread else more)
         is_compressed, size = unread[0], int.from_bytes(unread[1:_PREFIX], "big")
         self._limits.check_size(size, "the message")
-        pieces, missing, unread = [], size, unread[_PREFIX:]
-        while len(unread) < missing:
-            pieces.append(unread)
-            missing -= len(unread)
-            if claim is not None:
-                claim.grow_to(size - missing)
-            unread = memoryview(await self._next(is_due=True))
-        data, self._unread = b"".join([*pieces, unread[:missing]]), unread[missing:]
+        if len(unread) >= (end := _PREFIX + size):
+            data: Data = unread[_PREFIX:end]
+            self._unread = unread[end:]
+        else:
+            data = await self._rest_of(unread[_PREFIX:], size, claim)
         if is_compressed:
             return inflate(data, self.headers.get(b"grpc-encoding", b""), self._limits)
         return data
 
-    async def write(self, messages: Iterable[bytes]) -> None:
-        pieces = [piece for own in messages for piece in (len(own).to_bytes(_PREFIX, "big"), own)]
+    async def _rest_of(self, piece: memoryview, size: int, claim: Claim | None) -> Data:
+        """Its last tensor ends with it, so the end is what is aligned."""
+        room, pieces, done = claim.room(size, size) if claim else None, [], 0
+        while True:
+            piece, self._unread = piece[: size - done], piece[size - done :]
+            start, done = done, done + len(piece)
+            if room is None:
+                pieces.append(piece)
+            else:
+                room[start:done] = piece
+            if done == size:
+                return room or b"".join(pieces)
+            if claim is not None:
+                claim.grow_to(done)
+            piece = memoryview(await self._next(is_due=True))
+
+    async def write(self, pieces: Iterable[Data]) -> None:
+        """Whole messages, each of which is `framed`."""
         body = {"type": "http.response.body", "body": b"".join(pieces), "more_body": True}
         try:
             if not self._has_begun:

@@ -15,10 +15,10 @@ from asynctrt.server.calls import Answer
 from asynctrt.server.limits import Claim
 from asynctrt.server.protocol import access, grpc_bodies
 from asynctrt.server.protocol.asgi import Message, Receive, Send
-from asynctrt.server.protocol.grpc_calls import GrpcCall
+from asynctrt.server.protocol.grpc_calls import GrpcCall, framed
 from asynctrt.server.protocol.grpc_streams import Streams
 from asynctrt.server.protocol.http_calls import Served
-from asynctrt.server.protocol.requests import Exchange
+from asynctrt.server.protocol.requests import Data, Exchange
 from asynctrt.server.refusals import Refusal, refusal_for
 
 _Handler: TypeAlias = Callable[[GrpcCall], Awaitable[None]]
@@ -52,7 +52,8 @@ class Methods:
         self._service, self._regions, self._key = served.service, served.regions, served.key
         self._limits, self._allowance = served.limits, served.allowance
         self._is_logged = served.is_logged
-        self.streams = Streams(self._infer, served.service)
+        self._reading: dict[asyncio.Task[None], float] = {}  # Since when each awaits its message.
+        self.streams = Streams(self._infer_on_a_stream, served.service)
         own = f"/{schema.SERVICE.full_name}/"
         self._handlers: dict[str, _Handler] = {
             **{own + name: self._asking(name) for name in _METHODS},
@@ -82,24 +83,26 @@ class Methods:
         """The reply's one field is an enumeration, which is written as this message's is."""
         await self._only_message(call, None)
         reply = Int32Value(value=_SERVING if await self._service.ask("ready") else _NOT_SERVING)
-        await call.write([reply.SerializeToString()])
+        await call.write(framed([reply.SerializeToString()]))
 
     async def _infer_once(self, call: GrpcCall) -> None:
         with Claim(self._allowance) as claim:
             data = await self._only_message(call, claim)
-        message, size = grpc_bodies.parse(data, schema.InferRequest), len(data)
-        del data
-        reply = grpc_bodies.encode(*await self._infer(message, size, call, None))
-        await call.write([reply.SerializeToString()])
+            message, size = grpc_bodies.parse_inference(data), len(data)
+            del data
+            with self._logged(message, call):
+                claim.grow_to(size)
+                exchange = grpc_bodies.decode(message, self._regions, self._limits, claim)
+                answer = await exchange.run(self._service)
+        await call.write(framed(grpc_bodies.encode(exchange, answer)))
 
-    async def _infer(
-        self, message: Any, size: int, call: GrpcCall, more: Any
+    async def _infer_on_a_stream(
+        self, message: grpc_bodies.Message, size: int, call: GrpcCall, more: Any
     ) -> tuple[Exchange, Answer]:
-        route = f"infer {message.model_name}"
-        with self._logged(route, message.id, call), Claim(self._allowance) as claim:
+        with self._logged(message, call), Claim(self._allowance) as claim:
             claim.grow_to(size)
             exchange = grpc_bodies.decode(message, self._regions, self._limits, claim)
-            return exchange, await exchange.run(self._service, more and partial(more, exchange))
+            return exchange, await exchange.run(self._service, partial(more, exchange))
 
     def _asking(self, method: str) -> _Handler:
         operation, fields, target = _METHODS[method]
@@ -111,22 +114,34 @@ class Methods:
                 grpc_bodies.parameters_of(request) if n == "parameters" else getattr(request, n)
                 for n in fields.split()
             ]
-            with self._logged(method, "", call):
+            with _logged(method, "", call) if self._is_logged else _UNLOGGED:
                 result = await self._service.ask(operation, *arguments)
             if target == "regions":
                 result = {region["name"]: region for region in result}
             reply = json_format.ParseDict({target: result} if target else result or {}, gives())
-            await call.write([reply.SerializeToString()])
+            await call.write(framed([reply.SerializeToString()]))
 
         return ask
 
-    async def _only_message(self, call: GrpcCall, claim: Claim | None) -> bytes:
+    def end_the_idle(self, now: float) -> None:
+        """A timer for each call would cost a tenth of it."""
+        for task, since in list(self._reading.items()):
+            if now - since > self._limits.idle:
+                del self._reading[task]
+                task.cancel()
+
+    async def _only_message(self, call: GrpcCall, claim: Claim | None) -> Data:
+        task: Any = asyncio.current_task()
+        self._reading[task] = time.monotonic()
         try:
-            async with asyncio.timeout(idle := self._limits.idle):
-                data = await call.read(claim)
-        except TimeoutError:
-            problem = f"the message did not arrive in {idle:g} s (--idle-timeout)"
+            data = await call.read(claim)
+        except asyncio.CancelledError:
+            if task in self._reading or task.uncancel():
+                raise
+            problem = f"the message did not arrive in {self._limits.idle:g} s (--idle-timeout)"
             raise Refusal(408, problem) from None
+        finally:
+            self._reading.pop(task, None)
         if data is None:
             raise Refusal(400, "the call has no message")
         return data
@@ -138,8 +153,10 @@ class Methods:
             access.log(time.monotonic(), refusal.status, client=call.client)
             raise
 
-    def _logged(self, route: str, id_: str, call: GrpcCall) -> AbstractContextManager[None]:
-        return _logged(route, id_, call) if self._is_logged else _UNLOGGED
+    def _logged(self, message: grpc_bodies.Message, call: GrpcCall) -> AbstractContextManager[None]:
+        if not self._is_logged:
+            return _UNLOGGED
+        return _logged(f"infer {message.rest.model_name}", message.id, call)
 
 
 async def _within(seconds: float, work: Awaitable[None]) -> None:

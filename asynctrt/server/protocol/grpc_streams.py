@@ -20,10 +20,10 @@ import anyio
 from asynctrt.server import schema
 from asynctrt.server.calls import Answer, Service
 from asynctrt.server.jobs import start_task
-from asynctrt.server.protocol import grpc_bodies
+from asynctrt.server.protocol import grpc_bodies, grpc_fields
 from asynctrt.server.protocol.access import GONE
-from asynctrt.server.protocol.grpc_calls import GrpcCall
-from asynctrt.server.protocol.requests import Exchange
+from asynctrt.server.protocol.grpc_calls import GrpcCall, framed
+from asynctrt.server.protocol.requests import Data, Exchange
 from asynctrt.server.refusals import Outage, Refusal, refusal_for
 
 _Infer: TypeAlias = Callable[[Any, int, GrpcCall, Any], Awaitable[tuple[Exchange, Answer]]]
@@ -36,6 +36,10 @@ _MOST_BYTES_AHEAD = 128 << 20
 _READ_IN_A_ROW = 64
 _STOPPING = Refusal(503, "the server is stopping")
 _STANDSTILL = 1.0  # Seconds with no answer.
+_RESPONSE = 2  # The number of that field.
+_FINAL, _NOT_FINAL = (
+    grpc_bodies.with_parameters({"triton_final_response": own}) for own in (True, False)
+)
 
 
 class Streams:
@@ -68,7 +72,7 @@ class _Due:
     """A request that has been read, until its last answer is written."""
 
     size: int
-    answers: list[bytes] | None = None
+    answers: list[Data] | None = None
 
 
 class _Stream:
@@ -76,7 +80,7 @@ class _Stream:
         self._infer, self._service, self._call = infer, service, call
         self._lanes: dict[_Lane, deque[_Due]] = {}
         self._running: dict[_Due, asyncio.Task[None]] = {}
-        self._unsent: list[bytes] = []
+        self._unsent: list[Data] = []
         self._answered: list[_Due] = []
         self._ahead = self._bytes_ahead = self._bytes_unsent = 0
         self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
@@ -136,25 +140,21 @@ class _Stream:
             with suppress(Outage):
                 await self._service.ask("turn_away", [lane[:2] for lane in self._lanes])
 
-    async def _answer(self, due: _Due, data: bytes) -> None:
+    async def _answer(self, due: _Due, data: Data) -> None:
         lane, id_, is_in_order = None, "", True
         try:
-            message = grpc_bodies.parse(data, schema.InferRequest)
+            message = grpc_bodies.parse_inference(data)
             del data
-            lane, id_ = _lane_of(message), message.id
+            lane, id_ = _lane_of(message.rest), message.id
             self._lanes.setdefault(lane, deque()).append(due)
             exchange, answer = await self._infer(message, due.size, self._call, self._answer_early)
-            answers = [_written(_reply_for(exchange, answer), is_final=True)]
+            answers = _written(exchange, answer, _FINAL)
             if answer.decoupled:
-                is_in_order, is_wanted = (
-                    False,
-                    exchange.parameters.triton_enable_empty_final_response,
-                )
-                answers *= is_wanted or not answer.decoupled.is_blank
+                is_in_order, own = False, exchange.form.parameters
+                answers *= own.triton_enable_empty_final_response or not answer.decoupled.is_blank
         except Exception as error:
-            reply = schema.StreamResponse(error_message=refusal_for(error).message)
-            reply.infer_response.id = id_
-            answers = [_written(reply, is_final=True)]
+            response = schema.InferResponse(id=id_).SerializeToString()
+            answers = _wrapped(refusal_for(error).message, [response, _FINAL])
             if isinstance(error, Outage):  # An answer has no status, so only the stream's can say.
                 self.end(Outage())
         self._running.pop(due, None)
@@ -174,13 +174,13 @@ class _Stream:
     def _answer_early(self, exchange: Exchange, answer: Answer) -> None:
         if self._bytes_unsent > _MOST_BYTES_AHEAD:
             return self._give_up(Refusal(503, "the answers were not read"))
-        return self._put([_written(_reply_for(exchange, answer), is_final=False)])
+        return self._put(_written(exchange, answer, _NOT_FINAL))
 
     def _release(self, due: _Due) -> None:
         self._answered.append(due)
         self._put(due.answers or [])
 
-    def _put(self, answers: list[bytes]) -> None:
+    def _put(self, answers: list[Data]) -> None:
         self._unsent += answers
         self._bytes_unsent += sum(map(len, answers))
         self._has_news.set()
@@ -190,15 +190,14 @@ class _Stream:
         self.writing.cancel()
 
 
-def _written(reply: Any, *, is_final: bool) -> bytes:
-    reply.infer_response.parameters["triton_final_response"].bool_param = is_final
-    return reply.SerializeToString()  # type: ignore[no-any-return]
-
-
-def _reply_for(exchange: Exchange, answer: Answer) -> Any:
+def _written(exchange: Exchange, answer: Answer, mark: bytes) -> list[Data]:
     error = answer.decoupled.error if answer.decoupled else ""
-    response = grpc_bodies.encode(exchange, answer)
-    return schema.StreamResponse(error_message=error, infer_response=response)
+    return _wrapped(error, [*grpc_bodies.encode(exchange, answer), mark])
+
+
+def _wrapped(error: str, response: list[Data]) -> list[Data]:
+    first = schema.StreamResponse(error_message=error).SerializeToString() if error else b""
+    return framed([first + grpc_fields.head(_RESPONSE, sum(map(len, response))), *response])
 
 
 def _lane_of(message: Any) -> _Lane:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from asynctrt.server.arena import SMALLEST
 from asynctrt.server.calls import Service
 from asynctrt.server.limits import LONGEST_HEAD, Allowance, Claim, Limits
 from asynctrt.server.protocol import access, http_bodies, http_routes, text_routes
@@ -35,7 +36,7 @@ class HttpCall:
 
     __slots__ = (
         *("_claim", "_client", "_id", "_names", "_operation", "_path", "_pieces", "_served"),
-        *("_started", "headers", "method", "refusal", "size"),
+        *("_started", "headers", "method", "refusal", "room", "size"),
     )
 
     def __init__(
@@ -47,6 +48,8 @@ class HttpCall:
         self._pieces: list[bytes] = []
         self._claim: Claim | None = None
         self.size = 0
+        self.room: memoryview | None = None
+        """Where a large binary body goes. It may be read into straight, from `size` on."""
         self.refusal: Refusal | None = None
         """With one, it can be answered before its body has come."""
         try:
@@ -60,9 +63,12 @@ class HttpCall:
             try:
                 self._served.limits.check_size(self.size, "the body")
                 self._claim.grow_to(self.size)
-                self._pieces.append(piece)
+                if self.room is None:
+                    self._pieces.append(piece)
+                else:
+                    self.room[self.size - len(piece) : self.size] = piece
             except Refusal as refusal:
-                self.refusal, self._pieces = refusal.with_traceback(None), []
+                self.refusal, self._pieces, self.room = refusal.with_traceback(None), [], None
 
     def time_out(self) -> None:
         idle = self._served.limits.idle
@@ -84,7 +90,7 @@ class HttpCall:
             id_ = self._id or self.headers.get(b"x-request-id", b"").decode("latin-1")
             route = f"{self.method} {self._path}"
             access.log(self._started, status, route=route, id=id_, client=self._client)
-        self._claim = self._started = None
+        self._claim = self._started = self.room = None
 
     def _admit(self) -> None:
         served, headers = self._served, self.headers
@@ -98,8 +104,12 @@ class HttpCall:
         if self._operation in http_routes.CHANGES and b"origin" in headers:
             raise Refusal(403, "a web page may not change models or shared memory")
         if self.method == "POST":  # A probe is answered under overload too.
-            served.limits.check_size(_length(headers, b"content-length") or 0, "the body")
+            served.limits.check_size(size := _length(headers, b"content-length") or 0, "the body")
             self._claim = Claim(served.allowance).__enter__()
+            if size >= SMALLEST and self._operation == "infer":
+                json_length = _length(headers, _JSON_LENGTH)
+                if json_length is not None and b"content-encoding" not in headers:
+                    self.room = self._claim.room(size, json_length)
 
     async def _answer(self) -> Reply:
         served, headers, claim = self._served, self.headers, self._claim
@@ -115,10 +125,11 @@ class HttpCall:
         if self._operation != "infer" or claim is None:
             return await http_routes.answer(served.service, self._operation, self._names, body)
         model, version = self._names
+        data = body if self.room is None else self.room[: self.size]
         json_length = _length(headers, _JSON_LENGTH)
         regions = Regions() if b"origin" in headers else served.regions  # A web page is shown none.
         exchange = await http_bodies.decode(
-            model, version, body, json_length, regions, served.limits, claim
+            model, version, data, json_length, regions, served.limits, claim
         )
         self._id = exchange.call.id
         pieces, json_length = await http_bodies.encode(exchange, await exchange.run(served.service))

@@ -1,6 +1,7 @@
 """Parsing a request's JSON, within limits. Long text is taken in pieces, and others run between."""
 
 import asyncio
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ NOT_FINITE = {b"NaN": b'"\xff"', b"-Infinity": b'"\xffminus_"', b"Infinity": b'"
 _STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
 _NOT_BRACKETS = bytes(set(range(256)).difference(b"[]{}"))
 _COMMA = re.compile(b",")
+_decoder = functools.cache(msgspec.json.Decoder)
 
 
 def pieces(text: Any) -> Iterator[bytes]:
@@ -69,6 +71,6 @@ async def checked(text: bytes) -> bytes | bytearray:
 
 def parse(text: bytes | bytearray, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(text, type=kind)
+        return _decoder(kind).decode(text)  # type: ignore[arg-type, no-any-return]
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Refusal(400, f"the request's JSON is not acceptable: {error}") from None

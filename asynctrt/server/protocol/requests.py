@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -28,6 +28,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Unsigned: TypeAlias = Annotated[int, Meta(ge=0)]
 _Name: TypeAlias = Annotated[str, Meta(max_length=4096)]
 _LARGEST = 2**64 - 1
+LONGEST_FORM, _MOST_FORMS = 4096, 1024
 
 
 class TensorParameters(Struct, frozen=True, gc=False):
@@ -75,73 +76,98 @@ _RESERVED = set(Parameters.__struct_fields__)
 
 T = TypeVar("T")
 Data: TypeAlias = bytes | memoryview
-Contents: TypeAlias = Callable[[int, Input], Data]
-"""Gives the bytes of an input that came with the request, by its place among those that did."""
+
+
+class Form:
+    """All that a request says but its id and its tensors' contents, checked. It never changes."""
+
+    __slots__ = (
+        *("custom", "inputs", "is_binary", "model", "parameters", "places"),
+        *("priority", "size", "step", "version", "wanted"),
+    )
+
+    def __init__(self, model: str, version: str, request: Request) -> None:
+        outputs, given = request.outputs or (), request.parameters or {}
+        self.parameters = own = converted(given, Parameters) if given else NO_PARAMETERS
+        check_counts(len(request.inputs), len(outputs))
+        of_each = {output.name: output.parameters or NO_TENSOR_PARAMETERS for output in outputs}
+        if len(of_each) < len(outputs):
+            raise Refusal(400, "the request names an output twice")
+        if version and not version.lstrip("-").isdecimal():
+            problem = "failed to get model version from specified version string"
+            raise Refusal(400, f"{problem} {version!r}")  # Clients match these words of Triton's.
+        if isinstance(own.sequence_id, int) and own.sequence_id > _LARGEST:
+            raise Refusal(400, "sequence_id must be a string, or fit in 64 bits")
+        self.model, self.version, self.priority = model, version, min(own.priority, _LARGEST)
+        self.step = (
+            Step(own.sequence_id, own.sequence_start, own.sequence_end) if own.sequence_id else None
+        )
+        custom = {name: value for name, value in given.items() if name not in _RESERVED}
+        self.custom = msgspec.json.encode(custom) if custom else b""
+        self.inputs = [
+            (one, _size_of(one), _place(one.name, one.parameters)) for one in request.inputs
+        ]
+        """Each with its bytes, and its place if it is in shared memory."""
+        self.size = sum(size for _, size, _ in self.inputs)
+        self.wanted = {name: one.classification for name, one in of_each.items()}
+        self.is_binary = {n: o.binary_data for n, o in of_each.items() if o.binary_data is not None}
+        self.places = [(name, at) for name, one in of_each.items() if (at := _place(name, one))]
+
+    def admit(self, limits: Limits, claim: Claim) -> None:
+        """Before any input is decoded."""
+        limits.check_size(self.size, "the size of the inputs' shapes")
+        claim.grow_to(self.size)
+
+
+class Forms(dict[Hashable, T]):
+    """Clients repeat a few forms, so each protocol keeps what it has made of the short ones."""
+
+    def keep(self, key: Hashable, size: int, made: T) -> T:
+        if size <= LONGEST_FORM:
+            if len(self) >= _MOST_FORMS:
+                self.clear()
+            self[key] = made
+        return made
 
 
 class Exchange:
     """One request, from its decoding to its answer."""
 
-    __slots__ = ("call", "parameters", "places", "request")
+    __slots__ = ("call", "form", "places")
 
-    def __init__(self, model: str, version: str, request: Request) -> None:
-        outputs, given = request.outputs or (), request.parameters
-        self.parameters = own = converted(given, Parameters) if given else NO_PARAMETERS
-        check_counts(len(request.inputs), len(outputs))
-        wanted = {o.name: (o.parameters or NO_TENSOR_PARAMETERS).classification for o in outputs}
-        if len(wanted) < len(outputs):
-            raise Refusal(400, "the request names an output twice")
-        if (
-            version and not version.lstrip("-").isdecimal()
-        ):  # Clients match these words of Triton's.
-            problem = "failed to get model version from specified version string"
-            raise Refusal(400, f"{problem} {version!r}")
-        self.request = request
-        self.call = call = Call(model, version, [], wanted, min(own.priority, _LARGEST))
-        call.id = request.id or ""
-        if given and not given.keys() <= _RESERVED:
-            call.parameters = msgspec.json.encode(
-                {n: given[n] for n in given if n not in _RESERVED}
-            )
+    def __init__(self, form: Form, id_: str) -> None:
+        timeout = form.parameters.timeout
+        deadline = time.monotonic() + min(timeout, _LARGEST) / 1e6 if timeout else None
+        self.form = form
+        self.call = call = Call(form.model, form.version, [], form.wanted, form.priority, deadline)
+        call.step, call.id, call.parameters = form.step, id_, form.custom
         self.places: dict[str, tuple[Region, int, int]] = {}
         """The outputs that go to shared memory, each with its offset and its room."""
-        if own.timeout:
-            call.deadline = time.monotonic() + min(own.timeout, _LARGEST) / 1e6
-        if own.sequence_id:
-            if isinstance(own.sequence_id, int) and own.sequence_id > _LARGEST:
-                raise Refusal(400, "sequence_id must be a string, or fit in 64 bits")
-            call.step = Step(own.sequence_id, own.sequence_start, own.sequence_end)
 
-    def admit(self, limits: Limits, claim: Claim) -> list[int]:
-        """Before any input is decoded. Returns the bytes of each."""
-        sizes = list(map(_size_of, self.request.inputs))
-        limits.check_size(sum(sizes), "the size of the inputs' shapes")
-        claim.grow_to(sum(sizes))
-        return sizes
-
-    def read(self, contents: Contents, regions: Regions, sizes: list[int]) -> None:
-        call, inputs, sent = self.call, self.request.inputs, 0
-        for output in self.request.outputs or ():
-            if not (place := output.parameters and _place(output.name, output.parameters)):
-                continue
+    def read(self, contents: list[Data], regions: Regions, claim: Claim) -> None:
+        """`contents` has the bytes of each input that is not in shared memory."""
+        call, sent = self.call, iter(contents)
+        for name, place in self.form.places:
             if regions.is_elsewhere(place.region):
-                call.places = {**(call.places or {}), output.name: place}
+                call.places = {**(call.places or {}), name: place}
             else:
                 (region := regions[place.region]).check(place.offset, place.size)
-                self.places[output.name] = region, place.offset, place.size
-        for given, size in zip(inputs, sizes, strict=True):
+                self.places[name] = region, place.offset, place.size
+        for given, size, shared in self.form.inputs:
             call.inputs.append(tensor := Tensor(given.name, given.datatype, given.shape, b""))
-            if place := given.parameters and _place(given.name, given.parameters):
-                _check_size(given, place.size, size)
-                if regions.is_elsewhere(place.region):
-                    tensor.place, call.places = place, call.places or {}
-                    continue
-                tensor.data = regions[place.region].read(place.offset, size)
+            if shared is None:
+                tensor.data = next(sent)
+            elif shared.size != size:
+                raise _wrong_size(given, shared.size, size)
+            elif regions.is_elsewhere(shared.region):
+                tensor.place, call.places = shared, call.places or {}
+                continue
             else:
-                tensor.data, sent = contents(sent, given), sent + 1
-            _check_size(given, len(tensor.data), size)
+                tensor.data = regions[shared.region].read(shared.offset, size, claim.room(size))
             if given.datatype == TEXT:
                 tensor.elements()
+            elif len(tensor.data) != size:
+                raise _wrong_size(given, len(tensor.data), size)
             elif given.datatype == "BOOL" and bytes(tensor.data).translate(None, b"\0\1"):
                 raise Refusal(400, f"input {given.name!r}: each BOOL must be the byte 0 or 1")
 
@@ -221,16 +247,17 @@ def _size_of(given: Input) -> int:
     return own.shared_memory_byte_size or 0  # Any other is a part of the body, which was counted.
 
 
-def _check_size(given: Input, found: int, size: int) -> None:
-    if found != size and given.datatype != TEXT:
-        raise Refusal(
-            400,
-            f"input {given.name!r}: shape {list(given.shape)} of {given.datatype} needs "
-            f"{size} bytes, but it has {found}",
-        )
+def _wrong_size(given: Input, found: int, size: int) -> Refusal:
+    return Refusal(
+        400,
+        f"input {given.name!r}: shape {list(given.shape)} of {given.datatype} needs "
+        f"{size} bytes, but it has {found}",
+    )
 
 
-def _place(name: str, own: TensorParameters) -> Place | None:
+def _place(name: str, own: TensorParameters | None) -> Place | None:
+    if own is None:
+        return None
     region, size = own.shared_memory_region, own.shared_memory_byte_size
     if region is None and size is None:
         return None

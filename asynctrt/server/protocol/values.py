@@ -29,12 +29,12 @@ _DECODERS: dict[str, Callable[[bytes], list[Any]]] = {
 }
 
 
-async def from_json(given: Input) -> bytes | memoryview:
+async def from_json(given: Input, data: msgspec.Raw) -> bytes | memoryview:
     """The data is flat, or nested as its shape is."""
     if given.datatype == TEXT:
-        return _from_strings(given)
+        return _from_strings(given, data)
     size, found, structure, done = math.prod(given.shape), bytearray(), bytearray(), 0
-    for piece in pieces(given.data):
+    for piece in pieces(data):
         if structure:
             await asyncio.sleep(0)
         if b"[" in piece or b"]" in piece:
@@ -55,10 +55,10 @@ async def from_json(given: Input) -> bytes | memoryview:
     return memoryview(found)
 
 
-def _from_strings(given: Input) -> bytes:
+def _from_strings(given: Input, data: msgspec.Raw) -> bytes:
     for depth in (1, len(given.shape)):
         try:
-            texts = _strings(depth).decode(given.data)
+            texts = _strings(depth).decode(data)
             texts = np.array(texts, object).ravel() if depth > 1 else texts
             check_count(given, len(texts))
             return framed(map(str.encode, texts))
