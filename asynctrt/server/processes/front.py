@@ -1,7 +1,6 @@
 """A front process. It reads and writes the network, and knows nothing of any model."""
 
 import asyncio
-import ctypes
 import gc
 import socket
 import ssl
@@ -15,6 +14,7 @@ import anyio
 import msgspec
 import uvloop
 
+from asynctrt.runtime.heap import trim_heap
 from asynctrt.server import arena
 from asynctrt.server.calls import Operations
 from asynctrt.server.limits import MOST_REQUESTS, Allowance, Limits
@@ -32,7 +32,6 @@ from asynctrt.server.regions import Regions, Registration
 _MOST_ABANDONED = 16 << 20
 _TO_REFUSE = 1.0  # Seconds after the grace, in which to tell the clients that still wait.
 _BETWEEN_LOOKS = 0.02
-_C_LIBRARY = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -140,5 +139,4 @@ async def _sweep(
         if allowance.abandoned > (0 if allowance.requests == MOST_REQUESTS else _MOST_ABANDONED):
             allowance.abandoned = 0
             gc.collect()
-            if trim := getattr(_C_LIBRARY, "malloc_trim", None):  # Only glibc has it, or needs it.
-                trim(0)
+            trim_heap()
