@@ -2,7 +2,7 @@
 
 Calls that arrive together share one wake-up of the loop, and a request needs no task there.
 `run_coroutine_threadsafe` and anyio's portals spend a wake-up, a task and two futures on each;
-docs/design.md has what that costs.
+the portal serves a third as many calls from 32 threads (the benchmarks' `--only portals`).
 """
 
 from collections import deque

@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 def command(
     as_json: flags.AsJson = False,
     self_test: Annotated[
-        bool, typer.Option("--self-test", help="Also run small exact models, for about a minute.")
+        bool, typer.Option("--self-test", help="Also run small exact models, which takes a while.")
     ] = False,
     device: Annotated[
         str | None, flags.checked_flag(checks.devices, "auto, cpu, cuda or cuda:N.")

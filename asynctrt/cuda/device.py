@@ -1,4 +1,7 @@
-"""A GPU and its primary context."""
+"""A GPU and its primary context.
+
+The context is never released, because TensorRT keeps state in it.
+"""
 
 import threading
 from typing import Any

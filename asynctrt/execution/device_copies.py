@@ -1,6 +1,9 @@
 """The copies of a batch in which some input is read in place, or some output is not downloaded.
 
 The other batches, which are the plain ones, copy each tensor whole, often inside their graph.
+
+An output that stays on the GPU is copied out of the slot, so that holding one row does not hold its
+batch.
 """
 
 from collections import defaultdict

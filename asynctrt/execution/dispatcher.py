@@ -2,6 +2,9 @@
 
 Every method runs on the event loop and returns quickly. Slow work goes to a thread, and comes
 back as a callback. No caller's `await` is on this path, so cancelling one cannot lose a slot.
+
+It is no task, because one can be cancelled through anyio's shields. Callers wait on native futures,
+which cost less than anyio's events.
 """
 
 import logging

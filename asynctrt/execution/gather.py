@@ -1,4 +1,8 @@
-"""Copying a batch's host inputs into its slot, converted and padded. Any thread may do it."""
+"""Copying a batch's host inputs into its slot, converted and padded. Any thread may do it.
+
+The slot's memory is pinned. Uploads from pageable memory, `process_vm_readv` and `pwritev` are all
+slower than this copy, and write-combined memory does not help.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -3,6 +3,8 @@
 No deleter here is written in Python, where it would run without a safe interpreter at exit or
 while an exception is in flight. A capsule that we read is kept unconsumed, so that its own
 destructor releases it. One that we write is numpy's, with the description overwritten.
+
+It is all done with ctypes, so that host tensors need no CUDA package.
 """
 
 import ctypes

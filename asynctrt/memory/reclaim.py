@@ -179,7 +179,10 @@ def _pass_barrier() -> None:
 
 
 def _wait_for_all_work(device: Device) -> None:
-    """By a free, since cuCtxSynchronize breaks a graph capture in any mode and any thread."""
+    """By a free, since cuCtxSynchronize breaks a graph capture in any mode and any thread.
+
+    NVIDIA does not promise that a free waits, so a GPU test checks it.
+    """
     with stalling(), device:
         try:
             call("cuMemFree", call("cuMemAlloc", _BARRIER_SIZE))

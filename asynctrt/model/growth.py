@@ -2,6 +2,8 @@
 
 A shorter state is padded in front, and a shorter step behind, and the mask hides both. The user has
 vouched for that by naming the mask, so samples decide, as they do for `Buckets`.
+
+Splitting a decoder's batch, to overlap its callers with the GPU, gains under a tenth.
 """
 
 import logging

@@ -2,6 +2,8 @@
 
 The commands' flags and the cache's keys follow from these fields, and a test holds the public
 signatures to them.
+
+To add one, add the field, use it, and name it in `open_pool` and docs/api.md.
 """
 
 from collections.abc import Callable, Mapping

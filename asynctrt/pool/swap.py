@@ -1,4 +1,7 @@
-"""Replacing a pool's model: in its runner where it has one, or else stage for stage."""
+"""Replacing a pool's model: in its runner where it has one, or else stage for stage.
+
+A runner keeps its scheduler, so the order and the deadlines carry over.
+"""
 
 import logging
 from dataclasses import replace

@@ -3,6 +3,8 @@
 Polling without pause costs a core, and a thread that blocks on the event adds hundreds of
 microseconds. So the loop sleeps until just before the end that earlier batches of the same kind
 lead it to expect, polls closely around that time, and backs off once the batch is late.
+
+A CUDA host callback is no way out, since Python in one can deadlock.
 """
 
 from collections import deque

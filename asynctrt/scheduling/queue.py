@@ -2,6 +2,9 @@
 
 Tickets that differ only in age wait in one lane, and it is the lanes that are ranked. So the usual
 request costs an append and a pop, and one with a priority or a shape of its own costs O(log n).
+
+Queueing groups of requests would need a second way to cancel and time out, and gains nothing below
+about 200,000 requests a second.
 """
 
 from collections import OrderedDict

@@ -22,6 +22,8 @@ The rules, in the order in which `schedule` applies them:
 No timer makes a batch wait for more rows. One that is not full waits for a turn of the loop in two
 cases: the loop is still gathering another, so it could not be gathered anyway; or the GPU has other
 work, only a job's items wait, and the job has just brought more.
+
+Launches are given one at a time, so that callers who were just answered can join the next.
 """
 
 import itertools

@@ -6,6 +6,8 @@ decoded through simplejpeg, which raises them, at the least size and in grey.
 
 libjpeg gives only a file's first warning, so a harmless one can hide the others. That is why it is
 shown a header with only the essentials, and why restart markers are also counted here.
+
+A scan for markers and zeros costs a twentieth as much, but misses lost and repeated data.
 """
 
 import math

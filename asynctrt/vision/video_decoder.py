@@ -1,4 +1,7 @@
-"""One connection to a video, through PyAV. FFmpeg drives the GPU's decoder where that can be."""
+"""One connection to a video, through PyAV. FFmpeg drives the GPU's decoder where that can be.
+
+PyNvVideoCodec would be a second path, since RTSP and the CPU need PyAV anyway.
+"""
 
 import functools
 import logging

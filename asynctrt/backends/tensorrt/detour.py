@@ -3,6 +3,8 @@
 The slots' contexts share a runtime cache, which no other plain launch may use meanwhile. So such a
 launch borrows a context that has a cache of its own. There is one for each profile, made when it is
 first needed, and it runs one launch at a time. A graph's replay needs none of this.
+
+A cache for each stream would instead compile every shape once for each.
 """
 
 import logging

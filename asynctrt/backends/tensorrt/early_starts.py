@@ -8,6 +8,9 @@ widens the gap, until up to one run in ten is wrong.
 A kernel's arguments name its main operand first, then any side operands, and its output last. It
 keeps its early start only if each side operand is known to be whole by then. Taking away every
 early start would cost ResNet-50 4% of its rate, and 13% with few callers.
+
+Keeping launches apart would not do, since other processes cause the race too. A launch with no
+graph has an event between its kernels.
 """
 
 import functools

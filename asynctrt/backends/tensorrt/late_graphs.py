@@ -1,4 +1,8 @@
-"""Graphs for the shapes that recur after the open, of which a stream keeps the latest few."""
+"""Graphs for the shapes that recur after the open, of which a stream keeps the latest few.
+
+None is captured once another CUDA library is present, whose calls could end the capture. A green
+context does not isolate it, because TensorRT uses streams of the primary context.
+"""
 
 import logging
 from collections import OrderedDict

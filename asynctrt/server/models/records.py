@@ -1,4 +1,7 @@
-"""What is known of each model, and the part of that which outlasts the models' process."""
+"""What is known of each model, and the part of that which outlasts the models' process.
+
+An open goes on the record before it begins, so that a crash can be laid to it.
+"""
 
 import asyncio
 from dataclasses import dataclass, field

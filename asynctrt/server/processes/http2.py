@@ -1,4 +1,9 @@
-"""A front's server of HTTP/2, which is h2corn. It reads and writes in native code, on a thread."""
+"""A front's server of HTTP/2, which is h2corn. It reads and writes in native code, on a thread.
+
+It costs a quarter of what grpcio does, but has one author and a fixed limit on resets. Of the
+others, pyvoy must own the process, pygrpc-native has no TLS or two-way streams of its own, and
+granian sends no trailers.
+"""
 
 import asyncio
 import logging
