@@ -1,8 +1,8 @@
 """Carrying calls from any thread to a pool's event loop, and their outcomes back.
 
 Calls that arrive together share one wake-up of the loop, and a request needs no task there.
-`run_coroutine_threadsafe` and anyio's portals spend a wake-up, a task and two futures on each;
-the portal serves a third as many calls from 32 threads (the benchmarks' `--only portals`).
+`run_coroutine_threadsafe` and anyio's portals spend a wake-up, a task and two futures on each.
+From 32 threads, anyio's serves a third as many calls as this (the benchmarks' `--only portals`).
 """
 
 from collections import deque

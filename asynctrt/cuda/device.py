@@ -1,7 +1,4 @@
-"""A GPU and its primary context.
-
-The context is never released, because TensorRT keeps state in it.
-"""
+"""A GPU and its primary context."""
 
 import threading
 from typing import Any
