@@ -9,7 +9,7 @@ import numpy as np
 
 from asynctrt.errors import InputError
 from asynctrt.spec import Array
-from asynctrt.vision import jpeg_damage, jpeg_header, pictures
+from asynctrt.vision import jpeg_damage, jpeg_header, pictures, pixel_limit
 from asynctrt.vision.arguments import Size
 from asynctrt.vision.kept import Kept
 from asynctrt.vision.libraries import library
@@ -63,7 +63,7 @@ class Encoded:
                 if jpeg is not None and jpeg.size != self.size:
                     raise InputError("it is damaged: its header gives two sizes")
             else:
-                pictures.check_size(jpeg.size)
+                pixel_limit.check_size(jpeg.size)
                 self.size, self.orientation = jpeg.size, 1
         except InputError as error:
             raise self._named(error) from None

@@ -126,7 +126,7 @@ class Frame:
         A JPEG is refused if its data is cut short, lost, repeated or zeroed, or its restart markers
         are out of order. It gives the same picture as a clean file if it has only a few spare bytes
         before a marker, padding before its end, data after its end, no end marker, or stray bytes
-        in its header. Pillow's `MAX_IMAGE_PIXELS` is left alone, and applies only to WebP.
+        in its header. Pillow's `MAX_IMAGE_PIXELS` neither applies nor changes.
 
         Above 2^25 pixels, each row gets only the part that its matrix reads. That part is shrunk by
         averaging, as far as leaves three pixels a side for each of the input's, so a small crop

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from asynctrt.runtime.heap import trim_heap
-from asynctrt.vision.pictures import MOST_PIXELS
+from asynctrt.vision.pixel_limit import MOST_PIXELS
 
 MOST_AT_WORK = MOST_PIXELS // 2
 """While this many pixels are being decoded, only a small picture may begin."""

@@ -12,12 +12,10 @@ import numpy as np
 
 from asynctrt.errors import DeviceError, InputError, pip_install
 from asynctrt.spec import Array
-from asynctrt.vision import png
-from asynctrt.vision.arguments import LONGEST_SIDE, Size
+from asynctrt.vision import pixel_limit, png
+from asynctrt.vision.arguments import Size
 from asynctrt.vision.levels import in_8_bits
 from asynctrt.vision.libraries import library, pillow
-
-MOST_PIXELS = 1 << 28
 
 # Some of Pillow's other readers start a program, such as Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -27,21 +25,13 @@ _WIDTH, _HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
 _hushing = threading.Lock()
 
 
-def check_size(size: Size) -> None:
-    if size[0] * size[1] > MOST_PIXELS or not 0 < min(size) <= max(size) <= LONGEST_SIDE:
-        raise InputError(
-            f"it has {size[0]}x{size[1]} pixels, and the most is {MOST_PIXELS:,} in all and "
-            f"{LONGEST_SIDE:,} a side"
-        )
-
-
 def read_header(data: bytes) -> tuple[Size, int]:
     """The size that `decode` gives, and the EXIF orientation that is then left to apply."""
     with _reading(), _opened(data) as image:
-        check_size(image.size)
+        pixel_limit.check_size(image.size)
         orientation = _orientation(image, data)
         if image.format == "TIFF":  # Pillow turns it as it loads.
-            width, height = _stored_size(image)
+            width, height = image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT]
             return (height, width) if orientation > 4 else (width, height), 1
         return image.size, orientation
 
@@ -51,8 +41,8 @@ def decode(data: bytes, scale: int = 1) -> Any:
     with _reading(), _opened(data) as image:
         if image.format == "PNG":
             png.check(data)
-        elif image.format == "TIFF":  # Pillow would apply its own limit as it made the room.
-            image.im = pillow().new(image.mode, _stored_size(image), None).im
+        elif image.format == "AVIF":
+            pixel_limit.give_to_avif(image)
         elif scale > 1:
             image.draft(None, (image.width // scale, image.height // scale))
         return in_8_bits(image)
@@ -61,7 +51,7 @@ def decode(data: bytes, scale: int = 1) -> Any:
 def from_image(image: Any) -> tuple[Array, int]:
     if not isinstance(image, pillow().Image):
         raise InputError(f"it is a {type(image).__name__}, and not one of Pillow's images")
-    check_size(image.size)
+    pixel_limit.check_size(image.size)
     with _reading():
         pixels = np.asarray(in_8_bits(image))  # Loading may find more of the EXIF, or apply it.
         return pixels, 1 if image.format == "TIFF" else _orientation(image)
@@ -80,12 +70,7 @@ def _orientation(image: Any, data: bytes = b"") -> int:
         return 1
 
 
-def _stored_size(tiff: Any) -> Size:
-    return tiff.tag_v2[_WIDTH], tiff.tag_v2[_HEIGHT]
-
-
 def _opened(data: bytes) -> Any:
-    """`Image.open` would apply Pillow's limit on pixels, which is the whole process's setting."""
     with _hushed():
         return _reader(data)(io.BytesIO(data), "")
 
@@ -106,7 +91,8 @@ def _reader(data: bytes) -> Any:
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
-        yield
+        with pixel_limit.in_place_of_pillows():
+            yield
     except (InputError, DeviceError):
         raise
     except Exception as error:  # Each of Pillow's readers has its own errors.

@@ -76,7 +76,7 @@ async def test_a_phones_largest_photos_are_decoded_at_an_eighth(target, size, de
 
 @ON_THE_CPU
 @pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "GIF", "JPEG2000", "PPM"])
+@pytest.mark.parametrize("kind", pictures._FORMATS)
 async def test_pillows_own_limit_neither_applies_nor_changes(target, kind, monkeypatch):
     expected = upright(file := saved(kind=kind))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
