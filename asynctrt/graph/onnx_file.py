@@ -106,6 +106,23 @@ def sent_inputs(model: Any) -> list[Any]:
     return [value for value in model.graph.input if value.name not in constants]
 
 
+def needing_float64(model: Any) -> list[str]:
+    """The inputs and outputs of that type, but for an input that is only cast to float32."""
+    kinds, graph = require("onnx", "reading ONNX").TensorProto, model.graph
+    ends = (*sent_inputs(model), *graph.output)
+    names = [value.name for value in ends if value.type.tensor_type.elem_type == kinds.DOUBLE]
+    if not names:
+        return []
+    used = {value.name for value in graph.output}
+    for node in graph.node:
+        if any(own.HasField("g") for own in node.attribute):  # It may read any of them.
+            return names
+        narrows = any((own.name, own.i) == ("to", kinds.FLOAT) for own in node.attribute)
+        if not (narrows and node.op_type == "Cast"):
+            used.update(node.input)
+    return [name for name in names if name in used]
+
+
 def has_unknown_axes(model: Any) -> bool:
     """Whether several input axes have a name such as "?", which TensorRT would hold equal."""
     axes = (axis for value in model.graph.input for axis in value.type.tensor_type.shape.dim)

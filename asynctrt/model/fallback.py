@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
-_RULES = 1  # Raise this when the same graph would be cut elsewhere.
+_RULES = 2  # Raise this when the same graph would be cut elsewhere.
 _DEEPEST = 3  # A stage that still fails after this many splits runs whole in ONNX Runtime.
 _LONGEST_REASON = 200
 

@@ -67,7 +67,8 @@ class Splitter:
             for name in (own.name, *(value.name for value in own.outputs))
         }
         types = {name: kind for name, (kind, _) in self._inferred.items()}
-        self._refused = dict(unfit_nodes(model.graph, types))
+        is_wide = bool(onnx_file.needing_float64(outline))
+        self._refused = dict(unfit_nodes(model.graph, types, needs_float64=is_wide))
         self.scatters = small_scatters(model.graph, self._known, math.inf)
 
     def refuse(self, names: Collection[str], reason: str) -> bool:

@@ -5,11 +5,13 @@ import threading
 
 import anyio
 import numpy as np
+import onnx
 import pytest
 
 import asynctrt
 from asynctrt import InputError, ModelError, OverloadedError, PoolClosedError, Tensor
 from asynctrt.backends.cpu import CpuBackend
+from asynctrt.graph.onnx_file import needing_float64
 from tests import models
 from tests.models import rows
 from tests.pool.checks import answers, assert_as_alone, assert_doubled, until
@@ -307,6 +309,30 @@ async def test_text_sequences_and_maps(open_pool):
         for words, problem in (([1], "takes str or bytes, not int"), ([b"\xff"], "UTF-8")):
             with pytest.raises(InputError, match=problem):
                 await pool.infer({"words": words, "parts": parts})
+
+
+@ON_A_GPU
+async def test_float64_keeps_its_digits(open_pool):
+    model = models.model(
+        "(double[n, 4] x) => (double[n, 4] since, float[n, 4] y)",
+        "since = Sub(x, start) h = Cast<to = 1>(since) y = MatMul(h, w)",
+        start=np.float64([1.7e9]),
+        w=weights(0),
+    )
+    given = [{"x": 1.7e9 + np.float64([[0, 1, 2, 3]])}]
+    async with open_pool(model) as pool:
+        await assert_as_alone(model, given, await answers(pool, given))
+        assert places(pool) == ["cpu", "cuda"]
+    with pytest.raises(ModelError, match=r"'x' .* is float64"):
+        await anyio.to_thread.run_sync(models.engine, model)
+
+
+def test_float64_that_is_only_cast_to_float32_loses_nothing():
+    model = models.model(
+        "(double[n] x, double[n] z) => (float[n] y, int64[n] w)",
+        "y = Cast<to = 1>(x) w = Cast<to = 7>(z)",
+    )
+    assert needing_float64(onnx.load_from_string(model)) == ["z"]
 
 
 @pytest.mark.parametrize("target", ["tensorrt_rtx"], indirect=True)

@@ -13,6 +13,7 @@ from asynctrt.cache import Cache, entry_name
 from asynctrt.cuda.device import Device
 from asynctrt.errors import DeviceError, ModelError, OutOfMemory, RefusedError
 from asynctrt.findings import Edits, Findings
+from asynctrt.graph.onnx_file import needing_float64
 from asynctrt.graph.rewriter import Rewriter
 from asynctrt.graph.source import Source
 from asynctrt.planning.engine_name import as_engine_name
@@ -105,6 +106,10 @@ def _parsed(
     except ModelError as error:
         found = [parser.get_error(index) for index in range(parser.num_errors)]
         raise RefusedError(*explain_parse(source, found, str(error))) from None
+    if wide := needing_float64(source.outline):  # The parser takes them for float32.
+        raise RefusedError(
+            f"tensor {wide[0]!r} of {source} is float64, which TensorRT lacks; export it as float32"
+        )
     return builder, network, parser
 
 

@@ -32,14 +32,19 @@ _TAKEN = {
         "int32",
         "int64",
         "bool",
-        "double",
     ]
 }
 _MOST_SHAPE_VALUES = 8
 
 
-def unfit_nodes(graph: ir.Graph, types: Mapping[str, str]) -> Iterator[tuple[ir.Node, str]]:
-    """Each with the reason. `types` is by tensor, in ONNX Runtime's words."""
+def unfit_nodes(
+    graph: ir.Graph, types: Mapping[str, str], *, needs_float64: bool
+) -> Iterator[tuple[ir.Node, str]]:
+    """Each with the reason. `types` is by tensor, in ONNX Runtime's words.
+
+    Exports of float32 models have stray doubles, which TensorRT may compute in float32.
+    """
+    taken = _TAKEN if needs_float64 else {*_TAKEN, "tensor(double)"}
     from_data = {v for v in graph.inputs if not (v.is_initializer() or _may_be_a_shape(v))}
     for node in graph:
         used, inner = operands(node), {own.op_type for own in with_inner([node])}
@@ -49,8 +54,8 @@ def unfit_nodes(graph: ir.Graph, types: Mapping[str, str]) -> Iterator[tuple[ir.
             yield node, "its size depends on the data"
         elif inner & _RANDOM:
             yield node, "it is random"
-        elif kinds - _TAKEN:
-            yield node, f"TensorRT has no {min(kinds - _TAKEN)}"
+        elif kinds - taken:
+            yield node, f"TensorRT has no {min(kinds - taken)}"
         if node.op_type not in ("Shape", "Size") and from_data.intersection(used):
             from_data.update(node.outputs)
 
