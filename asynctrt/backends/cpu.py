@@ -4,7 +4,8 @@ import ctypes
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import ml_dtypes
@@ -23,6 +24,7 @@ from asynctrt.spec import FREE, Array, Decision, Shape, Shapes, TensorSpec, boxe
 
 # One run already uses every core; a second slot covers the gap between runs.
 DEFAULT_STREAMS = 2
+CPU = "CPUExecutionProvider"
 
 _BFLOAT16, _FLOAT8 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 # The dtypes that ONNX Runtime's numpy interface lacks, and ONNX's number for each.
@@ -41,20 +43,18 @@ _NO_MEMORY = re.compile("failed to allocate|bad.alloc|out of memory", re.IGNOREC
 _NODE_REFUSED = "Non-zero status code returned while running"
 _FILES_IN_MEMORY = "add_external_initializers_from_files_in_memory"  # From version 1.24 on.
 _PURPOSE = "running on the CPU"
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _LOG_NOTHING = 4  # Failures reach the caller as exceptions; ONNX Runtime would print them too.
 
 
 class CpuBackend:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, providers: Sequence[Any] = (CPU,)) -> None:
         source, options = plan.source, plan.options
         if not source.is_onnx:
             raise ModelError(
                 f"{source} is a TensorRT engine, which runs only on a GPU; "
                 "on the CPU, open the ONNX model that it was built from"
             )
-        self._runtime = onnx_file.require("onnxruntime", _PURPOSE)
-        self._name, self._providers = str(source), providers(options.beside_gpu)
+        self._runtime, self._name, self._providers = runtime(), str(source), providers
         options.progress.begin("Loading the model")
         self._model = source.parsed(with_external=True) if options.refittable else None
         self._rewriter = plan.rewriter(for_gpu=False)
@@ -70,9 +70,7 @@ class CpuBackend:
         self.device = "cpu"
         self.gpu: Device | None = None
         self.gpus: Sequence[Device] = ()
-        self.has_cuda = _CUDA in self._session.get_providers()
-        where = "CUDA provider" if self.has_cuda else "CPU"
-        self.device_name = f"{where}, ONNX Runtime {self._runtime.__version__}"
+        self.device_name = f"CPU, ONNX Runtime {self._runtime.__version__}"
         self.graphs = Decision(False, "CUDA graphs need a GPU")
         self.graph_shapes: Sequence[Shapes] = ()
         self.precaution = ""
@@ -101,14 +99,23 @@ class CpuBackend:
     def run(self, arrays: Sequence[Array], values: Shapes) -> list[Array]:
         pairs = zip(self.profiles.data, arrays, strict=True)
         feed = {spec.name: a.item() if is_boxed(spec.dtype) else a for spec, a in pairs}
-        for spec, given in zip(self.profiles.valued, values, strict=True):
-            feed[spec.name] = np.array(given, spec.dtype).reshape(spec.shape)
-        try:
+        feed |= self.shape_tensors(values)
+        with self.explaining([array.shape for array in arrays]):
             if self._needs_own_values:
                 return self._run_with_own_values(feed)
             return list(map(_as_array, self.outputs, self._session.run(None, feed)))
+
+    def shape_tensors(self, values: Shapes) -> dict[str, Array]:
+        pairs = zip(self.profiles.valued, values, strict=True)
+        return {spec.name: np.array(own, spec.dtype).reshape(spec.shape) for spec, own in pairs}
+
+    @contextmanager
+    def explaining(self, given: Sequence[Shape]) -> Iterator[None]:
+        """Around a run on data inputs of these shapes."""
+        try:
+            yield
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
-            shapes = {s.name: a.shape for s, a in zip(self.profiles.data, arrays, strict=True)}
+            shapes = {spec.name: own for spec, own in zip(self.profiles.data, given, strict=True)}
             if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
                 problem = f"ONNX Runtime has too little memory for inputs {shapes}: {error}"
                 raise DeviceFullError(problem) from MemoryError()
@@ -244,20 +251,24 @@ class CpuSlot:
         return self._outputs
 
 
+def runtime() -> Any:
+    return onnx_file.require("onnxruntime", _PURPOSE)
+
+
+def element_type(dtype: np.dtype[Any]) -> Any:
+    """As an `IOBinding` takes it."""
+    return _NOT_NUMPYS.get(dtype, dtype.type)
+
+
 def session_settings() -> Any:
-    settings = onnx_file.require("onnxruntime", _PURPOSE).SessionOptions()
+    settings = runtime().SessionOptions()
     settings.log_severity_level = _LOG_NOTHING
     # Spinning workers would burn the CPU in an idle pool, and crowd out the event loop.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return settings
 
 
-def providers(gpu: int | None) -> list[Any]:
-    has_cuda = _CUDA in onnx_file.require("onnxruntime", _PURPOSE).get_available_providers()
-    return [(_CUDA, {"device_id": gpu})] * (has_cuda and gpu is not None) + [_CPU]
-
-
-def new_session(model: bytes | str, settings: Any, chosen: Sequence[Any] = (_CPU,)) -> Any:
+def new_session(model: bytes | str, settings: Any, chosen: Sequence[Any] = (CPU,)) -> Any:
     """Users may have put our own session in place of `onnxruntime.InferenceSession`."""
     module = onnx_file.require("onnxruntime.capi.onnxruntime_inference_collection", _PURPOSE)
     return module.InferenceSession(model, settings, list(chosen))

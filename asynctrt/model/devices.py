@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 
+from asynctrt.backends import cuda_provider
 from asynctrt.backends.cpu import CpuBackend
 from asynctrt.backends.protocol import Backend
 from asynctrt.backends.tensorrt.backend import TensorRTBackend
@@ -29,7 +30,9 @@ logger = logging.getLogger(__name__)
 def load_backend(plan: Plan, device: str) -> Backend:
     """Load the model, allocate the slots and warm them up. Blocks."""
     if device == "cpu":
-        return CpuBackend(plan)
+        return (cuda_provider.CudaProviderBackend if cuda_provider.suits(plan) else CpuBackend)(
+            plan
+        )
     library, gpu = _gpu_for(plan.source, device)
     library.warn_if_unsupported(gpu)
     library.plugins.load(plan.options.plugins)

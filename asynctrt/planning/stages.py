@@ -97,7 +97,9 @@ class StagePlan:
 
 
 def on_onnx_runtime(options: Options) -> Options:
-    """For what falls back from a GPU, whose memory is what `memory_limit` bounds."""
+    """For what falls back from a GPU. With a `memory_limit` it keeps off that GPU, where ONNX
+    Runtime would allocate what no plan foresees."""
+    gpu = None if options.memory_limit else int(options.device[0].partition(":")[2] or 0)
     streams = max(min((os.cpu_count() or 1) // 2, POLICY.fallback_streams), 2)
     return replace(
         options,
@@ -106,7 +108,7 @@ def on_onnx_runtime(options: Options) -> Options:
         memory_limit=None,
         max_queue=None,
         takes_any_size=True,
-        beside_gpu=int(options.device[0].partition(":")[2] or 0),
+        beside_gpu=gpu,
     )
 
 

@@ -64,7 +64,8 @@ class Routed:
             stage = stages[0]
             feed = {name: values[name] for name in stage.contents.names if name in values}
             flags = {part.when[0] for part in stage.parts if part.when}
-            if names := [n for n in (flags if stage.on_gpu else feed) if _is_on_a_gpu(feed[n])]:
+            on_host = flags if stage.shares_tensors else feed
+            if names := [name for name in on_host if _is_on_a_gpu(feed[name])]:
                 return self._wait(partial(self._move, names, "cpu"))
             found = stage.admit(feed)
             if callable(found):
@@ -95,7 +96,7 @@ class Routed:
 
     def _submit(self, stage: OpenStage, runner: Runner, part: RequestState) -> None:
         request = self.request
-        kept = self._kept_by(runner)
+        kept = self._kept_by(runner) if stage.shares_tensors else []
         runner.checker.select(part, runner.checker.selector.select(None, kept or False))
         part.priority, part.deadline, part.is_part = request.priority, request.deadline, True
         part.in_bulk, part.owns_inputs = request.in_bulk, self._given.isdisjoint(runner.inputs)
@@ -115,7 +116,7 @@ class Routed:
         if not runner.checker.gpus:
             return []
         later, selection = self._stages[1:], self._selection
-        on_host = {name for stage in later if not stage.on_gpu for name in stage.contents.names}
+        on_host = {name for own in later if not own.shares_tensors for name in own.contents.names}
         on_host |= selection.downloaded
         return [
             name

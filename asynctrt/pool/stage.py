@@ -67,6 +67,12 @@ class OpenStage:
         return bool(self._widener or self.parts)
 
     @property
+    def shares_tensors(self) -> bool:
+        """Whether it takes and gives tensors on any of the pool's GPUs."""
+        gpus = list(self._runners.gpus)
+        return self.on_gpu or any(list(e.runner.checker.gpus) == gpus for e in self.engines)
+
+    @property
     def has_open_lengths(self) -> bool:
         """Whether more than the rows of its inputs may yet widen."""
         return any(stage._widener and any(e.asked for e in stage.engines) for stage in self.all())

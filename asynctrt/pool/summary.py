@@ -31,9 +31,9 @@ class Summary:
         self._whole = root.engines[0].runner if root.engines else None
         self.only = None if collator else self._whole
         """The runner that has the whole model, if one does."""
-        on_gpu = [runner for runner in self._runners if runner.checker.gpus]
-        has_gpu_stages = any(stage.on_gpu for stage in self._stages)
-        heaviest = max(on_gpu if has_gpu_stages else self._runners, key=_weights, default=None)
+        leading = [stage for stage in self._stages if stage.on_gpu] or self._stages
+        runners = (engine.runner for stage in leading for engine in stage.engines)
+        heaviest = max(runners, key=_weights, default=None)
         self.main = self._whole or heaviest
         """The one that speaks for the pool."""
         known = {n: spec for runner in self._runners[::-1] for n, spec in runner.inputs.items()}
@@ -129,9 +129,8 @@ class Summary:
 
     def _described(self, stage: OpenStage) -> Stage:
         runner = next((engine.runner for engine in stage.engines), None)
-        has_cuda = runner and getattr(runner.dispatcher.model.backend, "has_cuda", False)
         return Stage(
-            device=self.devices[0] if stage.on_gpu or has_cuda else "cpu",
+            device=self.devices[0] if stage.on_gpu or (runner and runner.checker.gpus) else "cpu",
             runtime="TensorRT" if stage.on_gpu else "ONNX Runtime",
             operators=MappingProxyType(stage.contents.operators),
             batching=runner.checker.batching if runner else UNDECIDED,

@@ -67,6 +67,11 @@ def places(pool):
     return [stage.device.partition(":")[0] for stage in pool.stages]
 
 
+@pytest.fixture(autouse=True)
+def without_the_cuda_provider(monkeypatch):
+    monkeypatch.setattr("asynctrt.backends.cuda_provider.suits", lambda _: False)
+
+
 @pytest.fixture
 def held(monkeypatch):
     """An event without which ONNX Runtime's stages do not run."""
