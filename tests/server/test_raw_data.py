@@ -14,14 +14,19 @@ from tests.vision.test_photos import SEEN, picture
 TEXTS = list(map(text, range(150)))
 
 
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def where(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, where):
     root = tmp_path_factory.mktemp("raw")
     (root / "echo.onnx").write_bytes(
         models.model("(string[n] x) => (string[n] y)", "y = Identity(x)")
     )
     found = folders.embedder(root / "small-v1.5"), folders.reranker(root / "ranker")
-    with Server(root, *found, root / "echo.onnx") as own:
+    with Server(root, *found, root / "echo.onnx", target=where) as own:
         yield own
 
 
@@ -114,10 +119,11 @@ def test_text_in_json_and_badly_framed(post):
     assert (reply.status_code, "after its length" in reply.text) == (400, True)
 
 
-def test_a_photo_is_bytes_and_never_a_path(tmp_path, protocol):
+def test_a_photo_is_bytes_and_never_a_path(tmp_path, protocol, where):
     (tmp_path / "seen.onnx").write_bytes(SEEN)
     (tmp_path / "a.jpg").write_bytes(picture(0))
-    with Server(tmp_path, tmp_path / "seen.onnx", "--before", "x=photo(scale=1/255)") as server:
+    flags = tmp_path / "seen.onnx", "--before", "x=photo(scale=1/255)"
+    with Server(tmp_path, *flags, target=where) as server:
         client = server.client(protocol)
         found = sent(client, protocol, "seen", "x", [picture(0), picture(1, "PNG")]).as_numpy("y")
         assert (found.shape, -0.6 < found.mean() < -0.4) == ((2, 3, 16, 24), True)
