@@ -62,13 +62,16 @@ async def in_threads(decode, path):
         return sum(threads.map(decode, [path] * FILES)) / (time.perf_counter() - start)
 
 
-async def watched(pool, path):
+async def watched(pool, path, *, maps=False):
     """With no pool, the frames are only decoded. Opening the files is counted."""
 
     async def watch():
         count, projector = 0, pool and vision.Projector(pool)
         async with vision.open_video(path, device="cuda") as video:
             matrix = vision.resize_matrix(FRAME, (224, 224))
+            if maps:
+                async with pool.map(projector.project(f, matrix) async for f in video) as results:
+                    return len([None async for _ in results])
             async for frame in video:
                 assert frame.device != "cpu"
                 if projector:
@@ -85,13 +88,14 @@ async def watched(pool, path):
 async def measure(report, pool, path):
     report.heading(f"{FILES} files of 1080p H.264")
     measures = {
-        "open_video, into ResNet-50": partial(watched, pool, path),
+        "open_video, into a map": partial(watched, pool, path, maps=True),
+        "open_video, a frame at a time": partial(watched, pool, path),
         "OpenCV's decoder alone": partial(in_threads, by_opencv, path),
         "open_video alone": partial(watched, None, path),
     }
     if find_spec("PyNvVideoCodec"):
         measures["PyNvVideoCodec alone"] = partial(in_threads, by_nvidia, path)
-    ours, opencv, *decoders = (await rounds.interleave(report, measures, "a second")).values()
+    ours, _, opencv, *decoders = (await rounds.interleave(report, measures, "a second")).values()
     best = max(decoders, key=lambda own: own[0])
     targets.share(report, "Against the GPU's decoder alone", ours, best, 0.9)
     report.target("Its cores", f"{ours[1]:.2f}", "at most 2", ours[1] <= 2)
