@@ -13,6 +13,7 @@ from asynctrt.backends.cpu import CPU, CpuBackend, CpuSlot, element_type, runtim
 from asynctrt.backends.protocol import Carry, Port, Route
 from asynctrt.cuda.captures import between_captures, disturbing
 from asynctrt.cuda.device import get_device
+from asynctrt.graph.onnx_file import has_operator
 from asynctrt.graph.source import WeightFile
 from asynctrt.memory import reclaim, strided_copies
 from asynctrt.memory.new_regions import device_region
@@ -28,10 +29,12 @@ _SETTINGS = {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
 
 
 def suits(plan: Plan) -> bool:
-    """Text, sequences and maps cannot lie on a GPU."""
+    """Text, sequences and maps cannot lie on a GPU. And the provider's NonMaxSuppression is far
+    slower than the CPU's, since it sorts the boxes and waits for the GPU once for each class."""
     if plan.options.beside_gpu is None or CUDA not in runtime().get_available_providers():
         return False
-    return not any(tensor.dtype.hasobject for own in plan.source.tensors() for tensor in own)
+    has_objects = any(tensor.dtype.hasobject for own in plan.source.tensors() for tensor in own)
+    return not (has_objects or has_operator(plan.source.outline, "NonMaxSuppression"))
 
 
 @functools.cache

@@ -139,13 +139,22 @@ def external_tensors(model: Any) -> Iterator[Any]:
     return (tensor for tensor in _tensors(model) if tensor.data_location == tensor.EXTERNAL)
 
 
-def _tensors(model: Any) -> Iterator[Any]:
+def has_operator(model: Any, name: str) -> bool:
+    return any(node.op_type == name for graph in _graphs(model) for node in graph.node)
+
+
+def _graphs(model: Any) -> Iterator[Any]:
     graphs = [model.graph, *model.functions]
     while graphs:
-        graph = graphs.pop()
+        yield (graph := graphs.pop())
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _tensors(model: Any) -> Iterator[Any]:
+    for graph in _graphs(model):
         yield from getattr(graph, "initializer", ())
         for sparse in getattr(graph, "sparse_initializer", ()):
             yield from (sparse.values, sparse.indices)
         for attribute in (attribute for node in graph.node for attribute in node.attribute):
             yield from (attribute.t, *attribute.tensors)
-            graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs

@@ -102,7 +102,13 @@ async def test_it_runs_while_other_pools_capture_their_graphs(open_pool):
 
 
 @SIMULATED
-async def test_it_keeps_off_the_gpu_with_a_memory_limit_or_text(open_pool):
+async def test_it_keeps_off_the_gpu_with_a_memory_limit_or_text_or_boxes(open_pool):
+    boxes = models.model(
+        "(float[1, n, 4] boxes, float[1, 2, n] scores) => (uint16[k, 3] small)",
+        "kept = NonMaxSuppression(boxes, scores) small = Cast<to = 4>(kept)",
+    )
+    async with open_pool(boxes) as pool:
+        assert [(own.runtime, own.device) for own in pool.stages] == [("ONNX Runtime", "cpu")]
     async with open_pool(SANDWICH, memory_limit="8GiB") as pool:
         assert places(pool) == ["cuda", "cpu", "cuda"]
     async with open_pool(models.model("(string[n] x) => (string[n] y)", "y = Identity(x)")) as pool:
