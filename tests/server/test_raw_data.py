@@ -12,6 +12,8 @@ from tests.text.folders import means, text
 from tests.vision.test_photos import SEEN, picture
 
 TEXTS = list(map(text, range(150)))
+ROUNDING = {"cpu": 1e-5, "gpu": 1e-2}  # A GPU has TF32, as in the pool's own tests of text.
+PATIENCE = 60  # As tritonclient's. The GPU is shared with other tests.
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -32,7 +34,9 @@ def server(tmp_path_factory, where):
 
 @pytest.fixture
 def post(server):
-    with httpx.Client(base_url=f"http://{server.url('http')}", trust_env=False) as client:
+    with httpx.Client(
+        base_url=f"http://{server.url('http')}", trust_env=False, timeout=PATIENCE
+    ) as client:
         yield client.post
 
 
@@ -53,17 +57,19 @@ def sent(client, protocol, model, name, elements):
 
 
 @pytest.mark.parametrize("settings", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
-def test_openais_client_gets_embeddings(openai, settings):
+def test_openais_client_gets_embeddings(openai, settings, where):
     found = openai.embeddings.create(model="org/small-v1.5", input=TEXTS, **settings)
     assert [row.index for row in found.data] == list(range(len(TEXTS)))
-    np.testing.assert_allclose([row.embedding for row in found.data], means(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(
+        [row.embedding for row in found.data], means(TEXTS), atol=ROUNDING[where]
+    )
     assert found.usage.prompt_tokens == sum(len(own.split()) + 2 for own in TEXTS)
     (row,) = openai.embeddings.create(
         model="small-v1.5", input="1 2", dimensions=2, **settings
     ).data
     (whole,) = means(["1 2"])
     scale = np.linalg.norm(whole) / np.linalg.norm(whole[:2])
-    np.testing.assert_allclose(row.embedding, whole[:2] * scale, atol=1e-5)
+    np.testing.assert_allclose(row.embedding, whole[:2] * scale, atol=ROUNDING[where])
 
 
 @pytest.mark.parametrize(
@@ -95,9 +101,9 @@ def test_rerank(post):
     assert post("/rerank", json={"query": "1"}).status_code == 400
 
 
-def test_tritons_clients_send_and_get_text(client, protocol):
+def test_tritons_clients_send_and_get_text(client, protocol, where):
     found = sent(client, protocol, "small-v1.5", "text", TEXTS).as_numpy("embedding")
-    np.testing.assert_allclose(found, means(TEXTS), atol=1e-5)
+    np.testing.assert_allclose(found, means(TEXTS), atol=ROUNDING[where])
     said = ["", "é\0🙂".encode(), b"NaN"]
     assert sent(client, protocol, "echo", "x", said).as_numpy("y").tolist() == [b"", *said[1:]]
     with pytest.raises(InferenceServerException, match="UTF-8"):
@@ -133,5 +139,7 @@ def test_a_photo_is_bytes_and_never_a_path(tmp_path, protocol, where):
             f"http://{server.url('http')}/v2/models/seen/infer",
             "Inference-Header-Content-Length",
         )
-        reply = httpx.post(url, content=picture(0), headers={raw: "0"}, trust_env=False)
+        reply = httpx.post(
+            url, content=picture(0), headers={raw: "0"}, trust_env=False, timeout=PATIENCE
+        )
         assert reply.content[int(reply.headers[raw]) :] == found[0].tobytes()
