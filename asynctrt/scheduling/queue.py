@@ -181,8 +181,8 @@ class TicketQueue(Generic[T]):
             tickets.clear()
             self._close_if_empty(lane)
         else:
-            for _ in range(emptied):
-                tickets.popitem(False)
+            for part in parts[earlier : earlier + emptied]:
+                del tickets[part[0]]
         return rows
 
     def _lane_of(self, ticket: T) -> _Lane[T] | None:

@@ -1,0 +1,2 @@
+# No declarations: compiling the loops as they are is what pays.
+cimport cython
