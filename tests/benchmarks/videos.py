@@ -88,8 +88,8 @@ async def watched(pool, path, *, maps=False):
 async def measure(report, pool, path):
     report.heading(f"{FILES} files of 1080p H.264")
     measures = {
-        "open_video, into a map": partial(watched, pool, path, maps=True),
-        "open_video, a frame at a time": partial(watched, pool, path),
+        "open_video, into ResNet-50": partial(watched, pool, path),
+        "The same through a map": partial(watched, pool, path, maps=True),
         "OpenCV's decoder alone": partial(in_threads, by_opencv, path),
         "open_video alone": partial(watched, None, path),
     }
