@@ -1,2 +1,1 @@
 # No declarations: compiling the loops as they are is what pays.
-cimport cython
