@@ -20,6 +20,7 @@ LARGE = 1 << 25
 
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _MOST_JPEG_SCALE = 8
+_QUICK_TO_CHECK = 256 << 10  # A larger file takes far longer than a wait for the GIL.
 
 
 class Part(NamedTuple):
@@ -124,6 +125,22 @@ class Encoded:
 
     def _named(self, error: InputError) -> InputError:
         return InputError(f"cannot use {self.name}: {error}")
+
+
+def check_together(files: Iterable[Encoded]) -> None:
+    """Spares `is_flawless` its work for small files from one source, if none has a flaw. Blocks."""
+    kinds: dict[bytes, dict[Encoded, jpeg_header.Header]] = {}
+    for file in files:
+        if file._jpeg and not file.is_checked and len(file.data) <= _QUICK_TO_CHECK:
+            kinds.setdefault(file._jpeg.essentials, {})[file] = file._jpeg
+    for kind in kinds.values():
+        if len(alike := list(kind)) == 1:
+            continue
+        most = jpeg_damage.most_together(kind[alike[0]])
+        for some in (alike[start : start + most] for start in range(0, len(alike), most)):
+            if some[1:] and jpeg_damage.are_flawless([(own.data, kind[own]) for own in some]):
+                for file in some:
+                    file._is_flawless = True
 
 
 def _reduced(size: Size, factor: int) -> Size:

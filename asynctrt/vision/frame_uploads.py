@@ -13,7 +13,7 @@ from asynctrt.errors import InputError
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.streams import operation
 from asynctrt.vision import jpeg, parts
-from asynctrt.vision.encoded import Encoded
+from asynctrt.vision.encoded import Encoded, check_together
 from asynctrt.vision.frame import Frame, with_pixels
 from asynctrt.vision.launches import copy_on_the_host
 from asynctrt.vision.warp import Warp
@@ -70,7 +70,8 @@ def _by_the_gpu(device: Device, files: Sequence[Encoded]) -> dict[Encoded, Buffe
     if not files or not (decoder := jpeg.decoder_for(device)):
         return {}
     pixels = sum([file.size[0] * file.size[1] for file in files if not file.is_checked])
-    threads = pixels // _PIXELS_CHECKED_BY_A_THREAD
+    if (threads := pixels // _PIXELS_CHECKED_BY_A_THREAD) < 2:
+        check_together(files)
     verdicts = _side_by_side(Encoded.is_flawless, files, threads)
     files = [file for file, verdict in zip(files, verdicts, strict=True) if verdict is True]
     found = zip(files, decoder.decode(files) if files else [], strict=True)

@@ -12,6 +12,9 @@ A scan for markers and zeros costs a twentieth as much, but misses lost and repe
 
 import math
 import re
+from collections.abc import Sequence
+
+import numpy as np
 
 from asynctrt.errors import InputError
 from asynctrt.vision.jpeg_header import END, Header
@@ -23,11 +26,12 @@ _FIRST_RESTART, _RESTARTS = 0xD0, 8
 # Webcams leave a few bytes before a marker. libjpeg may add up those of many restart markers.
 _FEW, _FEW_AT_RESTARTS = 10, 64
 _HOLE = bytes(256)
+_MOST_ROWS, _MOST_UNITS = 65500, 65535  # libjpeg's tallest picture, and the longest interval.
 
 
 def check(data: bytes, header: Header) -> bool:
     """Raises InputError for damage. Says whether the file is also free of harmless flaws."""
-    complaint = _complaint(header, memoryview(data)[header.end :])
+    complaint = _complaint(header.essentials, memoryview(data)[header.end :])
     if not complaint and data.find(_HOLE, header.end) < 0:
         return True
     is_cut = data.find(END, header.end) < 0
@@ -45,11 +49,38 @@ def check(data: bytes, header: Header) -> bool:
     return not complaint
 
 
-def _complaint(header: Header, *coded: bytes | memoryview) -> str:
+def most_together(header: Header) -> int:
+    """How many files with this header `are_flawless` takes."""
+    if header.restart_interval or not header.has_one_scan or math.prod(header.units) > _MOST_UNITS:
+        return 1
+    return max(_MOST_ROWS // (header.units[1] * header.unit[1]), 1)
+
+
+def are_flawless(files: Sequence[tuple[bytes, Header]]) -> bool:
+    """For files with equal essentials. If not, `check` must say which has a flaw.
+
+    The binding lets go of the GIL twice in each call, and beside a busy event loop it takes longer
+    to have it back than to check a small file. So libjpeg is shown them all as one picture. A
+    restart marker begins the codes afresh, as a new file does.
+    """
+    pieces: list[bytes | memoryview] = [files[0][1].stacked(len(files))]
+    for number, (data, header) in enumerate(files):
+        if not data.endswith(END) or data.find(_HOLE, header.end) >= 0:
+            return False
+        restart = bytes([0xFF, _FIRST_RESTART + number % _RESTARTS])
+        pieces += memoryview(data)[header.end : -len(END)], restart
+    whole = b"".join([*pieces[:-1], END])
+    # A marker within one file could have libjpeg pass over others.
+    coded = np.frombuffer(whole, np.uint8, offset=len(pieces[0]))
+    markers = np.count_nonzero(coded[1:][coded[:-1] == 0xFF])
+    return markers == len(files) and not _complaint(whole)
+
+
+def _complaint(*pieces: bytes | memoryview) -> str:
     """libjpeg works without the GIL."""
     decode = library("simplejpeg").decode_jpeg
     try:
-        decode(b"".join([header.essentials, *coded]), "gray", min_height=1, min_width=1)
+        decode(b"".join(pieces), "gray", min_height=1, min_width=1)
     except ValueError as error:
         return str(error)
     return ""
@@ -71,15 +102,12 @@ def _coded_data(data: bytes, header: Header) -> bytes:
 def _restarts(header: Header) -> int:
     if not header.restart_interval:
         return 0
-    sampling = header.sampling if len(header.sampling) > 1 else b""
-    across, down = (max([1, *(own >> shift & 15 for own in sampling)]) for shift in (4, 0))
-    units = math.ceil(header.size[0] / (8 * across)) * math.ceil(header.size[1] / (8 * down))
-    return (units - 1) // header.restart_interval
+    return (math.prod(header.units) - 1) // header.restart_interval
 
 
 def _padding(header: Header, coded: bytes) -> int:
     """How many bytes at the end are not the picture's. Raises ValueError if they may be."""
-    if not (complaint := _complaint(header, coded, END)):
+    if not (complaint := _complaint(header.essentials, coded, END)):
         return 0
     if found := _SPARE.search(complaint):
         spare, run = int(found[1]), _last_run(coded)

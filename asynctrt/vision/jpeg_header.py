@@ -1,6 +1,7 @@
 """What a JPEG says before its first scan. Pillow takes several times as long to read this."""
 
 import functools
+import math
 import re
 import struct
 from typing import NamedTuple
@@ -33,6 +34,28 @@ class Header(NamedTuple):
     has_metadata: bool
     is_plain: bool
     """Whether a GPU reads it as Pillow does. nvJPEG takes RGB components for YCbCr."""
+
+    @property
+    def unit(self) -> Size:
+        """The pixels of one coded unit, in a file of one scan."""
+        sampling = self.sampling if len(self.sampling) > 1 else b""
+        across, down = (max([1, *(own >> shift & 15 for own in sampling)]) for shift in (4, 0))
+        return 8 * across, 8 * down
+
+    @property
+    def units(self) -> Size:
+        across, down = self.unit
+        return math.ceil(self.size[0] / across), math.ceil(self.size[1] / down)
+
+    def stacked(self, count: int) -> bytes:
+        """The essentials of so many such pictures, one above another, with a restart after each."""
+        (across, down), own, at = self.units, bytearray(self.essentials), len(_START)
+        while own[at + 1] != _SCAN:
+            if own[at + 1] in (_BASELINE, _EXTENDED):
+                struct.pack_into(">H", own, at + 5, count * down * self.unit[1])
+            at += 2 + int.from_bytes(own[at + 2 : at + 4], "big")
+        own[at:at] = struct.pack(">BBHH", 0xFF, _RESTARTS, 4, across * down)
+        return bytes(own)
 
 
 def read(data: bytes) -> Header | None:

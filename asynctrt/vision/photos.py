@@ -22,7 +22,7 @@ from asynctrt.spec import FREE, Array, InputSpec, Shape, TensorSpec
 from asynctrt.steps import Photo
 from asynctrt.vision import matrices, on_gpu, on_host, parts
 from asynctrt.vision.arguments import Size
-from asynctrt.vision.encoded import Encoded
+from asynctrt.vision.encoded import Encoded, check_together
 from asynctrt.vision.files import read_ahead
 from asynctrt.vision.frame import of_file
 from asynctrt.vision.libraries import library
@@ -83,10 +83,17 @@ class PhotoCollator:
         return False
 
     def collate(self, items: list[Any]) -> Collated:
-        numbers, warps, errors, sizes = [], [], {}, [(0, 0)] * len(items)
+        files, errors = {}, {}
         for number, (item, data) in enumerate(zip(items, read_ahead(items), strict=True)):
             try:
-                frame = of_file(Encoded(item, data))
+                files[number] = Encoded(item, data)
+            except InputError as error:
+                errors[number] = InputError(*error.args)
+        check_together(files.values())
+        numbers, warps, sizes = [], [], [(0, 0)] * len(items)
+        for number, file in files.items():
+            try:
+                frame = of_file(file)
                 sizes[number] = frame.size
                 warps.append(self._checked(Warp(self._style, frame, self._matrix(frame.size))))
                 numbers.append(number)

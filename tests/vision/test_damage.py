@@ -1,15 +1,17 @@
 """Damaged files are refused, and those with a camera's harmless flaws are not, on any device."""
 
+import itertools
 import random
 import re
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image
 
 from asynctrt import InputError
 from asynctrt.vision import Frame, Projector, jpeg_damage
-from asynctrt.vision.encoded import Encoded
+from asynctrt.vision.encoded import Encoded, check_together
 from tests.vision.conftest import ON_A_GPU, ONE_LOOP
 from tests.vision.files import ASTRONAUT, assert_shows, encoded, saved, seen, upright
 from tests.vision.pictures import SAME, echo
@@ -171,3 +173,47 @@ async def test_a_file_is_checked_once_and_only_when_a_request_needs_it(target, m
     for _ in range(2):
         await assert_shows(target, frame, upright(BASELINE))
     assert checks == [1]
+
+
+def verdicts(files, *, together):
+    def verdict(file):
+        try:
+            return file.is_flawless()
+        except InputError as error:
+            return str(error)
+
+    own = list(map(Encoded, files))
+    if together:
+        check_together(own)
+    return list(map(verdict, own))
+
+
+def test_files_from_one_source_are_checked_in_one_call(anyio_backend, monkeypatch):
+    sizes, decode = [], simplejpeg.decode_jpeg
+    monkeypatch.setattr(
+        simplejpeg, "decode_jpeg", lambda *a, **k: sizes.append(len(a[0])) or decode(*a, **k)
+    )
+    kinds = {"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}
+    files = [saved(PHOTO.rotate(n), **kind) for n in range(11) for kind in kinds]
+    files += [saved(PHOTO.rotate(n).convert("L")) for n in range(11)]
+    assert (verdicts(files, together=True), len(sizes)) == ([True] * 44, 4)
+    tall = [saved(Image.new("L", (8, 20_000), n)) for n in range(5)]
+    assert (verdicts(tall, together=True), len(sizes)) == ([True] * 5, 6)
+
+
+def test_a_verdict_does_not_depend_on_the_files_checked_with_it(anyio_backend):
+    chance = random.Random(0)
+    for file in CODINGS.values():
+        places = [chance.randrange(700, len(file) - 2) for _ in range(30)]
+        spoilt = [overwritten(file, at, bytes([file[at] ^ 0xFF])) for at in places]
+        spoilt += [damage(file, at) for damage in DAMAGE.values() for at in places[:3]]
+        spoilt += [spoil(file) for spoil in (FLAWS | SEQUENTIAL_FLAWS).values()]
+        for own, place in zip(spoilt, itertools.cycle(range(3))):
+            files = [*[file] * place, own, *[file] * (2 - place)]
+            assert verdicts(files, together=True) == verdicts(files, together=False)
+
+
+def test_one_file_cannot_stand_in_for_the_next(anyio_backend):
+    twice = BASELINE[:-2] + b"\xff\xd0" + BASELINE[BASELINE.index(b"\xff\xda") + 14 :]
+    files = twice + END, DAMAGE["a part lost"](BASELINE, 5000)
+    assert "it is damaged" in verdicts(files, together=True)[1]
