@@ -58,7 +58,7 @@ def _for_photos(source: Source, photos: dict[str, Photo], options: Options) -> R
         if len(names := list(opened.inputs)) != 1:
             raise InputError(f"photo is for a model with one input, not {names}; use a Projector")
         (step,) = matched("before=", photos, names, "inputs").values()
-        return PhotoCollator(opened.inputs[names[0]], step, on_gpu=opened.devices != ("cpu",))
+        return PhotoCollator(opened.inputs[names[0]], step, opened.gpus)
 
     before = {name: rest for name, own in options.before.items() if (rest := own[name in photos :])}
     return source, replace(options, before=before), collate

@@ -26,7 +26,7 @@ class Summary:
         self, root: OpenStage, gpus: Sequence[Device], collator: Collator | None = None
     ) -> None:
         self._collator = collator
-        self._root, self._stages, self._gpus = root, list(root.all()), gpus
+        self._root, self._stages, self.gpus = root, list(root.all()), gpus
         self._runners = root.runners()
         self._whole = root.engines[0].runner if root.engines else None
         self.only = None if collator else self._whole
@@ -83,11 +83,11 @@ class Summary:
 
     @property
     def devices(self) -> tuple[str, ...]:
-        return tuple(map(str, self._gpus)) or ("cpu",)
+        return tuple(map(str, self.gpus)) or ("cpu",)
 
     @property
     def device_name(self) -> str:
-        return self.main.dispatcher.model.backend.device_name if self.main else self._gpus[0].name
+        return self.main.dispatcher.model.backend.device_name if self.main else self.gpus[0].name
 
     @property
     def max_batch(self) -> int:

@@ -1,5 +1,6 @@
 """Decoding JPEGs into a GPU's memory, a batch at a time, on streams that run no model."""
 
+import io
 import itertools
 import logging
 import os
@@ -13,6 +14,7 @@ from asynctrt.memory import reclaim
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.transfers import LockingStream
 from asynctrt.vision.encoded import Encoded
+from asynctrt.vision.libraries import library
 from asynctrt.vision.nvimgcodec import Codec
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 _LANES = 2  # The hardware decodes one's batch while the other's thread waits for the GIL.
 _MOST_THREADS = 4  # For each lane. They serve the files that the hardware does not take.
 _ALIGNMENT = 256
+_SAMPLE = 256, 256
 
 decoders: dict[Device, "Decoder | None"] = {}
 _opening = threading.Lock()
@@ -67,6 +70,14 @@ def decoder_for(device: Device) -> Decoder | None:
             if device not in decoders:
                 decoders[device] = _open(device)
     return decoders[device]
+
+
+def warm_up(device: Device) -> None:
+    """A first picture takes a second, too. The device must be current."""
+    if device not in decoders and (decoder := decoder_for(device)):
+        library("PIL.Image").new("RGB", _SAMPLE).save(file := io.BytesIO(), "JPEG")
+        for _ in range(_LANES):
+            decoder.decode([Encoded(file.getvalue())])
 
 
 def _open(device: Device) -> Decoder | None:

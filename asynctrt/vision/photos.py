@@ -20,7 +20,7 @@ from asynctrt.pool.collation import Collated, listed, raw_input, raw_stage
 from asynctrt.signature import Index
 from asynctrt.spec import FREE, Array, InputSpec, Shape, TensorSpec
 from asynctrt.steps import Photo
-from asynctrt.vision import matrices, on_gpu, on_host, parts
+from asynctrt.vision import jpeg, kernel, matrices, on_gpu, on_host, parts
 from asynctrt.vision.arguments import Size
 from asynctrt.vision.encoded import Encoded, check_together
 from asynctrt.vision.files import read_ahead
@@ -40,9 +40,10 @@ class PhotoCollator:
 
     least, lot = 2, 32
 
-    def __init__(self, spec: InputSpec, step: Photo, *, on_gpu: bool) -> None:
+    def __init__(self, spec: InputSpec, step: Photo, gpus: Sequence[Device]) -> None:
+        """Blocks."""
         library("PIL.Image")
-        self._name, self._step, self._on_gpu = spec.name, step, on_gpu
+        self._name, self._step, self._on_gpu = spec.name, step, bool(gpus)
         try:
             self._style = choose_style(
                 of_any_size(spec, step.size) if FREE in spec.max_shape or step.size else spec,
@@ -67,6 +68,10 @@ class PhotoCollator:
         self.metadata: Mapping[str, Any] = {}
         self.stage = raw_stage("images", "files are read together", f"before= has {step}")
         self._matrix = functools.lru_cache(_SIZES_KEPT)(self._fitting)
+        for gpu in gpus:  # These take seconds, for which no request should wait.
+            with gpu:
+                kernel.load(gpu)
+                jpeg.warm_up(gpu)
 
     def take(self, inputs: Any) -> tuple[list[Any], bool]:
         if type(inputs) is str or isinstance(inputs, os.PathLike):

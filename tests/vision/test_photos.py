@@ -9,9 +9,11 @@ from PIL import Image
 
 import asynctrt
 from asynctrt import InputError, ModelError, steps, vision
+from asynctrt.cuda.device import get_device
+from asynctrt.vision import jpeg, kernel
 from tests import models
 from tests.step_models import embedding
-from tests.vision.conftest import ON_THE_CPU, ONE_LOOP
+from tests.vision.conftest import ON_A_GPU, ON_THE_CPU, ONE_LOOP
 
 pytestmark = pytest.mark.anyio
 
@@ -58,6 +60,13 @@ async def test_each_fit_is_a_projectors(open_pool, paths, settings, matrix, bord
         found = await pool.infer([str(paths[1]), bytearray(picture(2))], outputs=["y", "x.size"])
         np.testing.assert_allclose(found["y"], np.concatenate(wanted[1:3]), atol=1e-2)
         assert found["x.size"].tolist() == [[91, 79], [92, 78]]
+
+
+@ONE_LOOP
+@ON_A_GPU
+async def test_the_first_photo_waits_for_no_compiler_or_decoder(open_pool):
+    async with open_pool(SEEN, before={"x": steps.photo()}):
+        assert get_device(0) in kernel.loaded.keys() & jpeg.decoders.keys()
 
 
 async def test_one_bad_file_is_one_error(open_pool, paths):
