@@ -127,6 +127,9 @@ class Policy:
     fewest_collected: int = 16
     map_bytes: int = 1 << 30
     """A frame may be far larger than its rows, so this bounds the frames in a map's window."""
+    whole_frames: int = 512 << 20
+    """A video's frames wait in maps as they are, up to this much in the process. Past it the model
+    is behind, so there is time to warp each by itself and let the frame go."""
 
     # Copies on the host
 

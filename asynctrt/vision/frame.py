@@ -45,12 +45,13 @@ class Frame:
     to 256 MiB for decoded files.
     """
 
-    __slots__ = ("_buffer", "_encoded", "_first", "_format", "_geometry")
+    __slots__ = ("_buffer", "_encoded", "_first", "_format", "_geometry", "_is_ours")
     _buffer: Buffer  # From the lowest byte of any pixel to the highest.
     _encoded: Encoded | None  # Until this is decoded, the buffer is empty.
     _first: int  # Where in it the top left pixel's luma or red lies.
     _format: str
     _geometry: Geometry
+    _is_ours: bool  # If so, nobody else has its pixels, and they never change.
     time: float | None = None
     """In seconds, for a video's frame."""
 
@@ -209,6 +210,7 @@ class VideoFrame(Frame):
         self._stored, self._format, self._buffer = stored, stored._format, stored._buffer
         self._size, self.time = stored.size[::-1] if orientation > 4 else stored.size, time
         self._turn = stored_matrix(stored.size, orientation) if orientation > 1 else None
+        stored._is_ours = True
 
     @property
     def size(self) -> Size:
@@ -267,7 +269,7 @@ def _new(
 ) -> Frame:
     frame = object.__new__(Frame)
     frame._format, frame._buffer, frame._first, frame._geometry = format, buffer, first, geometry
-    frame._encoded = file
+    frame._encoded, frame._is_ours = file, False
     return frame
 
 

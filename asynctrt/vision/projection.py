@@ -1,6 +1,7 @@
 """`Projection`: a frame and its matrices, as a value that a pool takes for an input."""
 
 from collections.abc import Mapping, Sequence
+from weakref import WeakSet
 
 import anyio
 from typing_extensions import Self
@@ -9,17 +10,21 @@ from asynctrt.admission.produced import Produced, Source
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.memory import pins
+from asynctrt.memory.blocks import Block
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.new_regions import device_region, pageable_region
 from asynctrt.memory.region import Region
 from asynctrt.memory.streams import operation
 from asynctrt.memory.tensor import Tensor, wrap
 from asynctrt.memory.transfers import LockingStream
+from asynctrt.policy import POLICY
 from asynctrt.signature import Index
 from asynctrt.spec import Array, Shape, TensorSpec
 from asynctrt.vision import on_gpu, on_host
 from asynctrt.vision.style import within
 from asynctrt.vision.warp import Uploads, Warp
+
+_waiting_whole: WeakSet[Block] = WeakSet()  # The video frames that maps have taken as they are.
 
 
 class Projection(Produced):
@@ -115,7 +120,11 @@ class Projection(Produced):
         return place is None or place[0].undo(place[1])
 
     async def snapshot(self) -> Source:
-        if self._warp.frame._encoded is not None:
+        frame = self._warp.frame
+        if frame._encoded is not None:
+            return self
+        if frame._is_ours and len(_waiting_whole) * frame._buffer.size < POLICY.whole_frames:
+            _waiting_whole.add(frame._buffer.block)
             return self
         region = await self._stage()
         return region if region.device else region.array()

@@ -1,7 +1,9 @@
 """`open_video` gives each frame upright and in its own colours."""
 
 import contextlib
+import dataclasses
 import socket
+from weakref import WeakSet
 
 import anyio
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 from anyio.to_thread import run_sync
 
 from asynctrt import InputError, vision
+from asynctrt.policy import POLICY
+from asynctrt.vision import projection
 from tests import models
 from tests.pool.checks import until
 from tests.vision.conftest import GPU, ON_THE_CPU, ONE_LOOP
@@ -77,6 +81,27 @@ async def test_every_frame_has_its_time_and_stays_valid(open_pool, target, tmp_p
             wanted = np.rot90(scene(number)[:: SIZE[1] - 1, :: SIZE[0] - 1], turn // 90)
             found = await corners(vision.Projector(pool), frames[number])
             np.testing.assert_allclose(found, wanted, atol=3)
+
+
+@ONE_LOOP
+@pytest.mark.parametrize("room", [0, 5, COUNT])
+async def test_a_map_warps_frames_ahead_only_past_its_room(
+    open_pool, target, tmp_path, monkeypatch, room
+):
+    path, staged, stage = await run_sync(write, tmp_path / "a.mp4"), [], vision.Projection._stage
+    async with vision.open_video(path, device="cuda" if target == "gpu" else "cpu") as video:
+        frames = [frame async for frame in video]
+    policy = dataclasses.replace(POLICY, whole_frames=room * frames[0]._buffer.size)
+    monkeypatch.setattr(projection, "POLICY", policy)
+    monkeypatch.setattr(projection, "_waiting_whole", WeakSet())
+    monkeypatch.setattr(vision.Projection, "_stage", lambda own: staged.append(1) or stage(own))
+    async with open_pool(SEEN) as pool:
+        projector, matrix = vision.Projector(pool), vision.resize_matrix(SIZE, (8, 8))
+        async with pool.map(projector.project(frame, matrix) for frame in frames) as results:
+            found = [own["y"][0, 1::5, 1::5] async for own in results]
+    wanted = [scene(number)[:: SIZE[1] - 1, :: SIZE[0] - 1] for number in range(COUNT)]
+    np.testing.assert_allclose(found, wanted, atol=3)
+    assert len(staged) == COUNT - room
 
 
 @REAL
