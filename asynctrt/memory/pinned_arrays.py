@@ -1,7 +1,8 @@
 """Pinned arrays, which a GPU reads in place. With no GPU they are ordinary arrays."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, TypeVar
@@ -17,10 +18,12 @@ from asynctrt.memory import arena, pins, reclaim
 from asynctrt.memory.blocks import PORTABLE, Block, warn_of_pageable_memory
 from asynctrt.memory.dtypes import as_dtype
 from asynctrt.memory.new_regions import ShapeLike, pinned_region
+from asynctrt.runtime.threads import Threads
 from asynctrt.spec import Array
 
 A = TypeVar("A", bound=Array)
 
+_PATIENCE_AT_EXIT = 1.0
 _READ_ONLY = 8
 _ALREADY_REGISTERED = 712
 _registering = threading.Lock()
@@ -63,7 +66,7 @@ class pinned(Generic[A]):
         hold = self._holds.pop()
         if not hold.waits_for_this_thread():
             return hold.release()
-        _in_a_thread().submit(hold.release)
+        _in_a_thread(hold.release)
         if error is None:
             raise AsyncTRTError(
                 "requests are still reading this array, and waiting for them here would stop "
@@ -72,18 +75,17 @@ class pinned(Generic[A]):
         return None
 
     async def __aenter__(self) -> A:
-        thread = _in_a_thread()
-        entering = thread.submit(_Hold, self._array)
+        entering = _in_a_thread(lambda: _Hold(self._array))
         try:
             await _ended(entering)
         except BaseException:
-            thread.submit(lambda: entering.result().release())
+            _in_a_thread(lambda: entering.result().release())
             raise
         self._holds.append(entering.result())
         return self._array
 
     async def __aexit__(self, *exc_info: object) -> None:
-        leaving = _in_a_thread().submit(self._holds.pop().release)
+        leaving = _in_a_thread(self._holds.pop().release)
         with anyio.CancelScope(shield=True):
             await _ended(leaving)
         leaving.result()
@@ -170,9 +172,12 @@ def _gpu_if_any() -> Device | None:
         return None
 
 
-def _in_a_thread() -> ThreadPoolExecutor:
-    """Work given to it runs to its end, whatever becomes of the task that waits."""
-    return ThreadPoolExecutor(1, "asynctrt-pin")
+def _in_a_thread(work: Callable[[], Any]) -> Future[Any]:
+    """It runs to its end, whatever becomes of the task that waits."""
+    thread = Threads(1, "asynctrt-pin", _PATIENCE_AT_EXIT)
+    future = thread.submit(work)
+    thread.close()
+    return future
 
 
 async def _ended(future: Future[Any]) -> None:

@@ -3,11 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from asynctrt.errors import AsyncTRTError
+from asynctrt.runtime.threads import Threads
 
 logger = logging.getLogger(__name__)
 
@@ -44,13 +45,15 @@ class Progress:
 
         It gets a thread, because TensorRT would swallow a KeyboardInterrupt in its callbacks.
         """
-        with self.shown(), ThreadPoolExecutor(1, "asynctrt-build") as thread:
+        thread = Threads(1, "asynctrt-build")
+        with self.shown():
             try:
                 working = thread.submit(work)
                 while not wait([working], _WAKE_EVERY).done:
                     pass
             finally:
                 self.stop.set()
+                thread.join()
         return working.result()
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 Python waits at exit for those of a ThreadPoolExecutor, however long, and one of these may be
 inside a launch that never ends. So they are daemons, which are waited for within a limit.
+An executor also refuses all work once the main thread has ended, while others may still need it.
 """
 
 import atexit
@@ -9,7 +10,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -82,6 +83,16 @@ class Threads:
             del work
             self.unfinished.pop()
         self._work.put(None)
+
+
+def side_by_side(work: Callable[[Any], T], items: Iterable[Any], most: int, name: str) -> list[T]:
+    """Blocks until all have ended, and then raises the first item's error, if any has one."""
+    threads = Threads(most, name)
+    try:
+        futures = [threads.submit(work, item) for item in items]
+    finally:
+        threads.join()
+    return [future.result() for future in futures]
 
 
 @atexit.register

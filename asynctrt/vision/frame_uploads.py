@@ -5,13 +5,13 @@ Any other frame in host memory passes through scratch memory at its launch.
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from asynctrt.cuda.device import Device
 from asynctrt.errors import InputError
 from asynctrt.memory.buffers import Buffer
 from asynctrt.memory.streams import operation
+from asynctrt.runtime.threads import side_by_side
 from asynctrt.vision import jpeg, parts
 from asynctrt.vision.encoded import Encoded, check_together
 from asynctrt.vision.frame import Frame, with_pixels
@@ -58,7 +58,7 @@ def _decode(device: Device, readers: dict[Encoded, list[Warp]]) -> dict[Warp, Wa
         frame = with_pixels(readers[file][0].frame, pixels)
         found.update((warp, warp._replace(frame=frame)) for warp in readers[file])
     rest = [file for file in readers if file not in taken]
-    outcomes = _side_by_side(lambda file: parts.decoded(readers[file]), rest, len(rest))
+    outcomes = _outcomes(lambda file: parts.decoded(readers[file]), rest, len(rest))
     for file, outcome in zip(rest, outcomes, strict=True):
         for number, warp in enumerate(readers[file]):
             found[warp] = outcome if isinstance(outcome, InputError) else outcome[number]
@@ -72,13 +72,13 @@ def _by_the_gpu(device: Device, files: Sequence[Encoded]) -> dict[Encoded, Buffe
     pixels = sum([file.size[0] * file.size[1] for file in files if not file.is_checked])
     if (threads := pixels // _PIXELS_CHECKED_BY_A_THREAD) < 2:
         check_together(files)
-    verdicts = _side_by_side(Encoded.is_flawless, files, threads)
+    verdicts = _outcomes(Encoded.is_flawless, files, threads)
     files = [file for file, verdict in zip(files, verdicts, strict=True) if verdict is True]
     found = zip(files, decoder.decode(files) if files else [], strict=True)
     return {file: pixels for file, pixels in found if pixels is not None}
 
 
-def _side_by_side(
+def _outcomes(
     work: Callable[[Encoded], T], files: Sequence[Encoded], threads: int
 ) -> list[T | InputError]:
     def attempt(file: Encoded) -> T | InputError:
@@ -89,9 +89,7 @@ def _side_by_side(
 
     if (threads := min(threads, len(files), os.cpu_count() or 1)) < 2:
         return list(map(attempt, files))
-    with ThreadPoolExecutor(threads, "asynctrt-decode") as executor:
-        outcomes = executor.map(attempt, files)
-    return list(outcomes)
+    return side_by_side(attempt, files, threads, "asynctrt-decode")
 
 
 def _on_the_gpu(device: Device, frame: Frame, pinned: Buffer | None) -> Frame:

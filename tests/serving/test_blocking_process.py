@@ -69,6 +69,12 @@ def test_exit_without_closing(code, where):
     assert finish(start(code, where)) == ("", "", 0)
 
 
+AFTER_MAIN = pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3), reason="this Python then starts no thread"
+)
+
+
+@AFTER_MAIN
 def test_a_thread_may_go_on_after_the_main_thread_has_ended(where):
     code = """
         def call():
@@ -78,6 +84,36 @@ def test_a_thread_may_go_on_after_the_main_thread_has_ended(where):
         threading.Thread(target=call).start()
     """
     assert finish(start(code, where)) == ("[[1. 3. 5. 7.]]\n", "", 0)
+
+
+@AFTER_MAIN
+def test_and_may_then_build_open_pin_and_decode(where):
+    code = """
+        import contextlib, anyio, asynctrt
+        from asynctrt.vision import Frame, Projector
+        from tests.vision.conftest import simulate_warps
+        from tests.vision.files import ASTRONAUT, saved
+        from tests.vision.pictures import SAME, echo
+
+        async def work():
+            engine = await anyio.to_thread.run_sync(lambda: asynctrt.build(D, progress=False))
+            async with asynctrt.open_pool(engine) as own, asynctrt.pinned(rows(0)) as x:
+                print((await own.infer(x))["y"])
+            async with asynctrt.open_pool(echo("8, 8, 3"), device="cuda", streams=1) as own:
+                frames = [Frame.encoded(saved(ASTRONAUT, "PNG")) for _ in range(8)]
+                requests = [own.submit(Projector(own).project(f, SAME)) for f in frames]
+                print({(await request.result())["y"].shape for request in requests})
+
+        def call():
+            threading.main_thread().join()
+            with simulate_warps() if sys.argv[1] == "cpu" else contextlib.nullcontext() as fake:
+                if fake:
+                    fake.loop_thread = None
+                anyio.run(work)
+
+        threading.Thread(target=call).start()
+    """
+    assert finish(start(code, where)) == ("[[1. 3. 5. 7.]]\n{(1, 8, 8, 3)}\n", "", 0)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")

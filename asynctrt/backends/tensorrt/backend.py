@@ -4,7 +4,6 @@ import logging
 import math
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -29,6 +28,7 @@ from asynctrt.planning.state import plan_state
 from asynctrt.planning.tuning import as_asked
 from asynctrt.policy import POLICY
 from asynctrt.runtime.progress import Progress, Stopped
+from asynctrt.runtime.threads import side_by_side
 from asynctrt.spec import Array, Decision, Shapes
 
 logger = logging.getLogger(__name__)
@@ -231,9 +231,7 @@ class TensorRTBackend:
                 return error
             return None
 
-        with ThreadPoolExecutor(_MOST_THREADS, "asynctrt-warm") as threads:
-            errors = list(threads.map(run, self.slots[1:]))
-        for error in errors:
+        for error in side_by_side(run, self.slots[1:], _MOST_THREADS, "asynctrt-warm"):
             if error is not None:
                 raise error
 
